@@ -1,0 +1,39 @@
+"""The one primitive that every layer kind reduces to, and the choice of a kernel for it."""
+
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from hdkernels import torch_cpu, torch_cuda
+from hdkernels.documents import Documents
+
+
+class Backend(Protocol):
+    """Causal attention within documents. A query sees `window` keys, its own included, or all if None.
+
+    q and out are [rows, heads, d]; k and v are [rows, kv_heads, d]; lse is [rows, heads], in at least float32.
+    `backward` must accept an `out` and `lse` that were merged over more keys than it is given.
+    """
+
+    def forward(
+        self, q: Tensor, k: Tensor, v: Tensor, documents: Documents, window: int | None
+    ) -> tuple[Tensor, Tensor]: ...
+
+    def backward(
+        self,
+        grad: Tensor,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        out: Tensor,
+        lse: Tensor,
+        documents: Documents,
+        window: int | None,
+    ) -> tuple[Tensor, Tensor, Tensor]: ...
+
+
+def default_backend(device: torch.device) -> Backend:
+    if device.type == "cuda":
+        return torch_cuda
+    return torch_cpu
