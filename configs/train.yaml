@@ -1,0 +1,8 @@
+# Types and defaults are in hdtrain/config/schema.py. `stage` and `experiment` are added on the command line.
+defaults:
+  - schema
+  - _self_
+  - data: python
+  - optim: cosine
+  - parallel: dp
+  - model: tiny-moe

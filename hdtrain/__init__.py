@@ -1,0 +1,1 @@
+"""Continued pretraining with Hidden Decoding, on Megatron-core."""

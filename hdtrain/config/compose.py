@@ -1,0 +1,94 @@
+"""Hydra's composition of the files in configs/ and the overrides into one typed configuration."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import hydra
+import yaml
+from hydra.core.config_store import ConfigStore
+from hydra.errors import HydraException
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from hdtrain.config.convert import as_literal, flatten, from_dict
+from hdtrain.config.overrides import DEFAULT_GROUPS, OPTIONAL_GROUPS, check_key, key_of, normalize, quoted
+from hdtrain.config.schema import Config
+from hdtrain.errors import UserError, require
+
+_PACKAGE = Path(__file__).resolve().parent.parent
+# A wheel carries the files inside the package; a checkout has them beside it.
+CONFIG_DIR = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+_INHERITED = "_from_checkpoint"
+
+ConfigStore.instance().store(name="schema", node=Config)
+
+
+def options(group: str, config_dir: Path | None = None) -> list[str]:
+    folders = [CONFIG_DIR] if config_dir is None else [CONFIG_DIR, config_dir]
+    return sorted(
+        {
+            str(path.relative_to(folder / group).with_suffix(""))
+            for folder in folders
+            for path in (folder / group).rglob("*.yaml")
+            if not path.name.startswith("_")
+        }
+    )
+
+
+def compose(
+    overrides: Sequence[str], *, inherited: dict[str, Any] | None = None, config_dir: Path | None = None
+) -> Config:
+    """The configuration of one stage.
+
+    `inherited` takes the place of a model preset: what init.checkpoint says of itself, still open to overrides.
+    """
+    overrides = normalize(overrides)
+    require(config_dir is None or config_dir.is_dir(), f"--config-dir {config_dir} is not a folder.")
+    for override in overrides:
+        group, choice = key_of(override), override.partition("=")[2]
+        if group in (*DEFAULT_GROUPS, *OPTIONAL_GROUPS):
+            known = options(group, config_dir)
+            require(choice in known, f"There is no {group} {choice!r}. Choose from: {', '.join(known)}.")
+    # Hydra merges appended groups in the order typed. An experiment must win over the stage wherever it stands.
+    groups = {key_of(item): item for item in overrides if key_of(item) in OPTIONAL_GROUPS}
+    overrides = [groups[name] for name in ("stage", "cluster", "experiment") if name in groups] + [
+        item for item in overrides if key_of(item) not in OPTIONAL_GROUPS
+    ]
+    if inherited is not None:
+        ConfigStore.instance().store(group="model", name=_INHERITED, node=as_literal(inherited), package="_global_")
+        overrides.append(f"model={_INHERITED}")
+    if config_dir is not None:
+        overrides.append(f"hydra.searchpath=[{quoted(f'file://{config_dir.resolve()}')}]")
+    try:
+        with hydra.initialize_config_dir(str(CONFIG_DIR), version_base="1.3"):
+            composed = hydra.compose("train", overrides)
+        return _typed(composed)
+    except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
+        raise UserError(_explain(error)) from error
+
+
+def _typed(composed: DictConfig) -> Config:
+    for name, settings in composed.stages.items():
+        require(isinstance(settings, DictConfig), f"stages.{name} must hold keys, such as stages.{name}.optim.lr.")
+        for key in flatten(OmegaConf.to_container(settings)):
+            check_key(key)
+            require(
+                not key.startswith(("run.", "init.", "stages.", "stage.name", "stage.streams")),
+                f"stages.{name}.{key} cannot be set for one stage.",
+            )
+    if composed.stage.name in composed.stages:
+        composed = OmegaConf.merge(composed, composed.stages[composed.stage.name])  # type: ignore[assignment]
+    values: Any = OmegaConf.to_container(composed, resolve=True)
+    return from_dict(Config, values)
+
+
+def _explain(error: BaseException) -> str:
+    """The innermost cause, without Hydra's and OmegaConf's trailers."""
+    cause: BaseException | None = error
+    while cause is not None:
+        if isinstance(cause, OmegaConfBaseException) and cause.full_key:
+            check_key(str(cause.full_key).partition("[")[0])
+            return f"{cause.full_key}: {str(cause).splitlines()[0]}."
+        cause = cause.__cause__ or cause.__context__
+    return " ".join(str(error).split("\n\n")[0].split())

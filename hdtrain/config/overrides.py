@@ -1,0 +1,58 @@
+"""Command-line overrides: checked against the schema, and rewritten into the form that Hydra wants."""
+
+import difflib
+from collections.abc import Collection, Iterable
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.errors import HydraException
+
+from hdtrain.config.convert import flatten
+from hdtrain.config.schema import Config
+from hdtrain.errors import UserError, require
+
+KEYS = frozenset(flatten(Config()))
+DEFAULT_GROUPS = ("model", "data", "optim", "parallel")  # in the defaults list, so chosen without a plus
+OPTIONAL_GROUPS = ("stage", "experiment", "cluster")
+PATH_KEYS = ("run.dir", "init.checkpoint", "data.train", "data.valid", "data.tokenizer", "data.cache_dir")
+
+
+def key_of(override: str) -> str:
+    return override.partition("=")[0].lstrip("+")
+
+
+def quoted(text: str) -> str:
+    return QuotedString(text, Quote.single).with_quotes()
+
+
+def did_you_mean(word: str, choices: Collection[str]) -> str:
+    close = difflib.get_close_matches(word, choices, n=1, cutoff=0.7)
+    close = close or sorted(choice for choice in choices if choice.endswith("." + word.rpartition(".")[2]))
+    return f" Did you mean {close[0]}?" if close else ""
+
+
+def check_key(key: str, known: Collection[str] = KEYS) -> None:
+    is_section = any(choice.startswith(key + ".") for choice in known)
+    require(key in known or is_section, f"There is no key {key}.{did_you_mean(key, known)}")
+
+
+def normalize(overrides: Iterable[str]) -> list[str]:
+    """Makes the plus optional everywhere, and lets paths be typed as they are."""
+    return [_normalize(override) for override in overrides]
+
+
+def _normalize(override: str) -> str:
+    require("=" in override, f"{override!r} is not an override. Write key=value, such as train.steps=100.")
+    key, value = key_of(override), override.partition("=")[2]
+    if key in (*DEFAULT_GROUPS, *OPTIONAL_GROUPS):
+        return f"{'+' if key in OPTIONAL_GROUPS else ''}{key}={value}"
+    setting = key.split(".", 2)[-1] if key.startswith("stages.") else key
+    check_key(setting)
+    if setting in PATH_KEYS and value != "null" and not value.startswith(("[", "{", "'", '"')):
+        value = quoted(value)
+    try:
+        parsed = OverridesParser.create().parse_override(f"{key}={value}")
+    except HydraException as error:
+        raise UserError(f"Cannot read the value of {key}: {value}. Put text in quotes: \"{key}='…'\".") from error
+    require(not parsed.is_sweep_override(), f"{key}={value} has several values. Write a list as '{key}=[{value}]'.")
+    return f"{'++' if key.startswith('stages.') else ''}{key}={value}"

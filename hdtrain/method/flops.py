@@ -1,0 +1,45 @@
+"""Floating-point operations of the matrix products, from the rows that a plan really computes."""
+
+from collections.abc import Sequence
+
+from hdtrain.method.plan import LayerPlan, Plan
+from hdtrain.method.tensors import projection_widths
+
+TRAINING_PASSES = 3  # forward, and twice that backward; recomputation is not counted
+
+
+def _causal_pairs(rows: int, window: int | None) -> int:
+    reach = min(rows, window or rows)
+    return reach * (reach + 1) // 2 + (rows - reach) * reach
+
+
+def attended_pairs(layer: LayerPlan, length: int) -> int:
+    """(query, key) pairs in one document of `length` tokens."""
+    if layer.cross_stream and layer.query_streams > 1:
+        return _causal_pairs(layer.query_streams * length, layer.window and layer.query_streams * layer.window)
+    return (layer.key_streams if layer.cross_stream else layer.query_streams) * _causal_pairs(length, layer.window)
+
+
+def active_mlp_weights(plan: Plan, layer: LayerPlan) -> int:
+    model, moe = plan.model, plan.model.moe
+    if layer.moe:
+        return model.hidden * (3 * (moe.top_k * moe.hidden + moe.shared_hidden) + moe.experts)
+    return 3 * model.hidden * model.ffn_hidden
+
+
+def layer_flops(plan: Plan, layer: LayerPlan, lengths: Sequence[int]) -> int:
+    """Forward, over documents of these lengths. A mirror layer's K and V count where they are projected."""
+    model, widths = plan.model, projection_widths(plan.model)
+    query_side = model.hidden * (2 * widths["q"] + widths.get("output_gate", 0)) + active_mlp_weights(plan, layer)
+    key_streams = sum(reader.key_streams for reader in plan.fed_by(layer.index))
+    per_token = layer.query_streams * query_side + key_streams * 2 * model.hidden * widths["k"]
+    return 2 * per_token * sum(lengths) + 4 * widths["q"] * sum(attended_pairs(layer, length) for length in lengths)
+
+
+def head_flops(plan: Plan, tokens: int) -> int:
+    return 2 * plan.model.hidden * plan.model.vocab * tokens
+
+
+def training_flops(plan: Plan, lengths: Sequence[int]) -> int:
+    forward = sum(layer_flops(plan, layer, lengths) for layer in plan.layers) + head_flops(plan, sum(lengths))
+    return TRAINING_PASSES * forward
