@@ -1,0 +1,63 @@
+"""The stream of training sequences. Its position counts sequences, so it holds for any number of ranks."""
+
+import logging
+from bisect import bisect
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from itertools import accumulate
+from typing import Any
+
+from hdtrain.data.packing import Packed, Split
+from hdtrain.data.sample import Sample
+
+log = logging.getLogger(__name__)
+
+# Multiples of the golden ratio spread evenly over [0, 1), so every stretch of draws keeps the shares.
+_GOLDEN_64 = 0x9E3779B97F4A7C15
+
+
+@dataclass
+class _Cursor:
+    seq_len: int
+    shard: int = 0
+    sequence: int = 0
+
+
+class Blend:
+    def __init__(
+        self, splits: Sequence[Split], shares: Sequence[float], seq_len: int, seed: int, position: dict[str, Any]
+    ) -> None:
+        """`position` is what an earlier blend's `position()` gave, or empty."""
+        self._splits, self._bounds, self._seed = splits, list(accumulate(shares))[:-1], seed
+        self._drawn = position.get("drawn", 0)
+        # Sources that this stage leaves out keep their place for a later one.
+        self._cursors = {name: _Cursor(**cursor) for name, cursor in position.get("sources", {}).items()}
+        self._shards: dict[str, Packed] = {}
+        for split in splits:
+            name = split.corpus.fingerprint
+            if self._drawn and name not in self._cursors:
+                log.info("%s is new to this run, or has changed: it is read from its start.", split.corpus.name)
+            cursor = self._cursors.setdefault(name, _Cursor(seq_len))
+            if cursor.seq_len != seq_len:
+                log.info("data.seq_len changed, so %s goes on from its next shuffled shard.", split.corpus.name)
+                self._cursors[name] = _Cursor(seq_len, cursor.shard + (cursor.sequence > 0))
+
+    def position(self) -> dict[str, Any]:
+        return {"drawn": self._drawn, "sources": {name: asdict(cursor) for name, cursor in self._cursors.items()}}
+
+    def take(self, count: int, rank: int = 0, ranks: int = 1) -> list[Sample]:
+        """Moves on by `count` sequences, and reads this data-parallel rank's share of them."""
+        drawn = [self._draw() for _ in range(count)]
+        return [shard[index] for shard, index in drawn[rank::ranks]]
+
+    def _draw(self) -> tuple[Packed, int]:
+        self._drawn += 1
+        split = self._splits[bisect(self._bounds, self._drawn * _GOLDEN_64 % 2**64 / 2**64)]
+        name = split.corpus.fingerprint
+        cursor = self._cursors[name]
+        while name not in self._shards or cursor.sequence >= len(self._shards[name]):
+            if name in self._shards:
+                cursor.shard, cursor.sequence = cursor.shard + 1, 0
+            self._shards[name] = split.shard(cursor.shard, cursor.seq_len, self._seed)
+        cursor.sequence += 1
+        return self._shards[name], cursor.sequence - 1

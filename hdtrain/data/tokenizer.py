@@ -1,0 +1,109 @@
+"""Text to tokens."""
+
+import hashlib
+import json
+import re
+import tempfile
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+import tokenizers
+
+from hdtrain.errors import UserError
+from hdtrain.hub import TOKENIZER_FILES, local_folder
+
+BYTES = "bytes"
+
+
+class Tokenizer:
+    """A Hugging Face tokenizer, held as the files that Transformers writes for it."""
+
+    def __init__(self, files: dict[str, bytes]) -> None:
+        self.files = files
+        self._backend = tokenizers.Tokenizer.from_buffer(files["tokenizer.json"])
+        self._backend.no_truncation()
+        self._backend.no_padding()
+        self._backend.encode_special_tokens = True  # "<|endoftext|>" in a user's text stays text
+        eos = json.loads(files["tokenizer_config.json"]).get("eos_token")
+        eos = eos["content"] if isinstance(eos, dict) else eos
+        self.eos_id: int | None = self._backend.token_to_id(eos) if eos else None
+        self.size: int = max(self._backend.get_vocab().values()) + 1
+
+    @classmethod
+    def from_saved(cls, folder: Path) -> "Tokenizer":
+        """Reads what `save` wrote."""
+        return cls({path.name: path.read_bytes() for path in folder.iterdir() if path.is_file()})
+
+    def save(self, folder: Path) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        for name, content in self.files.items():
+            (folder / name).write_bytes(content)
+
+    def encode(self, texts: Sequence[str], *, end: bool = False) -> list[list[int]]:
+        """Adds what the tokenizer adds by itself, such as a start token; `end` also closes each document."""
+        encoded = [encoding.ids for encoding in self._backend.encode_batch_fast(list(texts))]
+        if end and self.eos_id is not None:
+            encoded = [ids if ids[-1:] == [self.eos_id] else [*ids, self.eos_id] for ids in encoded]
+        return encoded
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Changes with anything that changes the tokens of a text."""
+        return _digest([json.loads(self._backend.to_str()), self.eos_id])
+
+    @cached_property
+    def vocabulary_fingerprint(self) -> str:
+        """Changes only with the meaning of an id, not with how a library version writes the files."""
+        return _digest(self._backend.get_vocab())
+
+    @cached_property
+    def byte_lengths(self) -> np.ndarray:
+        """[size]: the UTF-8 bytes of text that each token stands for. Special tokens stand for none."""
+        byte_level = '"ByteLevel"' in json.dumps(json.loads(self._backend.to_str())["decoder"])
+        lengths = np.zeros(self.size, np.int64)
+        for token, index in self._backend.get_vocab().items():
+            if byte_level:
+                lengths[index] = len(token)
+            else:
+                lengths[index] = 1 if re.fullmatch("<0x..>", token) else len(token.replace("▁", " ").encode())
+        for index, added in self._backend.get_added_tokens_decoder().items():
+            lengths[index] = 0 if added.special else len(added.content.encode())
+        return lengths
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def load_tokenizer(name: str) -> Tokenizer:
+    """`bytes`, a folder or a hub name."""
+    if name == BYTES:
+        return _byte_tokenizer()
+    from transformers import AutoTokenizer
+
+    folder = local_folder(name, TOKENIZER_FILES)
+    try:
+        loaded = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        with tempfile.TemporaryDirectory() as saved:
+            loaded.save_pretrained(saved)
+            return Tokenizer.from_saved(Path(saved))
+    except Exception as error:  # the library raises bare exceptions for broken files
+        raise UserError(f"Cannot load a tokenizer from {name}: {' '.join(str(error).split())}") from error
+
+
+def _byte_tokenizer() -> Tokenizer:
+    """Byte b is token b, and 256 ends a document."""
+    # Byte-level tokenizers write a printable byte as itself, and number the others from U+0100 on.
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    stand_ins = (character for character in alphabet if ord(character) > 255)
+    vocabulary = {chr(byte) if chr(byte) in alphabet else next(stand_ins): byte for byte in range(256)}
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    backend.decoder = tokenizers.decoders.ByteLevel()
+    backend.add_special_tokens(["<|endoftext|>"])
+    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "<|endoftext|>"}
+    return Tokenizer(
+        {"tokenizer.json": backend.to_str().encode(), "tokenizer_config.json": json.dumps(settings).encode()}
+    )

@@ -1,0 +1,103 @@
+"""Lets Megatron-core run on a CPU over gloo, so CPU runs use the code that a cluster does. Never loaded on CUDA."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+_CPU = torch.device("cpu")
+
+
+def _nothing(*args: Any, **kwargs: Any) -> None:
+    return None
+
+
+class _Inert:
+    """A CUDA stream or event: on the CPU everything has already happened."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    wait_stream = wait_event = record = wait = synchronize = _nothing
+
+    def record_event(self, *args: Any) -> "_Inert":
+        return self
+
+
+class _TypeName(str):
+    """The optimizer compares `Tensor.type()` with the names of CUDA types."""
+
+    __hash__ = str.__hash__
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, str) and str(self) == other.replace(".cuda.", ".")
+
+
+def _on_cpu(factory: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(factory)
+    def create(*args: Any, **kwargs: Any) -> Any:
+        if kwargs.get("device") == "cuda":
+            kwargs["device"] = _CPU
+        return factory(*args, **kwargs)
+
+    return create
+
+
+def _adapt_device() -> None:
+    stream = _Inert()
+    replacements = {
+        "current_device": lambda: _CPU,
+        "synchronize": _nothing,
+        "Stream": _Inert,
+        "Event": _Inert,
+        "current_stream": lambda *args: stream,
+        "default_stream": lambda *args: stream,
+        "stream": lambda *args: contextlib.nullcontext(),
+        "is_current_stream_capturing": lambda: False,
+    }
+    for name, replacement in replacements.items():
+        setattr(torch.cuda, name, replacement)
+    for name in ("tensor", "zeros", "ones", "empty", "empty_like"):
+        setattr(torch, name, _on_cpu(getattr(torch, name)))
+
+    type_of = torch.Tensor.type
+
+    def tensor_type(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        return type_of(tensor, *args, **kwargs) if args or kwargs else _TypeName(type_of(tensor))
+
+    torch.Tensor.type = tensor_type  # type: ignore[method-assign,assignment]
+
+
+def _adapt_collectives() -> None:
+    """gloo takes split sizes only as lists, and gathers only tensors of one size."""
+    all_to_all_single, all_gather = dist.all_to_all_single, dist.all_gather
+
+    def all_to_all_with_lists(*args: Any, **kwargs: Any) -> Any:
+        for name in ("output_split_sizes", "input_split_sizes"):
+            if hasattr(kwargs.get(name), "tolist"):
+                kwargs[name] = kwargs[name].tolist()
+        return all_to_all_single(*args, **kwargs)
+
+    def uneven_all_gather(outputs: list[torch.Tensor], tensor: torch.Tensor, group: Any = None, **kwargs: Any) -> Any:
+        if all(output.shape == tensor.shape for output in outputs):
+            return all_gather(outputs, tensor, group=group, **kwargs)
+        outputs[dist.get_rank(group)].copy_(tensor)
+        for rank, output in enumerate(outputs):
+            dist.broadcast(output, group=group, group_src=rank)
+        return None
+
+    dist.all_to_all_single = all_to_all_with_lists
+    dist.all_gather = uneven_all_gather
+
+
+def adapt() -> None:
+    # Megatron goes first: it names torch.cuda.Stream in annotations, and torch's compiler records torch.tensor.
+    from megatron.core.tensor_parallel import random
+
+    _adapt_device()
+    _adapt_collectives()
+    random._get_cuda_rng_state = lambda *args, **kwargs: torch.get_rng_state()
+    random._set_cuda_rng_state = lambda state, *args, **kwargs: torch.set_rng_state(state)

@@ -1,0 +1,104 @@
+"""Megatron's DDP and distributed AdamW, with the state that each rank owns laid open."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
+from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
+from torch import Tensor, nn
+
+from hdtrain.config.schema import OptimConfig
+
+
+@dataclass(frozen=True)
+class OwnedState:
+    """The elements from `start` on of a flattened parameter, which this rank alone updates. All float32."""
+
+    parameter: nn.Parameter
+    start: int
+    master: Tensor
+    exp_avg: Tensor
+    exp_avg_sq: Tensor
+
+
+class Optimizer:
+    """Build it after the weights are set: it takes its float32 master copies from them."""
+
+    def __init__(self, chunks: Sequence[nn.Module], optim: OptimConfig) -> None:
+        config: Any = chunks[0].config
+        ddp = DistributedDataParallelConfig(
+            grad_reduce_in_fp32=True, use_distributed_optimizer=True, check_for_nan_in_grad=False
+        )
+        self.wrapped = [DistributedDataParallel(config, ddp, chunk) for chunk in chunks]
+        config.finalize_model_grads_func = finalize_model_grads
+        self._clip = optim.clip
+        self._megatron = get_megatron_optimizer(
+            OptimizerConfig(
+                lr=0.0,
+                weight_decay=optim.weight_decay,
+                adam_beta1=optim.beta1,
+                adam_beta2=optim.beta2,
+                adam_eps=optim.eps,
+                bf16=config.bf16,
+                params_dtype=config.params_dtype,
+                use_distributed_optimizer=True,
+            ),
+            self.wrapped,
+        )
+        # One for the dense weights, and one for experts that have a data-parallel group of their own.
+        self._parts = [part for part in self._megatron.chained_optimizers if not part.is_stub_optimizer]
+        for part in self._parts:
+            part.init_state_fn(part.optimizer)
+        for group in self._megatron.param_groups:
+            group["weight_decay"] = optim.weight_decay * group["wd_mult"]  # none on norms and biases
+        self.set_steps_taken(0)
+
+    def set_steps_taken(self, steps: int) -> None:
+        """Sets the count behind Adam's bias correction, which torch keeps by parameter and FusedAdam by group."""
+        self.steps_taken = steps
+        for part in self._parts:
+            for group in part.optimizer.param_groups:
+                if isinstance(part.optimizer, torch.optim.AdamW):
+                    group["fused"] = True
+                    for master in group["params"]:
+                        part.optimizer.state[master]["step"] = torch.tensor(float(steps), device=master.device)
+                else:
+                    group["step"] = steps
+
+    def owned(self) -> Iterator[OwnedState]:
+        for part in self._parts:
+            for parameter in part.model_param_group_index_map:
+                state = part._get_main_param_and_optimizer_states(parameter)
+                start = part._get_model_param_range_map(parameter)["param"].start
+                yield OwnedState(parameter, start, state["param"], state["exp_avg"], state["exp_avg_sq"])
+
+    @torch.no_grad()
+    def publish_masters(self) -> None:
+        """Sets the model's weights, on all data-parallel ranks, from the master copies."""
+        for part in self._parts:
+            part._copy_main_params_to_model_params()
+        for chunk in self.wrapped:
+            chunk.start_param_sync(force_sync=True)
+
+    def zero_grad(self) -> None:
+        for chunk in self.wrapped:
+            chunk.zero_grad_buffer()
+        self._megatron.zero_grad()
+
+    def gradient_norm(self) -> float:
+        """Hands the reduced gradients to the master copies. The norm covers the whole model."""
+        self._megatron.prepare_grads()
+        return float(self._megatron.get_grad_norm())
+
+    @torch.no_grad()
+    def step(self, lr: float, gradient_norm: float) -> None:
+        if 0 < self._clip < gradient_norm:
+            grads = [master.grad for group in self._megatron.param_groups for master in group["params"]]
+            if grads:
+                torch._foreach_mul_(grads, self._clip / (gradient_norm + 1e-6))
+        for group in self._megatron.param_groups:
+            group["lr"] = lr
+        self._megatron.step_with_ready_grads()
+        self.steps_taken += 1

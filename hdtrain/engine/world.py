@@ -1,0 +1,108 @@
+"""This process among the others: its device, and the process groups of a layout."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any, TypeVar, cast
+
+import torch
+import torch.distributed as dist
+from megatron.core import parallel_state
+
+from hdtrain.config.schema import ParallelConfig
+from hdtrain.errors import UserError
+
+Result = TypeVar("Result")
+
+_host_groups: dict[str, Any] = {}
+
+
+def device() -> torch.device:
+    return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
+
+
+def start(timeout_minutes: float = 30.0) -> None:
+    """Joins torchrun's ranks, or makes a world of one. Does nothing the second time."""
+    if dist.is_initialized():
+        return
+    ranks, local_ranks = int(os.environ.get("WORLD_SIZE", 1)), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    if ranks == local_ranks and os.path.exists("/sys/class/net/lo"):
+        # One machine needs no open port, and no host name that resolves.
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    if torch.cuda.is_available():
+        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
+    elif local_ranks > 1 and os.environ.get("OMP_NUM_THREADS") == "1" and hasattr(os, "sched_getaffinity"):
+        # torchrun's default of one thread a rank would leave cores idle.
+        torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // local_ranks))
+    backend, timeout = "nccl" if torch.cuda.is_available() else "gloo", timedelta(minutes=timeout_minutes)
+    if ranks > 1:
+        dist.init_process_group(backend, timeout=timeout)
+    else:
+        dist.init_process_group(backend, timeout=timeout, store=dist.HashStore(), rank=0, world_size=1)
+    for name in ("main", "background"):
+        _host_groups[name] = dist.new_group(backend="gloo", timeout=timeout)
+
+
+def stop() -> None:
+    if dist.is_initialized():
+        _host_groups.clear()
+        dist.destroy_process_group()
+
+
+def host_group() -> dist.ProcessGroup | None:
+    """All ranks, for small messages between hosts that need not wait for a device."""
+    return _host_groups.get("main")
+
+
+def background_group() -> dist.ProcessGroup | None:
+    """The same ranks for the thread that saves: two threads must not share a group."""
+    return _host_groups.get("background")
+
+
+@contextmanager
+def layout(parallel: ParallelConfig) -> Iterator[None]:
+    """Megatron's process groups for one layout."""
+    start(parallel.timeout_minutes)
+    groups = dist.distributed_c10d._world.pg_map
+    outside = set(groups)
+    parallel_state.initialize_model_parallel(
+        tensor_model_parallel_size=parallel.tp,
+        pipeline_model_parallel_size=parallel.pp,
+        virtual_pipeline_model_parallel_size=parallel.vpp if parallel.vpp > 1 else None,
+        expert_model_parallel_size=parallel.ep,
+        expert_tensor_parallel_size=parallel.expert_tp,
+        distributed_timeout_minutes=parallel.timeout_minutes,
+    )
+    own = [group for group in groups if group not in outside]
+    try:
+        yield
+    except BaseException:
+        own = []  # other ranks may be inside a collective, and destroying its group would wait for them
+        raise
+    finally:
+        parallel_state.destroy_model_parallel()
+        # Megatron only forgets most of its groups, and each keeps its threads.
+        for group in own:
+            if group in groups:
+                dist.destroy_process_group(group)
+
+
+def together(action: Callable[[], Result], group: dist.ProcessGroup | None = None) -> list[Result]:
+    """Runs `action` on every rank, and returns all results. A user or file error on one is raised on all."""
+    outcome: Any
+    try:
+        outcome = action()
+    except (UserError, OSError) as error:
+        outcome = error
+    outcomes: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(outcomes, outcome, group=group or host_group())
+    for outcome in outcomes:
+        if isinstance(outcome, UserError | OSError):
+            raise outcome
+    return outcomes
+
+
+def on_first_rank(action: Callable[[], Result], group: dist.ProcessGroup | None = None) -> Result:
+    """Runs `action` on rank 0 while the others wait for its result."""
+    return cast(Result, together(lambda: action() if dist.get_rank() == 0 else None, group)[0])

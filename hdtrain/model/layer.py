@@ -1,0 +1,41 @@
+"""One Transformer layer, whose output may have fewer streams than its input."""
+
+from itertools import chain
+
+from megatron.core import tensor_parallel
+from torch import Tensor, nn
+
+from hdtrain.method.plan import LayerPlan
+from hdtrain.model.attention import Attention, KeysValues
+from hdtrain.model.batch import Batch
+from hdtrain.model.mlp import DenseMLP, MixtureOfExperts
+from hdtrain.model.parts import Parts, final_streams
+from hdtrain.model.rope import Rope
+
+
+class Layer(nn.Module):
+    def __init__(self, parts: Parts, plan: LayerPlan, rope: Rope) -> None:
+        super().__init__()
+        self.plan = plan
+        self.attention_norm = parts.norm(f"layers.{plan.index}.attention_norm")
+        self.attention = Attention(parts, plan, rope)
+        self.mlp_norm = parts.norm(f"layers.{plan.index}.mlp_norm")
+        self.mlp = MixtureOfExperts(parts, plan) if plan.moe else DenseMLP(parts, plan)
+
+    def forward(self, x: Tensor, batch: Batch, mirrored: KeysValues) -> tuple[Tensor, KeysValues]:
+        """[tokens / tp, input_streams, hidden] → [tokens / tp, query_streams, hidden]."""
+        attended, offered = self.attention(self.attention_norm(x), batch, mirrored)
+        x = final_streams(x, self.plan.query_streams) + attended
+        return x + self.mlp(self.mlp_norm(x), batch), offered
+
+    def recomputed(self, x: Tensor, batch: Batch, mirrored: KeysValues) -> tuple[Tensor, KeysValues]:
+        """`forward`, keeping only its inputs for the backward pass. Megatron's checkpoint sees flat tensors only."""
+
+        def run(x: Tensor, *kv: Tensor) -> tuple[Tensor, ...]:
+            x, offered = self(x, batch, {self.plan.index: kv} if kv else {})
+            # A view would keep the whole joint projection alive.
+            return x, *(tensor.contiguous() for tensor in chain(*offered.values()))
+
+        x, *flat = tensor_parallel.checkpoint(run, False, x, *chain(*mirrored.values()))
+        readers = [reader.index for reader in self.attention.readers if reader.mirrored]
+        return x, {reader: (flat[2 * at], flat[2 * at + 1]) for at, reader in enumerate(readers)}

@@ -1,0 +1,72 @@
+"""The model, or the run of layers that one pipeline rank holds of it."""
+
+import math
+from itertools import chain
+
+import torch
+from megatron.core.enums import ModelType
+from torch import Tensor, nn
+
+from hdtrain.engine import world
+from hdtrain.model.attention import KeysValues
+from hdtrain.model.batch import Batch
+from hdtrain.model.layer import Layer
+from hdtrain.model.parts import Parts, final_streams
+from hdtrain.model.rope import Rope
+from hdtrain.model.vocabulary import Head, StreamEmbedding
+
+
+class HiddenDecodingModel(nn.Module):
+    """Its weights start undefined: `placement.fill` sets them."""
+
+    def __init__(self, parts: Parts, layers: range | None = None, vp_stage: int | None = None) -> None:
+        super().__init__()
+        plan = self.plan = parts.plan
+        self.span = range(len(plan.layers)) if layers is None else layers
+        self.tp, self.recompute = parts.tp, parts.execution.recompute
+        # Megatron's schedules and its gradient reduction read these by name.
+        self.config, self.model_type, self.vp_stage = parts.config, ModelType.encoder_or_decoder, vp_stage
+        self.pre_process, self.post_process = self.span.start == 0, self.span.stop == len(plan.layers)
+        self.share_embeddings_and_output_weights = plan.model.tied_head
+        self.received: Tensor | None = None
+
+        rope = Rope(plan.model, plan.streams, world.device())
+        if self.pre_process:
+            self.embedding = StreamEmbedding(parts)
+        self.layers = nn.ModuleList(Layer(parts, plan.layers[index], rope) for index in self.span)
+        if self.post_process:
+            tied = self.pre_process and plan.model.tied_head
+            self.head = Head(parts, self.shared_embedding_or_output_weight() if tied else None)
+
+    def forward(self, batch: Batch) -> Tensor | tuple[Tensor, Tensor]:
+        """The summed loss and the targets' log-probabilities, or what the next pipeline rank needs."""
+        x, waiting = (self.embedding(batch.tokens), {}) if self.pre_process else self._unpack(batch)
+        for index, layer in zip(self.span, self.layers, strict=True):
+            run = layer.recomputed if self.recompute and torch.is_grad_enabled() else layer
+            x, offered = run(x, batch, {index: waiting.pop(index)} if index in waiting else {})  # type: ignore[operator]
+            waiting |= offered
+        return self.head(final_streams(x, 1), batch) if self.post_process else self._pack(x, waiting)
+
+    def _pack(self, x: Tensor, waiting: KeysValues) -> Tensor:
+        """One tensor, as the schedules send one, with three dimensions, as they exchange three sizes."""
+        tensors = chain([x], *(waiting[layer.index] for layer in self.plan.in_flight(self.span.stop)))
+        return torch.cat([tensor.reshape(-1, 1, 1) for tensor in tensors])
+
+    def _unpack(self, batch: Batch) -> tuple[Tensor, KeysValues]:
+        if self.received is None:
+            raise RuntimeError("This pipeline rank was called before it received its input.")
+        model, tokens, readers = self.plan.model, len(batch.tokens), self.plan.in_flight(self.span.start)
+        shapes: list[tuple[int, ...]] = [
+            (tokens // self.tp, self.plan.layers[self.span.start].input_streams, model.hidden)
+        ]
+        for reader in readers:
+            shapes += 2 * [(tokens, reader.key_streams, max(1, model.kv_heads // self.tp), model.head_dim)]
+        flat = self.received.split([math.prod(shape) for shape in shapes])
+        x, *kv = (tensor.view(shape) for tensor, shape in zip(flat, shapes, strict=True))
+        return x, {reader.index: (kv[2 * at], kv[2 * at + 1]) for at, reader in enumerate(readers)}
+
+    def set_input_tensor(self, received: list[Tensor | None]) -> None:
+        (self.received,) = received
+
+    def shared_embedding_or_output_weight(self) -> Tensor:
+        return self.embedding.tables[0].weight if self.pre_process else self.head.weight  # type: ignore[return-value]

@@ -1,0 +1,89 @@
+"""Megatron's parallel linears and a norm, each told which blocks of the model it holds."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from megatron.core import parallel_state
+from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
+from torch import Tensor, nn
+
+from hdtrain.engine import world
+from hdtrain.engine.settings import Execution, transformer_config
+from hdtrain.method.plan import Plan
+from hdtrain.method.tensors import tensor_shapes
+from hdtrain.model.placement import block, place
+
+
+class RMSNorm(nn.Module):
+    def __init__(self, weight: nn.Parameter, eps: float) -> None:
+        super().__init__()
+        self.weight, self.eps = weight, eps
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.rms_norm(x, self.weight.shape, self.weight, self.eps)
+
+
+class Parts:
+    """Builds the pieces of one model in the current layout."""
+
+    def __init__(self, plan: Plan, execution: Execution) -> None:
+        self.plan, self.model, self.execution = plan, plan.model, execution
+        self.config = transformer_config(plan.model, execution)
+        self.shapes = tensor_shapes(plan.model, plan.streams)
+        self.tp_group = parallel_state.get_tensor_model_parallel_group()
+        self.tp, self.tp_rank = self.tp_group.size(), self.tp_group.rank()
+
+    def replicate(self, tensor: Tensor, key: str) -> None:
+        place(tensor, [block(key, self.shapes[key])], split=False, tp_rank=self.tp_rank)
+
+    def split(self, tensor: Tensor, keys: Sequence[str], dim: int) -> None:
+        blocks = [block(key, self.shapes[key], dim, self.tp_rank, self.tp) for key in keys]
+        place(tensor, blocks, split=True, tp_rank=self.tp_rank)
+
+    def parameter(self, key: str) -> nn.Parameter:
+        """One that every tensor-parallel rank holds whole."""
+        parameter = nn.Parameter(torch.empty(self.shapes[key], dtype=self.execution.dtype, device=world.device()))
+        self.replicate(parameter, key)
+        return parameter
+
+    def norm(self, key: str) -> RMSNorm:
+        return RMSNorm(self.parameter(key), self.model.norm_eps)
+
+    def column_linear(self, keys: Sequence[str], bias: bool) -> nn.Module:
+        """The projections `keys` as one product. A rank's output is its share of each, side by side."""
+        linear = ColumnParallelLinear(
+            self.model.hidden,
+            sum(self.shapes[key][0] for key in keys),
+            config=self.config,
+            init_method=self.config.init_method,
+            bias=bias,
+            gather_output=False,
+            skip_bias_add=False,
+            is_expert=False,
+        )
+        self.split(linear.weight, keys, dim=0)
+        if bias:
+            self.split(linear.bias, [f"{key}_bias" for key in keys], dim=0)
+        return linear
+
+    def row_linear(self, key: str, bias: bool) -> nn.Module:
+        linear = RowParallelLinear(
+            self.shapes[key][1],
+            self.model.hidden,
+            config=self.config,
+            init_method=self.config.init_method,
+            bias=bias,
+            input_is_parallel=True,
+            skip_bias_add=False,
+            is_expert=False,
+        )
+        self.split(linear.weight, [key], dim=1)
+        if bias:
+            self.replicate(linear.bias, f"{key}_bias")
+        return linear
+
+
+def final_streams(rows: Tensor, streams: int) -> Tensor:
+    """[tokens, n, …] → [tokens, streams, …]. Ranks share out tokens, not streams, so this needs no communication."""
+    return rows if rows.shape[1] == streams else rows[:, -streams:].contiguous()

@@ -1,0 +1,64 @@
+"""This rank's chunks of the model, run by Megatron's schedules."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from megatron.core import parallel_state
+from megatron.core.pipeline_parallel import get_forward_backward_func
+from torch import Tensor, nn
+
+from hdtrain.data.sample import Sample
+from hdtrain.engine import world
+from hdtrain.engine.settings import Execution
+from hdtrain.method.pipeline import split_layers
+from hdtrain.method.plan import Plan
+from hdtrain.model.batch import Batch
+from hdtrain.model.model import HiddenDecodingModel
+from hdtrain.model.parts import Parts
+from hdtrain.model.placement import TensorSource, fill
+
+
+def build_chunks(
+    plan: Plan, execution: Execution, seq_len: int, weights: TensorSource | None
+) -> list[HiddenDecodingModel]:
+    """Call inside `world.layout`. Without `weights` they are zero, for an optimizer's state to replace."""
+    parts, parallel = Parts(plan, execution), execution.parallel
+    spans = split_layers(plan, parallel, seq_len)[parallel_state.get_pipeline_model_parallel_rank() :: parallel.pp]
+    chunks = [HiddenDecodingModel(parts, span, at if parallel.vpp > 1 else None) for at, span in enumerate(spans)]
+    for chunk in chunks:
+        fill(chunk, weights)
+    return chunks
+
+
+def run_schedule(chunks: Sequence[nn.Module], samples: Sequence[Sample], micro_batch: int, *, train: bool) -> Tensor:
+    """Runs this data-parallel rank's samples. In training, gradients end as the mean over all ranks' targets.
+
+    Returns this rank's part of [summed loss, targets], in float64: the sum over all ranks is the whole.
+    """
+    batches = [Batch(samples[first : first + micro_batch]) for first in range(0, len(samples), micro_batch)]
+    totals = torch.zeros(2, dtype=torch.float64, device=world.device())
+
+    def forward_step(batches: Iterator[Batch], chunk: nn.Module) -> tuple[Any, Any]:
+        batch = next(batches)
+
+        def loss(output: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor, None]:
+            targets = batch.supervised.sum(dtype=torch.int32)
+            totals.add_(torch.stack([-output[1].sum(dtype=torch.float64), targets]))
+            return output[0], targets, None
+
+        return chunk(batch), loss
+
+    for chunk in chunks:
+        chunk.train(train)
+    with torch.set_grad_enabled(train):
+        get_forward_backward_func()(
+            forward_step_func=forward_step,
+            data_iterator=[iter(batches) for _ in chunks],
+            model=list(chunks),
+            num_microbatches=len(batches),
+            seq_length=len(samples[0].tokens),
+            micro_batch_size=micro_batch,
+            forward_only=not train,
+        )
+    return totals * (parallel_state.get_tensor_model_parallel_rank() == 0)

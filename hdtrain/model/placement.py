@@ -1,0 +1,109 @@
+"""Which block of which whole tensor a rank holds.
+
+Initialisation, import, saving, resharding and growth all go through this one description.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+from torch import Tensor, nn
+
+Box = tuple[slice, ...]
+
+
+class TensorSource(Protocol):
+    def read(self, key: str, box: Box) -> Tensor:
+        """A block of the whole tensor `key`, named as in `method.tensors`."""
+
+
+@dataclass(frozen=True)
+class Block:
+    """The part `box` of the whole tensor `key`, whose shape is `shape`."""
+
+    key: str
+    shape: tuple[int, ...]
+    box: Box
+
+    @property
+    def size(self) -> tuple[int, ...]:
+        return tuple(part.stop - part.start for part in self.box)
+
+    @property
+    def offset(self) -> tuple[int, ...]:
+        return tuple(part.start for part in self.box)
+
+
+def block(key: str, shape: tuple[int, ...], dim: int = 0, rank: int = 0, ranks: int = 1) -> Block:
+    """One of `ranks` equal parts along `dim`; by default the whole tensor."""
+    box = [slice(0, size) for size in shape]
+    box[dim] = slice(rank * shape[dim] // ranks, (rank + 1) * shape[dim] // ranks)
+    return Block(key, shape, tuple(box))
+
+
+@dataclass(frozen=True)
+class Placement:
+    """A local tensor, flattened, is its blocks one after the other, then any padding."""
+
+    blocks: tuple[Block, ...]
+    duplicate: bool  # another tensor- or pipeline-parallel rank holds the same blocks, and saves them
+
+    def pieces(self, flat: Tensor, start: int = 0) -> Iterator[tuple[Block, Tensor]]:
+        """Views of `flat`, which holds the local tensor from element `start` on, with the block that each is.
+
+        The distributed optimizer cuts tensors anywhere, so a piece may be a part of one row.
+        """
+        first = 0
+        for whole in self.blocks:
+            size, columns = math.prod(whole.size), math.prod(whole.size[1:])
+            at, end = max(start - first, 0), min(start + flat.numel() - first, size)
+            while at < end:
+                row, column = divmod(at, columns)
+                rows = max(1, (end - at) // columns if column == 0 else 1)
+                width = min(columns - column, end - at)
+                corner, extent = (row, column), (rows, width)
+                box = tuple(slice(o + c, o + c + e) for o, c, e in zip(whole.offset, corner, extent, strict=False))
+                piece = Block(whole.key, whole.shape, box)
+                yield piece, flat.narrow(0, first + at - start, rows * width).view(piece.size)
+                at += rows * width
+            first += size
+
+
+def place(tensor: Tensor, blocks: Sequence[Block], *, split: bool, tp_rank: int, shared: bool = False) -> None:
+    """Records what `tensor` holds, for us and, through its attributes, for Megatron.
+
+    `split`: no other tensor-parallel rank holds these values. Otherwise each holds a copy and sees only its own
+    rows or heads, so the copies' gradients must be summed. `shared`: it copies a tensor of another pipeline rank.
+    """
+    attributes = {
+        "placement": Placement(tuple(blocks), duplicate=shared or (not split and tp_rank > 0)),
+        "tensor_model_parallel": split,
+        "sequence_parallel": not split,
+        "shared": shared,
+    }
+    for name, value in attributes.items():
+        setattr(tensor, name, value)
+
+
+def placement_of(tensor: Tensor) -> Placement:
+    return tensor.placement  # type: ignore[attr-defined]
+
+
+def placed_buffers(module: nn.Module) -> list[Tensor]:
+    return [buffer for buffer in module.buffers() if hasattr(buffer, "placement")]
+
+
+def pieces_of(tensor: Tensor) -> Iterator[tuple[Block, Tensor]]:
+    return placement_of(tensor).pieces(tensor.detach().view(-1))
+
+
+@torch.no_grad()
+def fill(module: nn.Module, source: TensorSource | None) -> None:
+    """Sets every weight from `source`, one block at a time. Padding is zero, and without a source all is."""
+    for tensor in (*module.parameters(), *placed_buffers(module)):
+        tensor.zero_()
+        if source is not None:
+            for piece, view in pieces_of(tensor):
+                view.copy_(source.read(piece.key, piece.box))

@@ -1,0 +1,95 @@
+"""The router of Megatron's `MoELayer`.
+
+Megatron's own always renormalises sigmoid scores, counts rows that the loss does not depend on, and balances each
+micro-batch, so that its gradient changes with the micro-batch size.
+"""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from hdtrain.engine import world
+from hdtrain.method.plan import LayerPlan
+from hdtrain.model.batch import Batch
+from hdtrain.model.parts import Parts
+
+
+class _WithLoss(torch.autograd.Function):
+    """Passes `x` on, and adds `loss` to whatever is differentiated through it, on any pipeline rank."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, loss: Tensor) -> Tensor:
+        return x
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
+        return grad, grad.new_ones((), dtype=torch.float32)
+
+
+class Router(nn.Module):
+    batch: Batch  # set for each call, as MoELayer has no argument to carry it
+    expert_bias: Tensor | None
+
+    def __init__(self, parts: Parts, plan: LayerPlan) -> None:
+        super().__init__()
+        self.moe, self.plan, self.tp_group = parts.model.moe, plan, parts.tp_group
+        self.weight = parts.parameter(f"layers.{plan.index}.router")
+        bias = torch.zeros(self.moe.experts, device=world.device()) if self.moe.expert_bias else None
+        self.register_buffer("expert_bias", bias)  # float32 at any precision: its steps are too small for bf16
+        if bias is not None:
+            parts.replicate(bias, f"layers.{plan.index}.expert_bias")
+        # This rank's statistics since the last optimizer step.
+        self.load = torch.zeros(self.moe.experts, dtype=torch.int64, device=world.device())
+        self.imbalance = torch.zeros((), device=world.device())
+
+    def set_layer_number(self, layer_number: int) -> None:
+        """Part of Megatron's interface; the plan already says which layer this is."""
+
+    def forward(self, x: Tensor, *unused: Any, **also_unused: Any) -> tuple[Tensor, Tensor]:
+        """[tokens / tp, streams, hidden] → each expert's weight, and whether it is chosen: both [rows, experts]."""
+        moe, logits = self.moe, F.linear(x.float(), self.weight.float())
+        scores = logits.softmax(-1) if moe.router == "softmax" else logits.sigmoid()
+        ranking = scores if self.expert_bias is None else scores + self.expert_bias
+        top = ranking.detach().topk(moe.top_k, sorted=False).indices
+        chosen = torch.zeros_like(scores, dtype=torch.bool).scatter_(-1, top, True)
+        weights = scores * chosen
+        if moe.renormalize:
+            weights = weights / weights.sum(-1, keepdim=True).clamp(min=1e-20)
+        # Recomputation runs each layer twice, only once with gradients.
+        if self.training and torch.is_grad_enabled():
+            needed = self.plan.needed_streams
+            weights = self._account(weights, scores[:, -needed:], chosen[:, -needed:])
+        return (weights * moe.scale).flatten(0, 1), chosen.flatten(0, 1)
+
+    def _account(self, weights: Tensor, scores: Tensor, chosen: Tensor) -> Tensor:
+        """Counts the load, and attaches the balance loss: experts · Σ share of choices · mean score.
+
+        It is taken for each sequence and weighted by the sequence's targets, like the next-token loss.
+        """
+        batch, moe = self.batch, self.moe
+        mine = slice(self.tp_group.rank() * len(scores), (self.tp_group.rank() + 1) * len(scores))
+        real, sequence = batch.real[mine, None], batch.sequence_index[mine]
+        choices = chosen.sum(1) * real
+        self.load += choices.sum(0)
+        if not moe.balance_loss:
+            return weights
+
+        counts = choices.new_zeros(batch.sequences, moe.experts).index_add_(0, sequence, choices)
+        if self.tp_group.size() > 1:
+            dist.all_reduce(counts, group=self.tp_group)
+        rows = (counts.sum(1, keepdim=True) / moe.top_k).clamp(min=1)
+        targets = batch.supervised.view(batch.sequences, -1).sum(1, keepdim=True)
+        price = counts * (moe.experts * targets / (moe.top_k * rows * rows))
+        if moe.router == "sigmoid":
+            scores = scores / scores.sum(-1, keepdim=True).clamp(min=1e-20)
+        imbalance = (scores.sum(1) * price[sequence] * real).sum()
+        self.imbalance += imbalance.detach()
+        return _WithLoss.apply(weights, moe.balance_loss * imbalance)
+
+    def rebalance(self, load: Tensor) -> None:
+        """Nudges the bias towards experts that took less than the mean of a step's `load`, [experts]."""
+        if self.expert_bias is not None:
+            self.expert_bias += self.moe.bias_rate * torch.sign(load.mean() - load).float()
