@@ -1,0 +1,104 @@
+"""What a checkpoint says of itself, and where the checkpoints of a stage are."""
+
+import json
+import re
+import zlib
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from omegaconf.errors import OmegaConfBaseException
+
+from hdtrain.config.convert import from_dict
+from hdtrain.config.schema import Config
+from hdtrain.errors import UserError, require
+
+FORMAT_VERSION = 1
+MANIFEST = "hdtrain.json"
+TOKENIZER = "tokenizer"
+
+
+class DamagedCheckpoint(UserError):
+    pass
+
+
+@dataclass(frozen=True)
+class Progress:
+    step: int = 0  # within the stage
+    tokens: int = 0  # within the stage
+    total_tokens: int = 0  # over all stages
+    optimizer_steps: int = 0
+    data: dict[str, Any] = field(default_factory=dict)  # the position of the blend
+
+
+@dataclass(frozen=True)
+class Manifest:
+    config: Config
+    precision: str
+    progress: Progress
+    files: dict[str, str] = field(default_factory=dict)  # path → checksum
+
+    @property
+    def finished(self) -> bool:
+        return self.progress.step >= self.config.steps
+
+    def write(self, folder: Path) -> None:
+        values = {"format": FORMAT_VERSION, **asdict(self)}
+        (folder / MANIFEST).write_text(json.dumps(values | {"checksum": _own_checksum(values)}, indent=1))
+
+    @classmethod
+    def read(cls, folder: Path) -> "Manifest":
+        try:
+            values = json.loads((folder / MANIFEST).read_bytes())
+            if values.pop("checksum") != _own_checksum(values):
+                raise ValueError("it does not match its checksum")
+        except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError) as error:
+            raise DamagedCheckpoint(f"{folder / MANIFEST} is damaged: {error}.") from error
+        require(
+            values["format"] <= FORMAT_VERSION,
+            f"{folder} has checkpoint format {values['format']}, but this hdtrain reads up to {FORMAT_VERSION}. "
+            "Upgrade hdtrain.",
+        )
+        try:
+            config = from_dict(Config, values["config"])
+            return cls(config, values["precision"], Progress(**values["progress"]), values["files"])
+        except (OmegaConfBaseException, TypeError) as error:
+            reason = str(error).splitlines()[0]
+            raise UserError(f"{folder} has a setting that this hdtrain lacks ({reason}). Upgrade hdtrain.") from error
+
+
+def _own_checksum(values: dict[str, Any]) -> str:
+    return f"{zlib.crc32(json.dumps(values, sort_keys=True).encode()):08x}"
+
+
+def checksum(path: Path) -> str:
+    """CRC-32 and size: this guards against damage, at the speed of the disk, not against forgery."""
+    crc = size = 0
+    with open(path, "rb") as file:
+        while block := file.read(2**22):
+            crc, size = zlib.crc32(block, crc), size + len(block)
+    return f"{crc:08x}:{size}"
+
+
+def damage(folder: Path, rank: int = 0, ranks: int = 1) -> str | None:
+    """What is wrong with this rank's share of a checkpoint's files, if anything."""
+    try:
+        files = Manifest.read(folder).files
+    except DamagedCheckpoint as error:
+        return str(error)
+    for name in sorted(files)[rank::ranks]:
+        if not (folder / name).is_file():
+            return f"{folder / name} is missing."
+        if checksum(folder / name) != files[name]:
+            return f"{folder / name} is damaged: it does not match its checksum."
+    return None
+
+
+def checkpoint_name(step: int) -> str:
+    return f"step_{step:07d}"
+
+
+def checkpoints(stage_folder: Path) -> list[Path]:
+    """Oldest first. A checkpoint takes such a name only when it is whole."""
+    found = [path for path in stage_folder.glob("step_*") if re.fullmatch(r"step_\d+", path.name)]
+    return sorted(found, key=lambda path: int(path.name.removeprefix("step_")))

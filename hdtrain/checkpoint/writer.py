@@ -1,0 +1,136 @@
+"""Writing a Megatron distributed checkpoint so that it is seen only when whole."""
+
+import logging
+import os
+import shutil
+from collections.abc import Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+import yaml
+from megatron.core import dist_checkpointing
+from megatron.core.dist_checkpointing.strategies import torch as torch_strategy
+from torch import Tensor
+
+from hdtrain.checkpoint.manifest import TOKENIZER, Manifest, checkpoint_name, checkpoints, checksum
+from hdtrain.data.tokenizer import Tokenizer
+from hdtrain.engine import world
+from hdtrain.errors import UserError
+from hdtrain.model.placement import Block
+
+log = logging.getLogger(__name__)
+
+
+class _Deferred(torch_strategy.TorchDistSaveShardedStrategy):
+    """Megatron's format, with the writing left for later.
+
+    Its own writer starts helper processes that outlive a killed run, and in 0.21 needs a further package.
+    """
+
+    def __init__(self) -> None:
+        super().__init__("torch_dist", 1)
+        self.state: dict[str, Any] = {}
+
+    def save(self, sharded_state_dict: dict[str, Any], checkpoint_dir: Any) -> None:
+        by_key, *_ = torch_strategy._replace_state_dict_keys_with_sharded_keys(sharded_state_dict, True)
+        self.state = torch_strategy.mcore_to_pyt_state_dict(by_key, False)
+
+
+def _snapshot(prefix: str, block: Block, values: Tensor) -> dist_checkpointing.ShardedTensor:
+    copy = values.to("cpu", copy=True)
+    return dist_checkpointing.ShardedTensor(
+        prefix + block.key, copy, copy.dtype, block.size, block.shape, block.offset, axis_fragmentations=None
+    )
+
+
+class CheckpointWriter:
+    """Saves the checkpoints of one stage in the background, one at a time. Every rank calls it alike."""
+
+    def __init__(self, stage_folder: Path, tokenizer: Tokenizer | None, keep: int) -> None:
+        self._folder, self._tokenizer, self._keep = stage_folder, tokenizer, keep
+        self._partial = stage_folder / ".partial"
+        self._group = world.background_group()
+        self._thread = ThreadPoolExecutor(1, "checkpoint")
+        self._pending: Future[None] | None = None
+
+    def save(self, pieces: Iterable[tuple[str, Block, Tensor]], manifest: Manifest) -> None:
+        """Returns once the state is copied to the host."""
+        self.wait()
+        sharded = {str(index): _snapshot(*piece) for index, piece in enumerate(pieces)}
+        strategy = _Deferred()
+        try:
+            world.on_first_rank(lambda: self._begin(manifest))
+            # torch checks that the blocks tile each tensor; Megatron's check cannot, as they are uneven.
+            dist_checkpointing.save(sharded, str(self._partial), strategy, validate_access_integrity=False)
+        except OSError as error:
+            raise self._failure(error) from error
+        self._pending = self._thread.submit(self._write, strategy.state, manifest)
+
+    def wait(self) -> None:
+        """Returns when the last save is whole, or raises its error."""
+        pending, self._pending = self._pending, None
+        if pending is not None:
+            try:
+                pending.result()
+            except (OSError, dcp.CheckpointException) as error:
+                raise self._failure(error) from error
+
+    def _begin(self, manifest: Manifest) -> None:
+        shutil.rmtree(self._partial, ignore_errors=True)
+        self._partial.mkdir(parents=True)
+        resolved = yaml.safe_dump(asdict(manifest.config), sort_keys=False, allow_unicode=True)
+        (self._partial / "config.yaml").write_text(resolved, encoding="utf-8")
+        if self._tokenizer is not None:
+            self._tokenizer.save(self._partial / TOKENIZER)
+
+    def _write(self, state: dict[str, Any], manifest: Manifest) -> None:
+        dcp.save(
+            state,
+            storage_writer=dcp.FileSystemWriter(self._partial, per_thread_copy_ahead=0),
+            planner=torch_strategy.MCoreSavePlanner(flatten_state_dict=False),
+            process_group=self._group,
+        )
+        own = f"__{dist.get_rank()}_*.distcp"
+        sums = world.together(lambda: {path.name: checksum(path) for path in self._partial.glob(own)}, self._group)
+        files = {name: value for of_rank in sums for name, value in of_rank.items()}
+        world.on_first_rank(lambda: self._publish(manifest, files), self._group)
+
+    def _publish(self, manifest: Manifest, files: dict[str, str]) -> None:
+        small = [path for path in self._partial.rglob("*") if path.suffix != ".distcp"]
+        # config.yaml is a copy for people: nothing reads it, so an edit does no damage.
+        checked = [path for path in small if path.is_file() and path.name != "config.yaml"]
+        files |= {str(path.relative_to(self._partial)): checksum(path) for path in checked}
+        replace(manifest, files=files).write(self._partial)
+        for path in (*small, *self._partial.glob("*.json"), self._partial):
+            _sync(path)
+        final = self._folder / checkpoint_name(manifest.progress.step)
+        self._partial.rename(final)
+        _sync(self._folder)
+        log.info("Saved %s", final)
+        for old in checkpoints(self._folder)[: -self._keep]:
+            # Renamed first, so that a kill during the removal leaves nothing that passes for a checkpoint.
+            shutil.rmtree(old.rename(self._partial), ignore_errors=True)
+
+    def _failure(self, error: BaseException) -> UserError:
+        if dist.get_rank() == 0:
+            shutil.rmtree(self._partial, ignore_errors=True)
+        if isinstance(error, dcp.CheckpointException):
+            error = next(iter(error.failures.values()))[0]
+        reason = error.strerror if isinstance(error, OSError) else str(error).splitlines()[0]
+        free = shutil.disk_usage(self._folder).free / 2**30
+        return UserError(
+            f"Cannot save a checkpoint in {self._folder}: {reason} ({free:.1f} GiB are free). Earlier checkpoints "
+            "are whole; the same command goes on from the newest."
+        )
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

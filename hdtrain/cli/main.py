@@ -1,0 +1,48 @@
+"""The `hdtrain` command. Each subcommand is a module with `add_arguments` and `run`."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from importlib.metadata import version
+
+from hdtrain.cli import console
+from hdtrain.errors import UserError
+
+COMMANDS = {
+    "train": "bring a run to the end of a stage",
+    "score": "log-probabilities of documents",
+}
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    arguments = list(sys.argv[1:] if arguments is None else arguments)
+    # torch.distributed.launch adds this flag; the same number is in the environment.
+    arguments = [argument for argument in arguments if not argument.startswith(("--local-rank=", "--local_rank="))]
+    listing = "\n".join(f"  {name:10}{summary}" for name, summary in COMMANDS.items())
+    top = argparse.ArgumentParser(
+        prog="hdtrain",
+        description=f"Continued pretraining with Hidden Decoding.\n\ncommands:\n{listing}",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    top.add_argument("--version", action="version", version=version("hdtrain"))
+    top.add_argument("command", choices=COMMANDS, metavar="COMMAND", help="see hdtrain COMMAND --help")
+    name = top.parse_args(arguments[:1]).command
+
+    # Commands import torch only once they run, so that help and mistakes answer at once.
+    command = import_module(f"hdtrain.cli.{name}")
+    parser = argparse.ArgumentParser(prog=f"hdtrain {name}", description=command.__doc__)
+    command.add_arguments(parser)
+    options = parser.parse_intermixed_args(arguments[1:])
+    console.set_up()
+    try:
+        return command.run(options) or 0
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # else Python complains again at exit
+        return 141
+    except (UserError, OSError) as error:
+        console.report_error(str(error))
+        return 1
+    except KeyboardInterrupt:
+        return 130

@@ -1,0 +1,31 @@
+"""Prints a JSON line for each document: {"logprobs": [...]}, one value for each token after the first."""
+
+import argparse
+import json
+from pathlib import Path
+
+from hdtrain.errors import require
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="a stage, checkpoint or Hugging Face folder, or a hub name")
+    parser.add_argument("documents", type=Path, metavar="DOCS.jsonl", help='lines of {"text": …} or {"input_ids": […]}')
+    parser.add_argument("--text-field", default="text", metavar="NAME", help="the field that holds the text")
+
+
+def run(options: argparse.Namespace) -> None:
+    require(options.documents.exists(), f"There is no file {options.documents}.")
+
+    from hdtrain.data.prepare import token_ids
+    from hdtrain.data.records import jsonl_documents
+    from hdtrain.inference.score import loaded, score
+    from hdtrain.stored import open_model
+
+    stored = open_model(options.model)
+    # Read whole first, so that a bad line is reported before any output.
+    documents = list(jsonl_documents(options.documents, options.text_field, stored.model.vocab))
+    tokenizer = stored.tokenizer if any(isinstance(document, str) for document in documents) else None
+    encoded = list(token_ids(documents, tokenizer, end=False))
+    with loaded(stored) as model:
+        for logprobs in score(model, encoded):
+            print(json.dumps({"logprobs": logprobs}), flush=True)

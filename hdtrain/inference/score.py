@@ -1,0 +1,48 @@
+"""Log-probabilities from the training model, in one process."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+
+from hdtrain.data.sample import pack
+from hdtrain.engine import world
+from hdtrain.engine.settings import Execution, resolve_precision
+from hdtrain.model.batch import Batch
+from hdtrain.model.model import HiddenDecodingModel
+from hdtrain.model.pipeline import build_chunks
+from hdtrain.stored import StoredModel
+
+BATCH_ROWS = 8192  # short documents are packed up to this; a longer one runs alone and whole
+
+
+@contextmanager
+def loaded(stored: StoredModel) -> Iterator[HiddenDecodingModel]:
+    """The whole model on this device: float32 on a CPU, bf16 on CUDA."""
+    execution = Execution(resolve_precision("auto", stored.model))
+    stored.verify()
+    with world.layout(execution.parallel):
+        (model,) = build_chunks(stored.plan, execution, 1, stored.weights)
+        yield model.eval()
+
+
+def score(model: HiddenDecodingModel, documents: Iterable[list[int]]) -> Iterator[list[float]]:
+    """For each document, the log-probability of every token after the first."""
+    waiting: list[list[int]] = []
+    tokens = 0
+    for document in documents:
+        if waiting and (tokens + len(document)) * model.plan.streams > BATCH_ROWS:
+            yield from _score_together(model, waiting)
+            waiting, tokens = [], 0
+        waiting.append(document)
+        tokens += len(document)
+    yield from _score_together(model, waiting)
+
+
+def _score_together(model: HiddenDecodingModel, documents: list[list[int]]) -> list[list[float]]:
+    lengths = [len(document) for document in documents]
+    sample = pack((np.array(document, np.int64) for document in documents), max(1, sum(lengths)))
+    with torch.no_grad():
+        _, logprobs = model(Batch([sample]))
+    return [part[:-1].tolist() for part in logprobs[: sum(lengths)].cpu().split(lengths)]

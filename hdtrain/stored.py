@@ -1,0 +1,69 @@
+"""A trained model on disk, whatever its format: what MODEL and init.checkpoint name."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from hdtrain.checkpoint.manifest import MANIFEST, TOKENIZER, checkpoints, damage
+from hdtrain.checkpoint.reader import WEIGHTS, Checkpoint
+from hdtrain.config.checks import check_model
+from hdtrain.config.schema import HDConfig, ModelConfig
+from hdtrain.data.tokenizer import Tokenizer, load_tokenizer
+from hdtrain.errors import UserError, require
+from hdtrain.hf.config import model_config, read_json
+from hdtrain.hf.weights import SafetensorsWeights
+from hdtrain.hub import TOKENIZER_FILES, local_folder
+from hdtrain.method.plan import Plan, make_plan
+from hdtrain.model.placement import TensorSource
+
+
+@dataclass(frozen=True)
+class StoredModel:
+    folder: Path
+    model: ModelConfig
+    hd: HDConfig
+    streams: int
+    precision: str
+    weights: TensorSource
+    checkpoint: Checkpoint | None = None  # ours, with optimizer state and a data position
+
+    @property
+    def plan(self) -> Plan:
+        return make_plan(self.model, self.hd, self.streams)
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer | None:
+        if self.checkpoint is not None:
+            return Tokenizer.from_saved(self.folder / TOKENIZER) if (self.folder / TOKENIZER).is_dir() else None
+        has_one = any((self.folder / name).is_file() for name in ("tokenizer.json", "tokenizer.model", "vocab.json"))
+        return load_tokenizer(str(self.folder)) if has_one else None
+
+    def verify(self, rank: int = 0, ranks: int = 1) -> None:
+        """Fails if this rank's share of the files is damaged."""
+        if self.checkpoint is not None and (problem := damage(self.folder, rank, ranks)):
+            raise UserError(problem)
+
+
+def open_checkpoint(folder: Path) -> StoredModel:
+    checkpoint = Checkpoint(folder)
+    config, precision = checkpoint.manifest.config, checkpoint.manifest.precision
+    weights = checkpoint.section(WEIGHTS)
+    return StoredModel(folder, config.model, config.hd, config.stage.streams, precision, weights, checkpoint)
+
+
+def open_model(name: str) -> StoredModel:
+    """A stage folder (its newest checkpoint), a checkpoint folder, a Hugging Face folder or a hub name."""
+    folder = local_folder(name, ["config.json"])  # first, so that an unsupported model is not downloaded
+    if (folder / MANIFEST).exists():
+        return open_checkpoint(folder)
+    if found := checkpoints(folder):
+        return open_checkpoint(found[-1])
+    if stages := sorted(str(stage) for stage in folder.iterdir() if stage.is_dir() and checkpoints(stage)):
+        raise UserError(f"{name} is a run. Name one of its stages: {', '.join(stages)}.")
+    require((folder / "config.json").is_file(), f"{name} holds neither a checkpoint nor a Hugging Face config.json.")
+
+    model = model_config(read_json(folder / "config.json"), f"{name}/config.json")
+    check_model(model)
+    folder = local_folder(name, [*TOKENIZER_FILES, "model*.safetensors"])
+    weights = SafetensorsWeights(folder, model, streams=1)
+    return StoredModel(folder, model, HDConfig(), 1, "bf16" if weights.is_half else "fp32", weights)

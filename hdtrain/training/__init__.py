@@ -1,0 +1,3 @@
+"""Stages, the training step and its metrics."""
+
+import hdtrain.engine  # noqa: F401  (must precede Megatron)

@@ -1,0 +1,70 @@
+"""What is left to do in a run folder."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from hdtrain.checkpoint.manifest import Manifest, checkpoints
+from hdtrain.config.schema import Config
+from hdtrain.errors import require
+from hdtrain.training.chain import stage_folder
+from hdtrain.training.changes import changed_keys, changed_training, check_same_run, listed
+
+
+@dataclass(frozen=True)
+class Agenda:
+    to_run: list[Config]
+    notes: list[str]  # a line for each stage
+
+
+def make_agenda(stages: Sequence[Config]) -> Agenda:
+    """Goes on from the last stage that has a checkpoint: those before it may have been deleted."""
+    started = [at for at, config in enumerate(stages) if checkpoints(stage_folder(config))]
+    if not started:
+        return Agenda(list(stages), [_fresh(config) for config in stages])
+    at = started[-1]
+    config, name, later = stages[at], stages[at].stage.name, list(stages[at + 1 :])
+    saved = Manifest.read(checkpoints(stage_folder(config))[-1])
+    step, changes = saved.progress.step, changed_training(saved.config, config)
+    notes = [f"{earlier.stage.name}: skipped, as {name} has begun" for earlier in stages[:at]]
+
+    # A finished stage reopens only as the target, for a larger budget.
+    if saved.finished and (later or config.steps <= step):
+        check_same_run(saved.config, config, same_stage=not later)
+        require(
+            later or not changes,
+            f"{stage_folder(config)} is finished, so these changes would have no effect: {listed(changes)}. "
+            "Raise its budget to train on with them, or choose a new run.dir.",
+        )
+        unapplied = listed(changed_keys(saved.config, config))
+        notes.append(f"{name}: finished at step {step}" + (unapplied and f"; it stays as it was, without {unapplied}"))
+        return Agenda(later, notes + [_fresh(config) for config in later])
+
+    check_same_run(saved.config, config, same_stage=True)
+    require(
+        config.steps > step,
+        f"{stage_folder(config)} is at step {step}, so its budget cannot be cut to {config.steps} steps. "
+        "Raise train.steps or stage.tokens.",
+    )
+    if saved.finished:
+        _check_nothing_grew(config)
+    applied = listed(changed_keys(saved.config, config))
+    notes.append(f"{name}: resumes at step {step} of {config.steps}" + (applied and f", now with {applied}"))
+    return Agenda([config, *later], notes + [_fresh(config) for config in later])
+
+
+def _fresh(config: Config) -> str:
+    return (
+        f"{config.stage.name}: to run, n={config.stage.streams}, {config.steps:,} steps "
+        f"({config.steps * config.step_tokens:,} tokens), peak rate {config.peak_lr:.3g}"
+    )
+
+
+def _check_nothing_grew(config: Config) -> None:
+    folder = stage_folder(config)
+    for other in folder.parent.iterdir():
+        if other != folder and (found := checkpoints(other)):
+            require(
+                Manifest.read(found[-1]).config.stage.streams <= config.stage.streams,
+                f"{folder} is finished and {other.name} came after it, so it cannot be extended to {config.steps} "
+                f"steps. Train on in a new run.dir, with init.checkpoint={folder}.",
+            )

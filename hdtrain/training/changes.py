@@ -1,0 +1,79 @@
+"""A configuration against the one that a checkpoint was trained with. No change is ignored."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+from hdtrain.config.convert import differences
+from hdtrain.config.schema import Config, ModelConfig
+from hdtrain.errors import UserError
+from hdtrain.stored import StoredModel
+
+log = logging.getLogger(__name__)
+
+Changes = dict[str, tuple[Any, Any]]
+
+# These steer training, and leave alone what the model computes.
+_TRAINING_ONLY = ("model.moe.balance_loss", "model.moe.bias_rate", "model.init_std", "model.max_length", "hd.skip")
+# These change what it computes, with the same weights: allowed where a stage begins.
+_BETWEEN_STAGES = ("model.mirror_layers", "model.rope.", "model.window", "hd.")
+# These change neither the model nor its gradients.
+_INCIDENTAL = (
+    *("run.", "parallel.", "checkpoint.", "hd.skip", "data.cache_dir", "data.valid_sequences"),
+    *("train.micro_batch", "train.recompute", "train.valid_every", "train.log_every"),
+)
+
+
+def listed(changes: Changes) -> str:
+    return "; ".join(f"{key} {old} → {new}" for key, (old, new) in changes.items())
+
+
+def _only(changes: Changes, prefixes: tuple[str, ...]) -> Changes:
+    return {key: change for key, change in changes.items() if key.startswith(prefixes)}
+
+
+def _without(changes: Changes, prefixes: tuple[str, ...]) -> Changes:
+    return {key: change for key, change in changes.items() if not key.startswith(prefixes)}
+
+
+def changed_keys(old: Config, new: Config) -> Changes:
+    # What `stages` holds for this stage is already merged into the other keys.
+    changes = _without(differences(old, new), ("stages", "run.dir"))
+    before, after = old.init.checkpoint, new.init.checkpoint
+    if before and after and Path(before).expanduser().resolve() == Path(after).expanduser().resolve():
+        changes.pop("init.checkpoint", None)
+    return changes
+
+
+def changed_training(old: Config, new: Config) -> Changes:
+    """The changes that would have led to other weights."""
+    changes = _without(changed_keys(old, new), _INCIDENTAL)
+    return _without(changes, ("train.steps", "stage.tokens")) if old.steps == new.steps else changes
+
+
+def check_same_backbone(old: ModelConfig, new: ModelConfig, origin: str) -> None:
+    if fixed := _without(differences(old, new, "model."), _TRAINING_ONLY + _BETWEEN_STAGES):
+        raise UserError(
+            f"The weights of {origin} do not fit this model: {listed(fixed)}. Leave these keys as they were."
+        )
+
+
+def check_same_run(old: Config, new: Config, *, same_stage: bool) -> None:
+    """Refuses what cannot change within a run, or within a stage."""
+    changes = changed_keys(old, new)
+    fixed = _without(_only(changes, ("model.", "hd.", "init.", "stage.streams")), _TRAINING_ONLY)
+    if fixed := fixed if same_stage else _without(fixed, _BETWEEN_STAGES):
+        raise UserError(
+            f"{new.run.dir} holds a {old.stage.name} that is another model: {listed(fixed)}. "
+            "Leave these keys as they were, or choose a new run.dir."
+        )
+
+
+def report_new_function(source: StoredModel, config: Config) -> None:
+    """Says so when a stage starts by changing what its source computes, beyond the expansion."""
+    changes = differences(source.model, config.model, "model.")
+    if source.streams > 1:
+        changes |= differences(source.hd, config.hd, "hd.")
+    if changes := _without(_only(changes, _BETWEEN_STAGES), _TRAINING_ONLY):
+        mirror = " KV-Mirror rewires trained layers." if "model.mirror_layers" in changes else ""
+        log.warning("This changes the model, so expect the loss to jump: %s.%s", listed(changes), mirror)
