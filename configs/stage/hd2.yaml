@@ -2,7 +2,7 @@
 stage:
   name: hd${stage.streams}
   streams: 2
-  tokens: 120000
+  tokens: 80000
   lr_factor: 0.5
 optim:
   warmup: 0.1

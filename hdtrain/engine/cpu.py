@@ -90,7 +90,7 @@ def _adapt_collectives() -> None:
         return None
 
     dist.all_to_all_single = all_to_all_with_lists
-    dist.all_gather = uneven_all_gather
+    dist.all_gather = uneven_all_gather  # type: ignore[assignment]
 
 
 def adapt() -> None:

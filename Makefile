@@ -1,0 +1,29 @@
+PYTHON ?= python3.11
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: setup train test lint pins
+
+setup: $(VENV)/.installed
+
+$(VENV)/.installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+train: setup
+	$(BIN)/torchrun launch/train.py +stage=hd4 $(ARGS)
+
+test: setup
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+# Keeps the hand-set pins at the top of constraints.txt, and rewrites the rest from the environment.
+pins:
+	sed '/^# Written by/q' constraints.txt > constraints.new
+	$(BIN)/python -m pip freeze --exclude-editable | grep -viE '^(torch|megatron.core|triton|nvidia-.*|cuda-.*)==' >> constraints.new
+	mv constraints.new constraints.txt

@@ -1,0 +1,32 @@
+import os
+
+import pytest
+
+
+def pytest_configure(config):
+    # The suite compares in float32, which needs the CPU. So torch is imported only after this.
+    if config.option.markexpr != "gpu":
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
+def pytest_runtest_setup(item):
+    import torch
+
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device, and `pytest -m gpu`")
+
+
+@pytest.fixture
+def one_rank():
+    from hdtrain.config.schema import ParallelConfig
+    from hdtrain.engine import world
+
+    with world.layout(ParallelConfig()):
+        yield
+
+
+@pytest.fixture(scope="session")
+def corpus(tmp_path_factory):
+    from tests.support.commands import write_corpus
+
+    return write_corpus(tmp_path_factory.mktemp("corpus") / "corpus.jsonl")
