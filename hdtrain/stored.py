@@ -5,31 +5,45 @@ from functools import cached_property
 from pathlib import Path
 
 from hdtrain.checkpoint.manifest import MANIFEST, TOKENIZER, checkpoints, damage
-from hdtrain.checkpoint.reader import WEIGHTS, Checkpoint
+from hdtrain.checkpoint.reader import WEIGHTS, Checkpoint, Section
 from hdtrain.config.checks import check_model
-from hdtrain.config.schema import HDConfig, ModelConfig
+from hdtrain.config.model import HDConfig, ModelConfig
 from hdtrain.data.tokenizer import Tokenizer, load_tokenizer
 from hdtrain.errors import UserError, require
 from hdtrain.hf.config import model_config, read_json
 from hdtrain.hf.weights import SafetensorsWeights
 from hdtrain.hub import TOKENIZER_FILES, local_folder
 from hdtrain.method.plan import Plan, make_plan
-from hdtrain.model.placement import TensorSource
 
 
 @dataclass(frozen=True)
 class StoredModel:
-    folder: Path
+    """Opening one reads its configuration alone. Weights and tokenizer are fetched when first used."""
+
+    name: str
     model: ModelConfig
     hd: HDConfig
     streams: int
-    precision: str
-    weights: TensorSource
     checkpoint: Checkpoint | None = None  # ours, with optimizer state and a data position
 
     @property
     def plan(self) -> Plan:
         return make_plan(self.model, self.hd, self.streams)
+
+    @cached_property
+    def folder(self) -> Path:
+        return local_folder(self.name, [*TOKENIZER_FILES, "model*.safetensors"])
+
+    @cached_property
+    def weights(self) -> Section | SafetensorsWeights:
+        if self.checkpoint is not None:
+            return self.checkpoint.section(WEIGHTS)
+        return SafetensorsWeights(self.folder, self.model, self.streams)
+
+    @property
+    def precision(self) -> str:
+        weights = self.weights
+        return weights.checkpoint.manifest.precision if isinstance(weights, Section) else weights.precision
 
     @cached_property
     def tokenizer(self) -> Tokenizer | None:
@@ -39,21 +53,20 @@ class StoredModel:
         return load_tokenizer(str(self.folder)) if has_one else None
 
     def verify(self, rank: int = 0, ranks: int = 1) -> None:
-        """Fails if this rank's share of the files is damaged."""
-        if self.checkpoint is not None and (problem := damage(self.folder, rank, ranks)):
+        """Fails if this rank's share of the files is damaged, or if Hugging Face weights do not fit their config."""
+        if isinstance(self.weights, Section) and (problem := damage(self.folder, rank, ranks)):
             raise UserError(problem)
 
 
 def open_checkpoint(folder: Path) -> StoredModel:
     checkpoint = Checkpoint(folder)
-    config, precision = checkpoint.manifest.config, checkpoint.manifest.precision
-    weights = checkpoint.section(WEIGHTS)
-    return StoredModel(folder, config.model, config.hd, config.stage.streams, precision, weights, checkpoint)
+    config = checkpoint.manifest.config
+    return StoredModel(str(folder), config.model, config.hd, config.stage.streams, checkpoint)
 
 
 def open_model(name: str) -> StoredModel:
     """A stage folder (its newest checkpoint), a checkpoint folder, a Hugging Face folder or a hub name."""
-    folder = local_folder(name, ["config.json"])  # first, so that an unsupported model is not downloaded
+    folder = local_folder(name, ["config.json"])
     if (folder / MANIFEST).exists():
         return open_checkpoint(folder)
     if found := checkpoints(folder):
@@ -64,6 +77,4 @@ def open_model(name: str) -> StoredModel:
 
     model = model_config(read_json(folder / "config.json"), f"{name}/config.json")
     check_model(model)
-    folder = local_folder(name, [*TOKENIZER_FILES, "model*.safetensors"])
-    weights = SafetensorsWeights(folder, model, streams=1)
-    return StoredModel(folder, model, HDConfig(), 1, "bf16" if weights.is_half else "fp32", weights)
+    return StoredModel(name, model, HDConfig(), streams=1)

@@ -4,29 +4,10 @@ import math
 import re
 from typing import Any
 
-from hdtrain.config.convert import flatten
-from hdtrain.config.schema import Config, ModelConfig
+from hdtrain.config.fields import settings
+from hdtrain.config.model import ModelConfig
+from hdtrain.config.schema import Config
 from hdtrain.errors import require
-
-_CHOICES = {
-    "model.rope.scaling": ("none", "linear", "llama3", "yarn"),
-    "model.moe.router": ("softmax", "sigmoid"),
-    "hd.positions": ("scaled", "physical"),
-    "train.precision": ("auto", "fp32", "bf16"),
-    "optim.schedule": ("cosine", "wsd"),
-}
-# Every other number must be above zero.
-_MAY_BE_ZERO = {
-    *("model.ffn_hidden", "model.mirror_layers", "model.rope.dims"),
-    *("model.moe.experts", "model.moe.hidden", "model.moe.shared_hidden"),
-    *("model.moe.balance_loss", "model.moe.bias_rate"),
-    *("stage.tokens", "stage.lr_factor", "data.valid_fraction", "data.valid_sequences"),
-    *("train.steps", "train.seed", "train.valid_every", "checkpoint.every"),
-    *("optim.lr", "optim.base_lr", "optim.warmup", "optim.decay", "optim.final_lr_factor"),
-    *("optim.beta1", "optim.beta2", "optim.weight_decay", "optim.clip"),
-}
-_AT_MOST_ONE = {"optim.warmup", "optim.decay", "optim.final_lr_factor"}
-_BELOW_ONE = {"optim.beta1", "optim.beta2", "data.valid_fraction"}
 
 
 def check_config(config: Config) -> None:
@@ -36,25 +17,25 @@ def check_config(config: Config) -> None:
         f"stage.name is {config.stage.name!r}; it names a folder, so use letters, digits, - and _.",
     )
     require(config.run.dir, "run.dir is empty. Name the folder that will hold the run.")
-    _check_values({key: value for key, value in flatten(config).items() if not key.startswith("stages.")})
+    _check_values(config)
     require(config.data.seq_len > 1, "data.seq_len is 1, but a sequence needs at least 2 tokens.")
     check_model(config.model)
 
 
-def _check_values(values: dict[str, Any]) -> None:
-    for key, value in values.items():
-        if key in _CHOICES:
-            require(value in _CHOICES[key], f"{key} is {value!r}. Choose from: {', '.join(_CHOICES[key])}.")
+def _check_values(section: Any, prefix: str = "") -> None:
+    for key, value, rule in settings(section, prefix):
+        if rule.choices:
+            require(value in rule.choices, f"{key} is {value!r}. Choose from: {', '.join(rule.choices)}.")
         elif isinstance(value, int | float) and not isinstance(value, bool):
             require(math.isfinite(value), f"{key} is {value}, but must be finite.")
             require(value >= 0, f"{key} is {value}, but cannot be negative.")
-            require(value > 0 or key in _MAY_BE_ZERO, f"{key} is {value}, but must be above 0.")
-            require(value <= 1 or key not in _AT_MOST_ONE, f"{key} is {value}, but is a fraction: at most 1.")
-            require(value < 1 or key not in _BELOW_ONE, f"{key} is {value}, but must be below 1.")
+            require(value > 0 or rule.may_be_zero, f"{key} is {value}, but must be above 0.")
+            require(value <= 1 or not rule.at_most_one, f"{key} is {value}, but is a fraction: at most 1.")
+            require(value < 1 or not rule.below_one, f"{key} is {value}, but must be below 1.")
 
 
 def check_model(model: ModelConfig) -> None:
-    _check_values(flatten(model, "model."))
+    _check_values(model, "model.")
     require(
         model.heads % model.kv_heads == 0,
         f"model.heads ({model.heads}) must be a multiple of model.kv_heads ({model.kv_heads}).",

@@ -7,14 +7,14 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
 
-from hdtrain.config.convert import flatten
+from hdtrain.config.fields import settings
 from hdtrain.config.schema import Config
 from hdtrain.errors import UserError, require
 
-KEYS = frozenset(flatten(Config()))
+KEYS = frozenset(key for key, _, _ in settings(Config()))
 DEFAULT_GROUPS = ("model", "data", "optim", "parallel")  # in the defaults list, so chosen without a plus
 OPTIONAL_GROUPS = ("stage", "experiment", "cluster")
-PATH_KEYS = ("run.dir", "init.checkpoint", "data.train", "data.valid", "data.tokenizer", "data.cache_dir")
+VERBATIM_KEYS = frozenset(key for key, _, rule in settings(Config()) if rule.verbatim)
 
 
 def key_of(override: str) -> str:
@@ -48,7 +48,7 @@ def _normalize(override: str) -> str:
         return f"{'+' if key in OPTIONAL_GROUPS else ''}{key}={value}"
     setting = key.split(".", 2)[-1] if key.startswith("stages.") else key
     check_key(setting)
-    if setting in PATH_KEYS and value != "null" and not value.startswith(("[", "{", "'", '"')):
+    if setting in VERBATIM_KEYS and value != "null" and not value.startswith(("[", "{", "'", '"')):
         value = quoted(value)
     try:
         parsed = OverridesParser.create().parse_override(f"{key}={value}")

@@ -6,7 +6,8 @@ import torch
 import torch.nn.functional as F
 from megatron.core.transformer.transformer_config import TransformerConfig
 
-from hdtrain.config.schema import ModelConfig, ParallelConfig
+from hdtrain.config.model import ModelConfig
+from hdtrain.config.schema import ParallelConfig
 from hdtrain.errors import require
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}

@@ -5,7 +5,7 @@ import math
 from pathlib import Path
 from typing import Any
 
-from hdtrain.config.schema import ModelConfig, MoEConfig, RopeConfig
+from hdtrain.config.model import ModelConfig, MoEConfig, RopeConfig
 from hdtrain.errors import UserError, require
 
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "mixtral")

@@ -8,7 +8,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from hdtrain.config.schema import ModelConfig
+from hdtrain.config.model import ModelConfig
 from hdtrain.errors import UserError, require
 from hdtrain.hf.config import read_json
 from hdtrain.hf.names import hf_name
@@ -73,7 +73,7 @@ class SafetensorsWeights:
                 shape == shapes[key], f"{folder}: {name} has the shape {shape}, but config.json means {shapes[key]}."
             )
             require(dtype in _FLOATS, f"{folder}: {name} is stored as {dtype}. Quantised weights are not supported.")
-        self.is_half = stored[self._names["embedding.0"]][1] in _FLOATS[:2]
+        self.precision = "bf16" if stored[self._names["embedding.0"]][1] == "BF16" else "fp32"
 
     def _equal(self, first: str, second: str, rows: int, step: int = 8192) -> bool:
         boxes = ((slice(start, min(start + step, rows)),) for start in range(0, rows, step))

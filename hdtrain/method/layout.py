@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from hdtrain.config.schema import ModelConfig
+from hdtrain.config.model import ModelConfig
 from hdtrain.errors import UserError, require
 
 KINDS = ("intra", "local", "full")

@@ -5,7 +5,7 @@ A count of streams is either n, for all of them, or 1, for the final stream alon
 
 from dataclasses import dataclass, replace
 
-from hdtrain.config.schema import HDConfig, ModelConfig
+from hdtrain.config.model import HDConfig, ModelConfig
 from hdtrain.errors import require
 from hdtrain.method.layout import layer_kinds
 

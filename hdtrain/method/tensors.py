@@ -2,7 +2,7 @@
 
 import math
 
-from hdtrain.config.schema import ModelConfig
+from hdtrain.config.model import ModelConfig
 
 Shapes = dict[str, tuple[int, ...]]
 

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from hdtrain.config.schema import ModelConfig
+from hdtrain.config.model import ModelConfig
 from hdtrain.model.batch import Batch
 
 

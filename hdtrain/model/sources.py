@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from hdtrain.config.schema import ModelConfig
+from hdtrain.config.model import ModelConfig
 from hdtrain.method.growth import source_key
 from hdtrain.method.tensors import tensor_shapes
 from hdtrain.model.placement import Box, TensorSource

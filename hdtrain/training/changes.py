@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from hdtrain.config.convert import differences
-from hdtrain.config.schema import Config, ModelConfig
+from hdtrain.config.model import ModelConfig
+from hdtrain.config.schema import Config
 from hdtrain.errors import UserError
 from hdtrain.stored import StoredModel
 

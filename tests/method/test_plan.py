@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 
 from hdtrain.config.compose import compose
-from hdtrain.config.schema import ModelConfig
+from hdtrain.config.model import ModelConfig
 from hdtrain.method.layout import layer_kinds
 from hdtrain.method.plan import make_plan
 from hdtrain.method.schedule import learning_rate

@@ -5,7 +5,7 @@ import random
 import numpy as np
 import torch
 
-from hdtrain.config.schema import HDConfig, ModelConfig, MoEConfig, RopeConfig
+from hdtrain.config.model import HDConfig, ModelConfig, MoEConfig, RopeConfig
 from hdtrain.data.sample import pack
 from hdtrain.method.tensors import is_trained, tensor_shapes
 from hdtrain.model.placement import pieces_of, placement_of

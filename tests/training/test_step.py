@@ -3,7 +3,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from hdtrain.config.schema import MoEConfig, OptimConfig
+from hdtrain.config.model import MoEConfig
+from hdtrain.config.schema import OptimConfig
 from hdtrain.engine.settings import Execution
 from hdtrain.method.plan import make_plan
 from hdtrain.model.pipeline import build_chunks

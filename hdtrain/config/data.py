@@ -1,0 +1,18 @@
+"""The keys under `data`."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from hdtrain.config.fields import fraction, from_zero, verbatim
+
+
+@dataclass
+class DataConfig:
+    train: Any = verbatim()
+    valid: Any = verbatim()
+    tokenizer: str | None = verbatim()  # None is that of init.checkpoint, or bytes from scratch
+    text_field: str = "text"
+    seq_len: int = 256
+    valid_fraction: float = fraction(0.01, below_one=True)  # of the documents, held out when `valid` is not set
+    valid_sequences: int = from_zero(32)
+    cache_dir: str | None = verbatim()
