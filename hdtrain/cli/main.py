@@ -12,7 +12,17 @@ from hdtrain.errors import UserError
 
 COMMANDS = {
     "train": "bring a run to the end of a stage",
+    "plan": "sizes, costs and the layouts that fit; trains nothing",
+    "submit": "send a run to Slurm",
+    "prepare": "tokenise text into Megatron's indexed format",
     "score": "log-probabilities of documents",
+    "eval": "loss on your files, and lm-evaluation-harness tasks",
+    "generate": "continue prompts",
+    "export": "write a Hugging Face folder",
+    "probe": "measure what the streams do",
+    "report": "compare runs on one HTML page",
+    "bench": "measure speed and memory on this device",
+    "doctor": "list versions, and check the kernels on this device",
 }
 
 

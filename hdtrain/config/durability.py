@@ -9,3 +9,8 @@ from hdtrain.config.fields import from_zero
 class CheckpointConfig:
     every: int = from_zero(500)
     keep: int = 2
+
+
+@dataclass
+class FailuresConfig:
+    most_in_a_row: int = 5

@@ -3,16 +3,19 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from hdtrain.config.cluster import ClusterConfig
 from hdtrain.config.data import DataConfig
-from hdtrain.config.durability import CheckpointConfig
+from hdtrain.config.durability import CheckpointConfig, FailuresConfig
 from hdtrain.config.fields import choice, fraction, from_zero, verbatim
 from hdtrain.config.model import HDConfig, ModelConfig
+from hdtrain.config.tracking import TensorBoardConfig, WandbConfig
 
 
 @dataclass
 class StageConfig:
     name: str = ""
     streams: int = 1
+    keep_streams: bool = False  # train at the n of init.checkpoint, whatever `streams` says
     tokens: float = from_zero(0)  # a float, so that 1e9 can be typed
     lr_factor: float = from_zero(1.0)
 
@@ -26,6 +29,10 @@ class TrainConfig:
     seed: int = from_zero(1234)
     precision: str = choice("auto", "fp32", "bf16")  # auto is bf16 on CUDA, fp32 on a CPU
     recompute: bool = False
+    attention: str = choice("auto", "torch", "flash2", "flash3", "te")
+    transformer_engine: str = choice("auto", "on", "off")  # for linears, norms, RoPE and experts
+    peak_tflops: float | None = None  # of one device, for MFU; None measures a large matrix product
+    profile_step: int | None = None
     valid_every: int = from_zero(200)
     log_every: int = 10
 
@@ -82,6 +89,10 @@ class Config:
     optim: OptimConfig = field(default_factory=OptimConfig)
     parallel: ParallelConfig = field(default_factory=ParallelConfig)
     checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
+    failures: FailuresConfig = field(default_factory=FailuresConfig)
+    wandb: WandbConfig = field(default_factory=WandbConfig)
+    tensorboard: TensorBoardConfig = field(default_factory=TensorBoardConfig)
+    cluster: ClusterConfig = field(default_factory=ClusterConfig)
     stages: dict[str, Any] = field(default_factory=dict)  # stage name → keys that hold for that stage alone
 
     @property

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from megatron.core.transformer.transformer_config import TransformerConfig
 
 from hdtrain.config.model import ModelConfig
-from hdtrain.config.schema import ParallelConfig
+from hdtrain.config.schema import Config, ParallelConfig
 from hdtrain.errors import require
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
@@ -20,6 +20,8 @@ class Execution:
     precision: str = "fp32"
     parallel: ParallelConfig = field(default_factory=ParallelConfig)
     recompute: bool = False
+    attention: str = "auto"
+    transformer_engine: str = "auto"
 
     @property
     def dtype(self) -> torch.dtype:
@@ -35,6 +37,12 @@ def resolve_precision(precision: str, model: ModelConfig) -> str:
         f"model.head_dim is {model.head_dim}, but CUDA's flash attention takes multiples of 8 up to 256.",
     )
     return "bf16" if precision == "auto" else precision
+
+
+def execution_of(config: Config) -> Execution:
+    train = config.train
+    precision = resolve_precision(train.precision, config.model)
+    return Execution(precision, config.parallel, train.recompute, train.attention, train.transformer_engine)
 
 
 def transformer_config(model: ModelConfig, execution: Execution) -> TransformerConfig:

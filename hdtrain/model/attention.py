@@ -4,9 +4,9 @@ import torch
 from megatron.core.tensor_parallel.mappings import all_gather_last_dim_from_tensor_parallel_region
 from torch import Tensor, nn
 
-from hdkernels import stream_attention
 from hdtrain.method.plan import LayerPlan
 from hdtrain.model.batch import Batch
+from hdtrain.model.core_attention import CoreAttention
 from hdtrain.model.parts import Parts, final_streams
 from hdtrain.model.rope import Rope
 
@@ -55,6 +55,7 @@ class Attention(nn.Module):
             self.k_norms.append(parts.norm(f"layers.{reader.index}.k_norm") if model.k_norm else nn.Identity())
         self.projections = Projections(parts, streams_of)
         self.q_norm = parts.norm(self.prefix + "q_norm") if model.q_norm else nn.Identity()
+        self.core = CoreAttention(parts, plan)
         self.output = parts.row_linear(self.prefix + "o", model.output_bias)
 
     def forward(self, x: Tensor, batch: Batch, mirrored: KeysValues) -> tuple[Tensor, KeysValues]:
@@ -68,7 +69,7 @@ class Attention(nn.Module):
         q = projected[self.prefix + "q"].unflatten(-1, (-1, self.head_dim))
         q = self.rope.rotate(self.q_norm(q), batch, plan.positions)
         k, v = offered.pop(plan.index)
-        out = stream_attention(q, k, v, batch.documents, cross_stream=plan.cross_stream, window=plan.window)
+        out = self.core(q, k, v, batch.documents)
         if self.gated:
             out = out * torch.sigmoid(projected[self.prefix + "output_gate"])[..., None]
         return self.output(out.flatten(2))[0], offered

@@ -12,6 +12,7 @@ from hdtrain.data.records import BUILTIN
 from hdtrain.data.stage import StageData, stage_sources
 from hdtrain.data.tokenizer import BYTES, Tokenizer, load_tokenizer
 from hdtrain.engine import world
+from hdtrain.engine.settings import execution_of
 from hdtrain.errors import require
 from hdtrain.method.pipeline import split_layers
 from hdtrain.method.plan import make_plan
@@ -19,7 +20,7 @@ from hdtrain.method.ranks import check_layout
 from hdtrain.stored import StoredModel, open_checkpoint
 from hdtrain.training.agenda import make_agenda
 from hdtrain.training.chain import Chain, stage_folder
-from hdtrain.training.stage import Stage, execution_of
+from hdtrain.training.stage import Stage
 
 log = logging.getLogger(__name__)
 

@@ -18,7 +18,7 @@ from hdtrain.checkpoint.writer import CheckpointWriter
 from hdtrain.config.schema import Config
 from hdtrain.data.stage import StageData
 from hdtrain.engine import world
-from hdtrain.engine.settings import Execution, resolve_precision
+from hdtrain.engine.settings import execution_of
 from hdtrain.method.plan import make_plan
 from hdtrain.method.ranks import micro_batch_size
 from hdtrain.method.schedule import learning_rate
@@ -33,10 +33,6 @@ from hdtrain.training.step import Trainer
 from hdtrain.training.validation import describe, validate
 
 log = logging.getLogger(__name__)
-
-
-def execution_of(config: Config) -> Execution:
-    return Execution(resolve_precision(config.train.precision, config.model), config.parallel, config.train.recompute)
 
 
 def build_trainer(config: Config, source: StoredModel | None) -> Trainer:
