@@ -1,0 +1,68 @@
+"""What this device can do, and what this process has used of it."""
+
+import ctypes
+import platform
+import re
+import resource
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache, partial
+from pathlib import Path
+
+import torch
+
+from hdtrain.engine import world
+
+
+def seconds(action: Callable[[], object]) -> float:
+    torch.cuda.synchronize()
+    started = time.perf_counter()
+    action()
+    torch.cuda.synchronize()
+    return time.perf_counter() - started
+
+
+@cache
+def matmul_rate(dtype: torch.dtype) -> float:
+    """FLOP/s of a large matrix product on this rank: the best of a few tries, within about half a second."""
+    on_cuda = world.device().type == "cuda"
+    size, best, spent = 8192 if on_cuda else 256, 0.0, 0.0
+    for _ in range(8):
+        matrix = torch.randn(size, size, dtype=dtype, device=world.device())
+        took = seconds(partial(torch.mm, matrix, matrix))
+        best, spent = max(best, 2 * size**3 / took), spent + took
+        if spent > 0.3 and not on_cuda:
+            break
+        if not on_cuda and size < 1024 and took < 0.02:  # a CPU without bf16 units would take minutes at full size
+            size *= 2
+    return best
+
+
+def peak_memory() -> int:
+    """Bytes: allocated on a GPU, resident on a CPU."""
+    if world.device().type == "cuda":
+        return torch.cuda.max_memory_allocated()
+    with suppress(OSError):
+        if match := re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text()):
+            return 1024 * int(match[1])
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+def reset_peak_memory() -> None:
+    if world.device().type == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        return
+    with suppress(OSError, AttributeError):  # Linux with glibc only
+        ctypes.CDLL(None).malloc_trim(0)
+        Path("/proc/self/clear_refs").write_text("5")
+
+
+def device_name() -> str:
+    if world.device().type == "cuda":
+        return torch.cuda.get_device_name()
+    name = platform.machine()
+    with suppress(OSError):
+        if match := re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()):
+            name = match[1]
+    return f"{name}, {torch.get_num_threads()} threads"
