@@ -1,6 +1,7 @@
 """Lets Megatron-core run on a CPU over gloo, so CPU runs use the code that a cluster does. Never loaded on CUDA."""
 
 import contextlib
+import ctypes
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -93,11 +94,21 @@ def _adapt_collectives() -> None:
     dist.all_gather = uneven_all_gather  # type: ignore[assignment]
 
 
+def _keep_freed_memory() -> None:
+    """glibc hands each large freed tensor back to the kernel, and the next one then faults in page by page."""
+    trim_threshold, mmap_threshold = -1, -3  # from malloc.h
+    with contextlib.suppress(OSError, AttributeError):
+        libc = ctypes.CDLL(None)
+        libc.mallopt(trim_threshold, 2**31 - 1)
+        libc.mallopt(mmap_threshold, 2**28)
+
+
 def adapt() -> None:
     # Megatron goes first: it names torch.cuda.Stream in annotations, and torch's compiler records torch.tensor.
     from megatron.core.tensor_parallel import random
 
     _adapt_device()
     _adapt_collectives()
+    _keep_freed_memory()
     random._get_cuda_rng_state = lambda *args, **kwargs: torch.get_rng_state()
     random._set_cuda_rng_state = lambda state, *args, **kwargs: torch.set_rng_state(state)

@@ -3,7 +3,6 @@
 from megatron.core import parallel_state
 from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
 from megatron.core.transformer.mlp import MLP, MLPSubmodules
-from megatron.core.transformer.moe.experts import SequentialMLP
 from megatron.core.transformer.moe.moe_layer import MoELayer, MoESubmodules
 from megatron.core.transformer.moe.shared_experts import SharedExpertMLP
 from torch import Tensor, nn
@@ -11,6 +10,7 @@ from torch import Tensor, nn
 from hdtrain.engine.versions import builder
 from hdtrain.method.plan import LayerPlan
 from hdtrain.model.batch import Batch
+from hdtrain.model.experts import Experts
 from hdtrain.model.parts import Parts
 from hdtrain.model.placement import block, place
 from hdtrain.model.router import Router
@@ -47,15 +47,14 @@ class MixtureOfExperts(nn.Module):
         super().__init__()
         prefix = f"layers.{plan.index}."
         submodules = MoESubmodules(
-            experts=builder(SequentialMLP, submodules=_LINEARS),
+            experts=builder(Experts),
             shared_experts=builder(SharedExpertMLP, submodules=_LINEARS),
             router=lambda **unused: Router(parts, plan),
         )
         self.moe = MoELayer(parts.config, submodules, layer_number=plan.index + 1)
-        for index, expert in zip(self.moe.local_expert_indices, self.moe.experts.local_experts, strict=True):
-            name = f"{prefix}experts.{index}."
-            _place_experts(parts, expert.linear_fc1.weight, [name + "gate", name + "up"], dim=0)
-            _place_experts(parts, expert.linear_fc2.weight, [name + "down"], dim=1)
+        names, experts = [f"{prefix}experts.{index}." for index in self.moe.local_expert_indices], self.moe.experts
+        _place_experts(parts, experts.gate_up, [name + part for name in names for part in ("gate", "up")], dim=0)
+        _place_experts(parts, experts.down, [name + "down" for name in names], dim=1)
         if self.moe.shared_experts is not None:
             _place_mlp(parts, self.moe.shared_experts, prefix + "shared.")
 

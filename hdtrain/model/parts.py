@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 import torch
-import torch.nn.functional as F
 from megatron.core import parallel_state
 from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
 from torch import Tensor, nn
@@ -12,16 +11,8 @@ from hdtrain.engine import world
 from hdtrain.engine.settings import Execution, transformer_config
 from hdtrain.method.plan import Plan
 from hdtrain.method.tensors import tensor_shapes
+from hdtrain.model.norm import RMSNorm
 from hdtrain.model.placement import block, place
-
-
-class RMSNorm(nn.Module):
-    def __init__(self, weight: nn.Parameter, eps: float) -> None:
-        super().__init__()
-        self.weight, self.eps = weight, eps
-
-    def forward(self, x: Tensor) -> Tensor:
-        return F.rms_norm(x, self.weight.shape, self.weight, self.eps)
 
 
 class Parts:

@@ -1,8 +1,10 @@
 """Rotary positions for rows."""
 
 import math
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from hdtrain.config.model import ModelConfig
@@ -39,9 +41,13 @@ class Rope:
     def __init__(self, model: ModelConfig, streams: int, device: torch.device) -> None:
         angles, self._amplitude = frequencies(model)
         self._frequencies, self._streams = angles.to(device), streams
+        self._unrotated = model.head_dim - model.rotary_dims
 
     def _tables(self, batch: Batch, rule: str, streams: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-        """cos and sin for the last `streams` streams: [tokens, streams or 1, 1, rotary_dims / 2], once a batch."""
+        """For the last `streams` streams, once a batch: [tokens, streams or 1, 1, ·].
+
+        cos covers the whole head, with ones where nothing rotates; sin has an entry for each pair.
+        """
         if (rule, streams) not in batch.rotations:
             n, position = self._streams, batch.documents.positions[:, None].float()
             if rule != "token":
@@ -49,12 +55,32 @@ class Rope:
                 position = row / n if rule == "scaled" else row
             angles = position[..., None, None] * self._frequencies
             cos, sin = (self._amplitude * angles.cos()).to(dtype), (self._amplitude * angles.sin()).to(dtype)
-            batch.rotations[rule, streams] = cos, sin
+            batch.rotations[rule, streams] = F.pad(torch.cat([cos, cos], -1), (0, self._unrotated), value=1), sin
         return batch.rotations[rule, streams]
 
     def rotate(self, x: Tensor, batch: Batch, rule: str) -> Tensor:
         """x is [tokens, streams, heads, d]. Dimension i pairs with i + rotary_dims / 2; later ones pass through."""
-        cos, sin = self._tables(batch, rule, x.shape[1], x.dtype)
-        half = cos.shape[-1]
-        first, second, rest = x.split([half, half, x.shape[-1] - 2 * half], dim=-1)
-        return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=-1)
+        return _Rotation.apply(x, *self._tables(batch, rule, x.shape[1], x.dtype))
+
+
+def _rotated(x: Tensor, cos: Tensor, sin: Tensor, sign: int) -> Tensor:
+    half = sin.shape[-1]
+    out = torch.mul(x, cos, out=x.new_empty(x.shape))
+    out[..., :half].addcmul_(x[..., half : 2 * half], sin, value=-sign)
+    out[..., half : 2 * half].addcmul_(x[..., :half], sin, value=sign)
+    return out
+
+
+class _Rotation(torch.autograd.Function):
+    """The gradient of a rotation is the rotation back. Autograd would slice and join copies instead."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        ctx.save_for_backward(cos, sin)
+        return _rotated(x, cos, sin, 1)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        cos, sin = ctx.saved_tensors
+        return _rotated(grad, cos, sin, -1), None, None
