@@ -29,6 +29,9 @@ class Progress:
     total_tokens: int = 0  # over all stages
     optimizer_steps: int = 0
     data: dict[str, Any] = field(default_factory=dict)  # the position of the blend
+    total_flops: float = 0.0  # over all stages
+    non_finite_in_a_row: int = 0
+    recent_norms: list[float] = field(default_factory=list)  # of the stage's gradients, to tell spikes by
 
 
 @dataclass(frozen=True)
@@ -92,6 +95,24 @@ def damage(folder: Path, rank: int = 0, ranks: int = 1) -> str | None:
         if checksum(folder / name) != files[name]:
             return f"{folder / name} is damaged: it does not match its checksum."
     return None
+
+
+def none_whole(stage_folder: Path, problems: list[str]) -> DamagedCheckpoint:
+    return DamagedCheckpoint(
+        f"{stage_folder} has no whole checkpoint. {' '.join(problems)} Restore one from a copy, "
+        "or move that folder away to train the stage again from its start."
+    )
+
+
+def newest_manifest(stage_folder: Path) -> Manifest:
+    """Of a stage that has checkpoints. It passes over damaged manifests, as a resume would."""
+    problems = []
+    for folder in reversed(checkpoints(stage_folder)):
+        try:
+            return Manifest.read(folder)
+        except DamagedCheckpoint as error:
+            problems.append(str(error))
+    raise none_whole(stage_folder, problems)
 
 
 def checkpoint_name(step: int) -> str:

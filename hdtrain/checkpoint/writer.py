@@ -4,7 +4,6 @@ import logging
 import os
 import shutil
 from collections.abc import Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -16,13 +15,16 @@ from megatron.core import dist_checkpointing
 from megatron.core.dist_checkpointing.strategies import torch as torch_strategy
 from torch import Tensor
 
+from hdtrain.background import Background
 from hdtrain.checkpoint.manifest import TOKENIZER, Manifest, checkpoint_name, checkpoints, checksum
 from hdtrain.data.tokenizer import Tokenizer
 from hdtrain.engine import world
-from hdtrain.errors import UserError
+from hdtrain.errors import UserError, require
 from hdtrain.model.placement import Block
 
 log = logging.getLogger(__name__)
+
+LAST_CHANCE_SECONDS = 10.0  # what a failing run gives the save in progress
 
 
 class _Deferred(torch_strategy.TorchDistSaveShardedStrategy):
@@ -54,8 +56,13 @@ class CheckpointWriter:
         self._folder, self._tokenizer, self._keep = stage_folder, tokenizer, keep
         self._partial = stage_folder / ".partial"
         self._group = world.background_group()
-        self._thread = ThreadPoolExecutor(1, "checkpoint")
-        self._pending: Future[None] | None = None
+        self._thread = Background("checkpoint")
+        self._pruned = False
+
+    @property
+    def failed(self) -> bool:
+        """Whether `wait` has an error to raise."""
+        return self._thread.error is not None
 
     def save(self, pieces: Iterable[tuple[str, Block, Tensor]], manifest: Manifest) -> None:
         """Returns once the state is copied to the host."""
@@ -66,18 +73,25 @@ class CheckpointWriter:
             world.on_first_rank(lambda: self._begin(manifest))
             # torch checks that the blocks tile each tensor; Megatron's check cannot, as they are uneven.
             dist_checkpointing.save(sharded, str(self._partial), strategy, validate_access_integrity=False)
-        except OSError as error:
-            raise self._failure(error) from error
-        self._pending = self._thread.submit(self._write, strategy.state, manifest)
+        except (OSError, RuntimeError) as error:
+            raise self._failure(error) from None
+        self._thread.submit(lambda: self._write(strategy.state, manifest))
+        self._pruned = False
+
+    def prune(self) -> None:
+        """Removes all but the newest checkpoints, once the last save is whole."""
+        if not self._pruned and dist.get_rank() == 0:
+            self._thread.submit(self._prune)
+        self._pruned = True
 
     def wait(self) -> None:
         """Returns when the last save is whole, or raises its error."""
-        pending, self._pending = self._pending, None
-        if pending is not None:
-            try:
-                pending.result()
-            except (OSError, dcp.CheckpointException) as error:
-                raise self._failure(error) from error
+        self._thread.wait()
+        if (error := self._thread.error) is not None:
+            raise self._failure(error) from None
+
+    def close(self) -> None:
+        self._thread.close(LAST_CHANCE_SECONDS)
 
     def _begin(self, manifest: Manifest) -> None:
         shutil.rmtree(self._partial, ignore_errors=True)
@@ -100,6 +114,10 @@ class CheckpointWriter:
         world.on_first_rank(lambda: self._publish(manifest, files), self._group)
 
     def _publish(self, manifest: Manifest, files: dict[str, str]) -> None:
+        require(
+            all((self._partial / name).exists() for name in files),
+            f"Rank 0 cannot see what other ranks wrote in {self._folder}. Put run.dir on a shared file system.",
+        )
         small = [path for path in self._partial.rglob("*") if path.suffix != ".distcp"]
         # config.yaml is a copy for people: nothing reads it, so an edit does no damage.
         checked = [path for path in small if path.is_file() and path.name != "config.yaml"]
@@ -111,20 +129,27 @@ class CheckpointWriter:
         self._partial.rename(final)
         _sync(self._folder)
         log.info("Saved %s", final)
+
+    def _prune(self) -> None:
         for old in checkpoints(self._folder)[: -self._keep]:
             # Renamed first, so that a kill during the removal leaves nothing that passes for a checkpoint.
             shutil.rmtree(old.rename(self._partial), ignore_errors=True)
 
-    def _failure(self, error: BaseException) -> UserError:
-        if dist.get_rank() == 0:
-            shutil.rmtree(self._partial, ignore_errors=True)
+    def _failure(self, error: BaseException) -> BaseException:
+        """The error to raise: a fault of the disk in plain words, anything else as it is."""
         if isinstance(error, dcp.CheckpointException):
             error = next(iter(error.failures.values()))[0]
-        reason = error.strerror if isinstance(error, OSError) else str(error).splitlines()[0]
+        # torch's archive writer hides the system's error behind one of its own.
+        cause = error if isinstance(error, OSError) else error.__context__
+        if not isinstance(cause, OSError) and "unexpected pos" not in str(error):
+            return error
+        reason = cause.strerror if isinstance(cause, OSError) else "a write was cut short, as on a full disk"
         free = shutil.disk_usage(self._folder).free / 2**30
+        if dist.get_rank() == 0:
+            shutil.rmtree(self._partial, ignore_errors=True)
         return UserError(
-            f"Cannot save a checkpoint in {self._folder}: {reason} ({free:.1f} GiB are free). Earlier checkpoints "
-            "are whole; the same command goes on from the newest."
+            f"Cannot save a checkpoint in {self._folder}: {reason} ({free:.1f} GiB free). Earlier checkpoints are "
+            "whole. Make room, and the same command goes on from the newest."
         )
 
 

@@ -3,9 +3,13 @@
 import json
 import logging
 import os
+import socket
 import sys
 import time
+import traceback
+from contextlib import suppress
 from pathlib import Path
+from types import TracebackType
 
 from tqdm import tqdm
 
@@ -13,8 +17,9 @@ from tqdm import tqdm
 class _AboveTheBar(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "" if sys.stderr.isatty() else time.strftime("%Y-%m-%d %H:%M:%S ")
-        warning = "Warning: " if record.levelno >= logging.WARNING else ""
-        tqdm.write(f"{prefix}{warning}{record.getMessage()}", file=sys.stderr)
+        label = {logging.WARNING: "Warning: ", logging.ERROR: "Error: "}.get(record.levelno, "")
+        with suppress(OSError):  # a log on a full disk, or a closed terminal, must not cost a save
+            tqdm.write(f"{prefix}{label}{record.getMessage()}", file=sys.stderr)
 
 
 def set_up() -> None:
@@ -22,6 +27,8 @@ def set_up() -> None:
     logger = logging.getLogger("hdtrain")
     logger.handlers, logger.propagate = [_AboveTheBar()], False
     logger.setLevel(logging.INFO if int(os.environ.get("RANK", 0)) == 0 else logging.ERROR)
+    if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        sys.excepthook = _report_crash
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     if not sys.stderr.isatty():
@@ -30,16 +37,30 @@ def set_up() -> None:
 
 def report_error(message: str) -> None:
     """Prints `message` once, however many of a machine's ranks ran into it."""
-    error_file = os.environ.get("TORCHELASTIC_ERROR_FILE")
-    if error_file:
-        # torchrun ends with a summary of its own: this makes it name our message as the root cause.
-        details = {"message": message, "extraInfo": {"py_callstack": message, "timestamp": str(int(time.time()))}}
+    if error_file := _tell_torchrun(message):
         try:
-            Path(error_file).write_text(json.dumps({"message": details}))
             # The folder above is shared by the ranks of this launch.
-            (Path(error_file).parent.parent / "reported").touch(exist_ok=False)
+            (error_file.parent.parent / "reported").touch(exist_ok=False)
         except FileExistsError:
             return
         except OSError:
             pass
     print(f"Error: {message}", file=sys.stderr, flush=True)
+
+
+def _report_crash(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+    lines = traceback.format_exception(kind, error, trace)
+    message = f"Rank {os.environ.get('RANK')} failed on {socket.gethostname()}:\n{''.join(lines)}"
+    _tell_torchrun(message)
+    print(f"Error: {message}", end="", file=sys.stderr, flush=True)
+
+
+def _tell_torchrun(message: str) -> Path | None:
+    """torchrun ends with a summary of its own: this makes it name our message as the root cause."""
+    if not (name := os.environ.get("TORCHELASTIC_ERROR_FILE")):
+        return None
+    # A second early: it takes the earliest failure, in whole seconds, and other ranks follow at once.
+    details = {"message": message, "extraInfo": {"py_callstack": message, "timestamp": str(int(time.time()) - 1)}}
+    with suppress(OSError):
+        Path(name).write_text(json.dumps({"message": details}))
+    return Path(name)

@@ -1,13 +1,17 @@
 """The keys under `wandb` and `tensorboard`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from hdtrain.config.fields import verbatim
+from hdtrain.config.fields import choice, verbatim
 
 
 @dataclass
 class WandbConfig:
-    project: str | None = verbatim()
+    project: str | None = verbatim()  # None is off
+    entity: str | None = verbatim()
+    group: str | None = verbatim()  # None is the name of run.dir
+    tags: list[str] = field(default_factory=list)
+    mode: str = choice("auto", "online", "offline")  # auto leaves it to WANDB_MODE
 
 
 @dataclass

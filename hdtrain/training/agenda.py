@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from hdtrain.checkpoint.manifest import Manifest, checkpoints
+from hdtrain.checkpoint.manifest import DamagedCheckpoint, checkpoints, newest_manifest
 from hdtrain.config.schema import Config
 from hdtrain.errors import require
 from hdtrain.training.chain import stage_folder
-from hdtrain.training.changes import changed_keys, changed_training, check_same_run, listed
+from hdtrain.training.changes import Changes, changed_keys, changed_training, check_same_run, listed
 
 
 @dataclass(frozen=True)
@@ -23,9 +23,11 @@ def make_agenda(stages: Sequence[Config]) -> Agenda:
         return Agenda(list(stages), [_fresh(config) for config in stages])
     at = started[-1]
     config, name, later = stages[at], stages[at].stage.name, list(stages[at + 1 :])
-    saved = Manifest.read(checkpoints(stage_folder(config))[-1])
+    saved = newest_manifest(stage_folder(config))
     step, changes = saved.progress.step, changed_training(saved.config, config)
-    notes = [f"{earlier.stage.name}: skipped, as {name} has begun" for earlier in stages[:at]]
+    notes = [
+        f"{earlier.stage.name}: skipped, as {name} has begun{_unapplied(_missed(earlier))}" for earlier in stages[:at]
+    ]
 
     # A finished stage reopens only as the target, for a larger budget.
     if saved.finished and (later or config.steps <= step):
@@ -35,8 +37,8 @@ def make_agenda(stages: Sequence[Config]) -> Agenda:
             f"{stage_folder(config)} is finished, so these changes would have no effect: {listed(changes)}. "
             "Raise its budget to train on with them, or choose a new run.dir.",
         )
-        unapplied = listed(changed_keys(saved.config, config))
-        notes.append(f"{name}: finished at step {step}" + (unapplied and f"; it stays as it was, without {unapplied}"))
+        unapplied = changes if later else changed_keys(saved.config, config)
+        notes.append(f"{name}: finished at step {step}{_unapplied(unapplied)}")
         return Agenda(later, notes + [_fresh(config) for config in later])
 
     check_same_run(saved.config, config, same_stage=True)
@@ -52,6 +54,18 @@ def make_agenda(stages: Sequence[Config]) -> Agenda:
     return Agenda([config, *later], notes + [_fresh(config) for config in later])
 
 
+def _missed(config: Config) -> Changes:
+    """What a stage that the run has left behind was trained without, if its folder still says."""
+    try:
+        return changed_training(newest_manifest(stage_folder(config)).config, config)
+    except DamagedCheckpoint:
+        return {}
+
+
+def _unapplied(changes: Changes) -> str:
+    return f"; it stays as it was, without {listed(changes)}" if changes else ""
+
+
 def _fresh(config: Config) -> str:
     return (
         f"{config.stage.name}: to run, n={config.stage.streams}, {config.steps:,} steps "
@@ -62,9 +76,9 @@ def _fresh(config: Config) -> str:
 def _check_nothing_grew(config: Config) -> None:
     folder = stage_folder(config)
     for other in folder.parent.iterdir():
-        if other != folder and (found := checkpoints(other)):
+        if other != folder and checkpoints(other):
             require(
-                Manifest.read(found[-1]).config.stage.streams <= config.stage.streams,
+                newest_manifest(other).config.stage.streams <= config.stage.streams,
                 f"{folder} is finished and {other.name} came after it, so it cannot be extended to {config.steps} "
                 f"steps. Train on in a new run.dir, with init.checkpoint={folder}.",
             )

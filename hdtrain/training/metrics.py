@@ -1,16 +1,20 @@
-"""Where a step's numbers go: metrics.jsonl, and a progress bar or plain lines."""
+"""Where a step's numbers go: metrics.jsonl, the trackers, and a progress bar or plain lines."""
 
 import json
 import logging
 import math
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from tqdm import tqdm
 
 from hdtrain.config.schema import Config
+from hdtrain.errors import UserError
+from hdtrain.training.trackers import open_trackers
 from hdtrain.training.validation import describe
 
 log = logging.getLogger(__name__)
@@ -31,13 +35,25 @@ def keep_lines_to(path: Path, step: int) -> None:
         file.truncate(size)
 
 
+@contextmanager
+def _writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise UserError(
+            f"Cannot write {path}: {error.strerror}. Checkpoints are whole. Make room, and the same command goes on "
+            "from the newest."
+        ) from error
+
+
 class Reporter:
     """Lives on rank 0."""
 
     def __init__(self, config: Config, folder: Path, step: int) -> None:
-        self._config = config
-        keep_lines_to(folder / "metrics.jsonl", step)
-        self._file = open(folder / "metrics.jsonl", "a", buffering=1)  # noqa: SIM115  (see close)
+        self._config, self._path = config, folder / "metrics.jsonl"
+        with _writing(self._path):
+            keep_lines_to(self._path, step)
+        self._trackers = open_trackers(config, folder, step)
         self._bar = tqdm(
             desc=config.stage.name,
             total=config.steps,
@@ -50,11 +66,17 @@ class Reporter:
     def record(self, line: dict[str, Any]) -> None:
         # JSON has no NaN.
         finite = {key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in line.items()}
-        self._file.write(json.dumps(finite) + "\n")
+        with _writing(self._path), open(self._path, "a") as file:
+            file.write(json.dumps(finite) + "\n")
+        for tracker in self._trackers:
+            tracker.log(line)
+        self._show(line)
+
+    def _show(self, line: dict[str, Any]) -> None:
         name, step, steps = self._config.stage.name, line["step"], self._config.steps
-        speed = self._config.step_tokens / line["step_time"]
         summary = (
-            f"loss {line['loss']:.4f}, grad norm {line['grad_norm']:.3f}, lr {line['lr']:.2e}, {speed:,.0f} tokens/s"
+            f"loss {line['loss']:.4f}, grad norm {line['grad_norm']:.3f}, lr {line['lr']:.2e}, "
+            f"{line['tokens_per_second']:,.0f} tokens/s, MFU {line['mfu']:.1%}"
         )
         if not self._bar.disable:
             self._bar.set_postfix_str(summary, refresh=False)
@@ -64,10 +86,18 @@ class Reporter:
         if "valid_loss" in line:
             log.info("%s step %d/%d: validation loss %s", name, step, steps, describe(line))
 
+    def record_expert_load(self, step: int, shares: list[list[float]]) -> None:
+        path = self._path.with_name("expert_load.json")
+        with _writing(path):
+            path.with_suffix(".partial").write_text(json.dumps({"step": step, "load": shares}) + "\n")
+            path.with_suffix(".partial").replace(path)
+
     def sync(self) -> None:
         """Call before a checkpoint, which must never be ahead of the lines on disk."""
-        os.fsync(self._file.fileno())
+        with _writing(self._path), open(self._path, "a") as file:
+            os.fsync(file.fileno())
 
-    def close(self) -> None:
+    def close(self, failed: bool) -> None:
         self._bar.close()
-        self._file.close()
+        for tracker in self._trackers:
+            tracker.close(failed)

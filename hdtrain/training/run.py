@@ -3,10 +3,15 @@
 import logging
 import os
 from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
 
 import torch.distributed as dist
 
+from hdtrain.checkpoint.lock import RunLock
 from hdtrain.checkpoint.manifest import checkpoints
+from hdtrain.checkpoint.recovery import fall_back, find_damage
+from hdtrain.cluster.stop import StopRequest
 from hdtrain.config.schema import Config
 from hdtrain.data.records import BUILTIN
 from hdtrain.data.stage import StageData, stage_sources
@@ -18,9 +23,12 @@ from hdtrain.method.pipeline import split_layers
 from hdtrain.method.plan import make_plan
 from hdtrain.method.ranks import check_layout
 from hdtrain.stored import StoredModel, open_checkpoint
-from hdtrain.training.agenda import make_agenda
+from hdtrain.training.agenda import Agenda, make_agenda
 from hdtrain.training.chain import Chain, stage_folder
+from hdtrain.training.lifeline import Lifeline
+from hdtrain.training.saver import on_any_rank
 from hdtrain.training.stage import Stage
+from hdtrain.training.trackers import check_trackers
 
 log = logging.getLogger(__name__)
 
@@ -31,31 +39,72 @@ def check_stage(config: Config, ranks: int) -> None:
     split_layers(make_plan(config.model, config.hd, config.stage.streams), config.parallel, config.data.seq_len)
     execution_of(config)
     stage_sources(config)
+    check_trackers(config)
 
 
 def train(chain: Chain) -> None:
     """Every rank calls this. It is safe to call again: finished work is not repeated."""
+    target = chain.stages[-1]
+    with StopRequest() as stop, ExitStack() as held:
+        _checked_agenda(chain)  # a mistake need not wait for the other ranks, or for a checkpoint to be verified
+        world.start(target.parallel.timeout_minutes)
+        lock = RunLock(stage_folder(target).parent)
+        held.callback(lock.release)
+        held.enter_context(Lifeline(target.parallel.timeout_minutes))
+        agenda = _claim(chain, lock)
+        for note in agenda.notes:
+            log.info("%s", note)
+        if _run_stages(chain, agenda.to_run, stop):
+            log.info("Done: the model is in %s", stage_folder(target))
+        else:
+            saved = _newest(chain)
+            log.info("Stopped. The same command goes on from %s.", saved or "the start")
+
+
+def _checked_agenda(chain: Chain) -> Agenda:
     agenda = make_agenda(chain.stages)
     for config in agenda.to_run:
         check_stage(config, int(os.environ.get("WORLD_SIZE", 1)))
-    world.start(chain.stages[-1].parallel.timeout_minutes)
-    for note in agenda.notes:
-        log.info("%s", note)
+    return agenda
 
-    source = _newest(chain.stages) or chain.base
-    if agenda.to_run and source is not None:
-        world.together(lambda: source.verify(dist.get_rank(), dist.get_world_size()))
+
+def _claim(chain: Chain, lock: RunLock) -> Agenda:
+    """Locks the run folder, and makes sure that its newest checkpoint is whole. A finished run is only read."""
+    agenda, newest = world.on_first_rank(lambda: make_agenda(chain.stages)), _newest(chain)
+    if not agenda.to_run and newest and not find_damage(newest):
+        return agenda
+    world.on_first_rank(lock.acquire)
+    # Both are looked at again: until now another run could have changed the folder.
+    if newest := _newest(chain):
+        fall_back(newest.parent)
+    elif base := chain.base:
+        world.together(lambda: base.verify(dist.get_rank(), dist.get_world_size()))
+    return world.on_first_rank(lambda: _checked_agenda(chain))
+
+
+def _run_stages(chain: Chain, to_run: Sequence[Config], stop: StopRequest) -> bool:
+    """Returns whether all are finished."""
+    source = _source(chain)
     # All stages' data first: a bad line must not surface days into the run.
-    datasets = [_data(config, source) for config in agenda.to_run]
-    for config, data in zip(agenda.to_run, datasets, strict=True):
+    datasets = [_data(config, source) for config in to_run]
+    for config, data in zip(to_run, datasets, strict=True):
+        if any(on_any_rank(stop.arrived())):
+            return False
         with world.layout(config.parallel):
-            Stage(config, _newest(chain.stages) or chain.base, data).run()
-    log.info("Done: the model is in %s", stage_folder(chain.stages[-1]))
+            if not Stage(config, _source(chain), data).run(stop):
+                return False
+    return True
 
 
-def _newest(stages: Sequence[Config]) -> StoredModel | None:
-    saved = [folder for config in stages for folder in checkpoints(stage_folder(config))]
-    return open_checkpoint(saved[-1]) if saved else None
+def _newest(chain: Chain) -> Path | None:
+    """As rank 0 sees it: another machine's listing of a shared folder may be stale."""
+    saved = world.on_first_rank(lambda: [path for config in chain.stages for path in checkpoints(stage_folder(config))])
+    return saved[-1] if saved else None
+
+
+def _source(chain: Chain) -> StoredModel | None:
+    newest = _newest(chain)
+    return open_checkpoint(newest) if newest else chain.base
 
 
 def _data(config: Config, source: StoredModel | None) -> StageData | None:

@@ -12,12 +12,13 @@ import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
 
-from hdtrain.checkpoint.manifest import Manifest, Progress, checkpoints
+from hdtrain.checkpoint.manifest import Manifest, Progress
 from hdtrain.checkpoint.state import owned_pieces, restore
 from hdtrain.checkpoint.writer import CheckpointWriter
+from hdtrain.cluster.stop import StopRequest
 from hdtrain.config.schema import Config
 from hdtrain.data.stage import StageData
-from hdtrain.engine import world
+from hdtrain.engine import speed, world
 from hdtrain.engine.settings import execution_of
 from hdtrain.method.plan import make_plan
 from hdtrain.method.ranks import micro_batch_size
@@ -25,10 +26,14 @@ from hdtrain.method.schedule import learning_rate
 from hdtrain.method.tensors import parameter_count
 from hdtrain.model.pipeline import build_chunks
 from hdtrain.model.sources import RandomWeights, Replicated
-from hdtrain.stored import StoredModel, open_checkpoint
+from hdtrain.stored import StoredModel
+from hdtrain.training import guard
 from hdtrain.training.chain import stage_folder
 from hdtrain.training.changes import report_new_function
+from hdtrain.training.meter import Meter, expert_extremes, expert_shares
 from hdtrain.training.metrics import Reporter
+from hdtrain.training.profiling import profiled
+from hdtrain.training.saver import Saver
 from hdtrain.training.step import Trainer
 from hdtrain.training.validation import describe, validate
 
@@ -56,21 +61,26 @@ def _release_memory() -> None:
 
 
 class Stage:
-    """Build and run it inside `world.layout`. `data` is None only where there is nothing to train or validate on."""
+    """Build and run it inside `world.layout`.
+
+    `source` is the run's newest checkpoint, which may be this stage's own, or else init.checkpoint. `data` is None
+    only where there is nothing to train or validate on.
+    """
 
     def __init__(self, config: Config, source: StoredModel | None, data: StageData | None) -> None:
         _release_memory()
+        speed.reset_peak_memory()
         self.config, self.data, self.folder = config, data, stage_folder(config)
         self._describe()
-        if saved := checkpoints(self.folder):
-            source = open_checkpoint(saved[-1])
         self.progress = source.checkpoint.manifest.progress if source and source.checkpoint else Progress()
-        if saved or source is None:
+        if source is None or (source.checkpoint and source.checkpoint.folder.parent == self.folder):
             self.trainer = build_trainer(config, source)
         else:
-            self.progress = replace(self.progress, step=0, tokens=0)
+            self.progress = replace(self.progress, step=0, tokens=0, recent_norms=[])
             self._grow(source)
         self.blend = data.blend(self.progress.data) if data else None
+        self.meter = Meter(config, self.trainer.chunks[0].plan)
+        self.expert_load = torch.empty(0, 0)  # of the last step
         self.writer = CheckpointWriter(self.folder, data.tokenizer if data else None, config.checkpoint.keep)
         self.reporter = Reporter(config, self.folder, self.progress.step) if dist.get_rank() == 0 else None
 
@@ -111,47 +121,64 @@ class Stage:
             record = json.dumps({"from_streams": source.streams, "before": before, "after": after})
             world.on_first_rank(lambda: (self.folder / "expansion.json").write_text(record + "\n"))
 
-    def run(self) -> None:
-        config = self.config
+    def run(self, stop: StopRequest) -> bool:
+        """Returns whether the stage is finished. If it is not, it was asked to stop and has saved."""
+        stop.defer_interrupts()
+        failed = True
         try:
-            for step in range(self.progress.step + 1, config.steps + 1):
-                line = self._train_step(step)
-                if step == config.steps or _is_due(step, config.train.valid_every):
-                    line |= self._validate()
-                if self.reporter:
-                    self.reporter.record(line)
-                if step < config.steps and _is_due(step, config.checkpoint.every):
-                    self._save()
-            self._save()
-            self.writer.wait()
+            self._train(stop)
+            failed = False
         finally:
+            self.writer.close()
             if self.reporter:
-                self.reporter.close()
+                self.reporter.close(failed)
+        return self.progress.step == self.config.steps
+
+    def _train(self, stop: StopRequest) -> None:
+        config, saver = self.config, Saver(self.config, self.progress.step, self.writer, self._save)
+        if config.steps == 0:
+            saver.after_step(self.progress, stop)
+        for step in range(self.progress.step + 1, config.steps + 1):
+            with profiled(config, step):
+                line = self._train_step(step)
+            if step == config.steps or (config.train.valid_every and step % config.train.valid_every == 0):
+                line |= self._validate()
+            if self.reporter:
+                self.reporter.record(line)
+            if symptom := guard.divergence(config, self.progress, line.get("valid_loss", 0.0)):
+                self.writer.wait()
+                raise guard.diverged(config, self.progress, symptom)
+            if saver.after_step(self.progress, stop):
+                break
 
     def _train_step(self, step: int) -> dict[str, Any]:
         assert self.blend is not None
-        config, started = self.config, time.perf_counter()
+        config, before, started = self.config, self.progress, time.perf_counter()
         rank, ranks = parallel_state.get_data_parallel_rank(), parallel_state.get_data_parallel_world_size()
-        lr = learning_rate(config, step)
-        result = self.trainer.step(self.blend.take(config.train.global_batch, rank, ranks), lr)
+        samples, lr = self.blend.take(config.train.global_batch, rank, ranks), learning_rate(config, step)
+        result = self.trainer.step(samples, lr, guard.largest_norm(config, before))
         torch.cuda.synchronize()
-        self.progress = Progress(
+        cost = self.meter.measure(samples, time.perf_counter() - started)
+        after = replace(
+            before,
             step=step,
-            tokens=self.progress.tokens + config.step_tokens,
-            total_tokens=self.progress.total_tokens + config.step_tokens,
+            tokens=before.tokens + config.step_tokens,
+            total_tokens=before.total_tokens + config.step_tokens,
+            total_flops=before.total_flops + cost["flops"],
             optimizer_steps=self.trainer.optimizer.steps_taken,
             data=self.blend.position(),
         )
-        line = {
-            "step": step,
-            "tokens": self.progress.tokens,
-            "total_tokens": self.progress.total_tokens,
+        self.progress, self.expert_load = guard.judge(config, after, result), result.expert_load
+        return {
+            **{name: getattr(after, name) for name in ("step", "tokens", "total_tokens", "total_flops")},
             "loss": result.loss,
             "grad_norm": result.grad_norm,
             "lr": lr,
-            "step_time": time.perf_counter() - started,
+            **cost,
+            **expert_extremes(result.expert_load),
+            **({} if result.balance_loss is None else {"balance_loss": result.balance_loss}),
+            **({} if result.applied else {"skipped": True}),
         }
-        return line if result.balance_loss is None else line | {"balance_loss": result.balance_loss}
 
     def _validate(self) -> dict[str, float]:
         return validate(self.trainer.chunks, self.data, self.trainer.micro_batch)
@@ -159,9 +186,7 @@ class Stage:
     def _save(self) -> None:
         if self.reporter:
             self.reporter.sync()
+            if self.expert_load.numel():
+                self.reporter.record_expert_load(self.progress.step, expert_shares(self.expert_load).tolist())
         manifest = Manifest(self.config, execution_of(self.config).precision, self.progress)
         self.writer.save(owned_pieces(self.trainer.chunks, self.trainer.optimizer), manifest)
-
-
-def _is_due(step: int, every: int) -> bool:
-    return every > 0 and step % every == 0

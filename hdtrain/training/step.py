@@ -24,6 +24,10 @@ class StepResult:
     balance_loss: float | None  # mean over MoE layers, before its coefficient; 1 is even
     expert_load: torch.Tensor  # [MoE layers, experts]: rows routed
 
+    @property
+    def finite(self) -> bool:
+        return math.isfinite(self.loss) and math.isfinite(self.grad_norm)
+
 
 class Trainer:
     """This rank's chunks of the model, with their optimizer."""
@@ -35,13 +39,13 @@ class Trainer:
         self._moe, self._moe_layers = plan.model.moe, [layer.index for layer in plan.layers if layer.moe]
         self._routers = [module for chunk in chunks for module in chunk.modules() if isinstance(module, Router)]
 
-    def step(self, samples: Sequence[Sample], lr: float) -> StepResult:
+    def step(self, samples: Sequence[Sample], lr: float, largest_norm: float = math.inf) -> StepResult:
         """`samples` are this data-parallel rank's. Every rank gets the same result, so all skip a step or none."""
         self.optimizer.zero_grad()
         totals = run_schedule(self.optimizer.wrapped, samples, self.micro_batch, train=True)
         grad_norm = self.optimizer.gradient_norm()
         loss, imbalance, load = self._statistics(totals)
-        applied = math.isfinite(loss) and math.isfinite(grad_norm)
+        applied = math.isfinite(loss) and math.isfinite(grad_norm) and grad_norm <= largest_norm
         if applied:
             self.optimizer.step(lr, grad_norm)
             for router in self._routers:

@@ -1,0 +1,1 @@
+"""Slurm jobs, and requests to stop."""

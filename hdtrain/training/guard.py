@@ -1,0 +1,54 @@
+"""Which steps are skipped, and when skipping must end. All the state is in `Progress`, so it resumes exactly."""
+
+import logging
+import math
+from dataclasses import replace
+from statistics import median
+
+from hdtrain.checkpoint.manifest import Progress, checkpoints
+from hdtrain.config.schema import Config
+from hdtrain.errors import UserError
+from hdtrain.training.chain import stage_folder
+from hdtrain.training.step import StepResult
+
+log = logging.getLogger(__name__)
+
+
+def largest_norm(config: Config, progress: Progress) -> float:
+    """A gradient norm above this is a spike."""
+    factor, window = config.failures.spike_factor, config.failures.spike_window
+    if factor is None or len(progress.recent_norms) < window:
+        return math.inf
+    return factor * median(progress.recent_norms[-window:]) or math.inf
+
+
+def judge(config: Config, progress: Progress, result: StepResult) -> Progress:
+    """Adds the outcome of step `progress.step`."""
+    where = f"{config.stage.name} step {progress.step} is skipped"
+    if not result.finite:
+        log.warning("%s: its loss is %.4g and its gradient norm %.4g.", where, result.loss, result.grad_norm)
+        return replace(progress, non_finite_in_a_row=progress.non_finite_in_a_row + 1)
+    if not result.applied:
+        limit = largest_norm(config, progress)
+        log.warning("%s: its gradient norm %.4g is a spike, above %.4g.", where, result.grad_norm, limit)
+    # Spikes count too: a lasting rise then moves the median, and is not skipped for ever.
+    norms = [*progress.recent_norms, result.grad_norm][-config.failures.spike_window :]
+    return replace(progress, non_finite_in_a_row=0, recent_norms=norms)
+
+
+def divergence(config: Config, progress: Progress, valid_loss: float) -> str | None:
+    """Why the stage can neither go on nor count as finished, if so."""
+    if progress.non_finite_in_a_row >= config.failures.most_in_a_row:
+        return f"{progress.non_finite_in_a_row} steps in a row were not finite (failures.most_in_a_row)"
+    if progress.step == config.steps and not math.isfinite(valid_loss):
+        return f"its final validation loss is {valid_loss}"
+    return None
+
+
+def diverged(config: Config, progress: Progress, symptom: str) -> UserError:
+    kept = ", ".join(folder.name for folder in checkpoints(stage_folder(config))) or "none yet"
+    return UserError(
+        f"{config.stage.name} stops at step {progress.step}, as {symptom}. Its checkpoints are untouched: {kept}. "
+        "Go on with a lower optim.lr or with failures.spike_factor. If the steps right after the newest checkpoint "
+        "fail, move that one away first."
+    )

@@ -1,0 +1,79 @@
+"""When one rank ends, the others follow within seconds, on every machine and under any launcher.
+
+Left alone they would wait in an NCCL collective until its timeout, deaf to the launcher's TERM.
+"""
+
+import atexit
+import logging
+import os
+import sys
+import threading
+import time
+from datetime import timedelta
+from types import TracebackType
+from typing import NoReturn
+
+import torch
+import torch.distributed as dist
+
+from hdtrain.errors import UserError
+
+log = logging.getLogger(__name__)
+
+BEAT_SECONDS = 1.0
+GRACE_SECONDS = 3.0
+
+
+class Lifeline:
+    """A thread on each rank meets the others over gloo, which notices at once when a peer's sockets close."""
+
+    def __init__(self, timeout_minutes: float) -> None:
+        self._timeout = timedelta(minutes=timeout_minutes)
+        self._leaving, self._lost = threading.Event(), False
+        self._thread = threading.Thread(target=self._beat, name="lifeline", daemon=True)
+
+    def __enter__(self) -> None:
+        if dist.get_world_size() > 1:
+            self._group = dist.new_group(backend="gloo", timeout=self._timeout)
+            self._thread.start()
+
+    def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
+        if self._thread.ident is None:
+            return
+        self._leaving.set()
+        self._thread.join(None if error is None else GRACE_SECONDS)
+        explained = error is None or isinstance(error, UserError | KeyboardInterrupt)
+        if explained and not self._thread.is_alive():
+            dist.destroy_process_group(self._group)
+        elif self._lost and not explained:
+            _follow()  # this error is only a broken connection, and its traceback would bury the cause
+        else:
+            # Once the error is printed. Tearing down groups that others still wait in could hang.
+            atexit.register(_exit_now)
+
+    def _beat(self) -> None:
+        staying = torch.ones(1)
+        try:
+            while staying.item():
+                staying.fill_(not self._leaving.wait(BEAT_SECONDS))
+                dist.all_reduce(staying, dist.ReduceOp.MAX, self._group)
+        except RuntimeError:
+            self._lost = True
+            time.sleep(2 * GRACE_SECONDS)  # this rank may have an error of its own to print
+            _follow()
+
+
+def _follow() -> NoReturn:
+    if int(os.environ.get("LOCAL_RANK", 0)) == 0:
+        log.error(
+            "Another rank has ended, so rank %d ends too. That rank failed above, or was killed.", dist.get_rank()
+        )
+    _exit_now()
+
+
+def _exit_now() -> NoReturn:
+    try:
+        sys.stderr.flush()
+        sys.stdout.flush()
+    finally:
+        os._exit(1)

@@ -1,0 +1,55 @@
+"""When a stage saves and prunes, and when it stops. Every rank decides alike."""
+
+import logging
+import os
+import time
+from collections.abc import Callable
+
+import torch
+import torch.distributed as dist
+
+from hdtrain.checkpoint.manifest import Progress
+from hdtrain.checkpoint.writer import CheckpointWriter
+from hdtrain.cluster.stop import StopRequest
+from hdtrain.config.schema import Config
+from hdtrain.engine import world
+
+log = logging.getLogger(__name__)
+
+
+def on_any_rank(*flags: bool) -> list[bool]:
+    counts = torch.tensor(flags, dtype=torch.int32)
+    dist.all_reduce(counts, group=world.host_group())
+    return [count > 0 for count in counts.tolist()]
+
+
+class Saver:
+    def __init__(self, config: Config, step: int, writer: CheckpointWriter, save: Callable[[], None]) -> None:
+        self._config, self._writer, self._save = config, writer, save
+        self._saved_step, self._saved_at = step, time.monotonic()
+
+    def after_step(self, progress: Progress, stop: StopRequest) -> bool:
+        """Saves if it is time, and returns whether to leave the stage: then the save is whole."""
+        every, minutes, step = self._config.checkpoint.every, self._config.checkpoint.minutes, progress.step
+        overdue = 0 < 60 * minutes <= time.monotonic() - self._saved_at
+        stopping, signalled, overdue, failed = on_any_rank(stop.arrived(), stop.signalled, overdue, self._writer.failed)
+        if failed:
+            self._writer.wait()  # raises
+        if stopping:
+            hurried = signalled and "TORCHELASTIC_RUN_ID" in os.environ
+            hint = " If it got the signal, torchrun waits only --shutdown-timeout (30 s by default)." if hurried else ""
+            log.info("Asked to stop: saving step %d.%s", step, hint)
+
+        # Non-finite steps may come from the weights themselves. So until a step is finite, older checkpoints stay,
+        # and a save that can wait does.
+        sound, leaving = not progress.non_finite_in_a_row, stopping or step == self._config.steps
+        if sound:
+            self._writer.prune()
+        if leaving or (sound and (overdue or (every and step // every > self._saved_step // every))):
+            self._save()
+            self._saved_step, self._saved_at = step, time.monotonic()
+        if leaving:
+            if sound:
+                self._writer.prune()
+            self._writer.wait()
+        return leaving
