@@ -12,6 +12,7 @@ class DataConfig:
     valid: Any = verbatim()
     tokenizer: str | None = verbatim()  # None is that of init.checkpoint, or bytes from scratch
     text_field: str = "text"
+    skip_bad_records: bool = False  # count them, rather than stop at the first
     seq_len: int = 256
     valid_fraction: float = fraction(0.01, below_one=True)  # of the documents, held out when `valid` is not set
     valid_sequences: int = from_zero(32)

@@ -1,7 +1,7 @@
 """An indexed corpus, read in place."""
 
 import hashlib
-import json
+import logging
 import struct
 from functools import cached_property
 from pathlib import Path
@@ -9,7 +9,11 @@ from pathlib import Path
 import numpy as np
 
 import hdtrain.engine  # noqa: F401  (must precede Megatron)
+from hdtrain.data.indexed import Metadata
+from hdtrain.data.tokenizer import Tokenizer
 from hdtrain.errors import UserError, require
+
+log = logging.getLogger(__name__)
 
 
 class Corpus:
@@ -32,6 +36,34 @@ class Corpus:
             f"{prefix}.bin holds {len(self._tokens)} tokens, but its index describes {self.size}.",
         )
         self.documents = len(index.document_indices) - 1
+        self.metadata = Metadata.read(prefix)
+        require(
+            self.metadata is None or (self.metadata.tokens, self.metadata.documents) == (self.size, self.documents),
+            f"{prefix}.meta describes other data than {prefix}.bin. Delete it if another tool has rewritten that.",
+        )
+
+    def check_tokenizer(self, tokenizer: Tokenizer | None) -> None:
+        """Our own data names its vocabulary. Of other data, only a sample of the ids can be checked at the start."""
+        metadata = self.metadata
+        if metadata and metadata.vocabulary and tokenizer:
+            require(
+                metadata.vocabulary == tokenizer.vocabulary_fingerprint,
+                f"{self.name} was prepared with the tokenizer {metadata.tokenizer}, but this run's has another "
+                "vocabulary. Prepare it again with the run's or, to train from scratch, set "
+                f"data.tokenizer={metadata.tokenizer}.",
+            )
+            if metadata.eos_id != tokenizer.eos_id:
+                log.warning(
+                    "%s ends documents with the id %s, and this run with %s.",
+                    *(self.name, metadata.eos_id, tokenizer.eos_id),
+                )
+        largest = int(self._checked(np.array([metadata.largest_id]) if metadata else self._sampled).max())
+        if tokenizer and largest >= tokenizer.size:
+            log.warning(
+                "%s holds the id %d, but the run's tokenizer has %d tokens. Set data.tokenizer to the one that made "
+                "the data, or checkpoints will carry the wrong one and bits per byte will be wrong.",
+                *(self.name, largest, tokenizer.size),
+            )
 
     def _starts(self, documents: np.ndarray) -> np.ndarray:
         index = self._dataset.index
@@ -44,7 +76,9 @@ class Corpus:
         return np.stack([self._starts(documents), self._starts(documents + 1)], axis=1)
 
     def read(self, start: int, end: int) -> np.ndarray:
-        tokens = np.asarray(self._tokens[start:end], np.int64)
+        return self._checked(np.asarray(self._tokens[start:end], np.int64))
+
+    def _checked(self, tokens: np.ndarray) -> np.ndarray:
         outside = tokens[(tokens < 0) | (tokens >= self._vocab)]
         if len(outside):
             raise UserError(
@@ -54,11 +88,13 @@ class Corpus:
         return tokens
 
     @cached_property
+    def _sampled(self) -> np.ndarray:
+        """Data from Megatron's own tools may be terabytes."""
+        return np.array(self._tokens[:: max(1, self.size // 1024)], np.int64)
+
+    @cached_property
     def fingerprint(self) -> str:
         """Follows the content, not the path, so that moved data keeps its position."""
-        try:
-            return str(json.loads(Path(self.prefix + ".json").read_text())["fingerprint"])
-        except (OSError, ValueError, KeyError, TypeError):
-            # Data from Megatron's own tools may be terabytes: sample it.
-            sampled = self._tokens[:: max(1, self.size // 1024)].tobytes()
-            return hashlib.sha256(f"{self.size}/{self.documents}/".encode() + sampled).hexdigest()[:16]
+        if self.metadata:
+            return self.metadata.fingerprint
+        return hashlib.sha256(f"{self.size}/{self.documents}/".encode() + self._sampled.tobytes()).hexdigest()[:16]

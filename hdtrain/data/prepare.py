@@ -1,88 +1,164 @@
-"""Tokenising into Megatron's indexed format, once."""
+"""Tokenising files into an indexed corpus: streaming, on several threads, in the order of the input."""
 
-import hashlib
-import json
 import logging
 import os
-from collections.abc import Iterable, Iterator
-from itertools import chain
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, Protocol
 
 import numpy as np
-from filelock import FileLock
+from tqdm import tqdm
 
-import hdtrain.engine  # noqa: F401  (must precede Megatron)
-from hdtrain.data.records import BUILTIN, Document, builtin_documents, read_documents
-from hdtrain.data.sources import Source
+from hdtrain.data.indexed import Metadata, Tokens, writing
+from hdtrain.data.records import Document, DocumentParser, Item, Reader, builtin_documents
 from hdtrain.data.tokenizer import Tokenizer
 from hdtrain.errors import require
 
-FORMAT_VERSION = 1
-BATCH_CHARACTERS = 2**20
+BATCH_CHARACTERS = 2**18
+MOST_WORKERS = 16  # by default: one thread reads for all, and each holds a batch in memory
+LOG_SECONDS = 60
 
 log = logging.getLogger(__name__)
 
 
+class Encoder(Protocol):
+    """What turns files into tokens. `read` runs on one thread, and `encode` on several."""
+
+    @property
+    def tokenizer(self) -> Tokenizer | None: ...
+
+    @property
+    def vocab(self) -> int: ...
+
+    @property
+    def recipe(self) -> list[Any]:
+        """All that decides the tokens, beside the files and the tokenizer."""
+
+    def read(self, path: Path, reader: Reader) -> Iterator[Any]:
+        """Items whose `len` is about their size in characters."""
+
+    def encode(self, batch: Sequence[Any]) -> list[Tokens]: ...
+
+
+@dataclass(frozen=True)
+class TextEncoder:
+    tokenizer: Tokenizer | None
+    parser: DocumentParser
+
+    @property
+    def vocab(self) -> int:
+        return self.parser.vocab
+
+    @property
+    def recipe(self) -> list[Any]:
+        return [self.parser.text_field, self.vocab]
+
+    def read(self, path: Path, reader: Reader) -> Iterator[Document]:
+        return reader.read(path, self.parser.fields, self.parser, plain_text=True)
+
+    def encode(self, batch: Sequence[Document]) -> list[Tokens]:
+        return [Tokens(np.array(ids, np.int32)) for ids in _encode(batch, self.tokenizer, end=True)]
+
+
 def token_ids(documents: Iterable[Document], tokenizer: Tokenizer | None, *, end: bool) -> Iterator[list[int]]:
-    """Encodes text in batches, which the tokenizer spreads over the cores. Ids pass as they are."""
+    """Encodes text in batches. Ids pass as they are."""
     for batch in _batches(documents):
-        texts = [document for document in batch if isinstance(document, str)]
-        require(
-            tokenizer or not texts,
-            'The model has no tokenizer, so it cannot read text. Give "input_ids", or train with data.tokenizer set.',
-        )
-        encoded = iter(tokenizer.encode(texts, end=end) if tokenizer else [])
-        yield from (next(encoded) if isinstance(document, str) else document for document in batch)
+        yield from _encode(batch, tokenizer, end=end)
 
 
-def _batches(documents: Iterable[Document]) -> Iterator[list[Document]]:
-    batch: list[Document] = []
-    size = 0
-    for document in documents:
-        batch.append(document)
-        size += len(document) + 1
+def _encode(batch: Sequence[Document], tokenizer: Tokenizer | None, *, end: bool) -> list[list[int]]:
+    texts = [document for document in batch if isinstance(document, str)]
+    require(
+        tokenizer or not texts,
+        'The model has no tokenizer, so it cannot read text. Give "input_ids", or train with data.tokenizer set.',
+    )
+    encoded = iter(tokenizer.encode(texts, end=end) if tokenizer else [])
+    return [next(encoded) if isinstance(document, str) else document for document in batch]
+
+
+def _batches(items: Iterable[Any]) -> Iterator[list[Any]]:
+    batch, size = [], 0
+    for item in items:
+        batch.append(item)
+        size += len(item) + 32  # even the shortest has a cost
         if size >= BATCH_CHARACTERS:
             yield batch
             batch, size = [], 0
     yield batch
 
 
-def write_indexed(documents: Iterable[list[int]], prefix: str, vocab: int) -> None:
-    """Writes PREFIX.bin, PREFIX.json, and last PREFIX.idx, by which the data counts as finished."""
-    from megatron.core.datasets.indexed_dataset import IndexedDatasetBuilder
-
-    dtype = np.uint16 if vocab <= 2**16 else np.int32
-    builder, digest = IndexedDatasetBuilder(prefix + ".bin", dtype), hashlib.sha256()
-    try:
-        for ids in documents:
-            tokens = np.array(ids, dtype)
-            builder.add_document(tokens, [len(tokens)])
-            digest.update(len(tokens).to_bytes(8) + tokens.tobytes())
-        builder.finalize(prefix + ".idx.partial")
-    except BaseException:
-        builder.data_file.close()
-        os.remove(prefix + ".bin")
-        raise
-    Path(prefix + ".json").write_text(json.dumps({"format": FORMAT_VERSION, "fingerprint": digest.hexdigest()[:16]}))
-    os.replace(prefix + ".idx.partial", prefix + ".idx")
+def _in_parallel(work: Callable[[Any], list[Item]], batches: Iterable[Any], workers: int) -> Iterator[Item]:
+    """Reads only as far ahead as keeps the workers busy. The tokenizer runs without the interpreter's lock."""
+    pending: deque[Future[list[Item]]] = deque()
+    with ThreadPoolExecutor(workers) as pool:
+        for batch in batches:
+            pending.append(pool.submit(work, batch))
+            if len(pending) > 2 * workers:
+                yield from pending.popleft().result()
+        while pending:
+            yield from pending.popleft().result()
 
 
-def indexed_prefix(source: Source, tokenizer: Tokenizer | None, text_field: str, vocab: int, cache: Path) -> str:
-    """Where the tokens of `source` are. The first process to find them missing makes them, and the others wait."""
-    if source.indexed_prefix is not None:
-        return source.indexed_prefix
-    files = source.files()
-    stamps = [(str(file.resolve()), file.stat().st_size, file.stat().st_mtime_ns) for file in files]
-    recipe = [FORMAT_VERSION, stamps, tokenizer and tokenizer.fingerprint, text_field, vocab]
-    prefix = str(cache / hashlib.sha256(json.dumps(recipe).encode()).hexdigest()[:16])
-    if not os.path.exists(prefix + ".idx"):
-        cache.mkdir(parents=True, exist_ok=True)
-        with FileLock(prefix + ".lock"):
-            if not os.path.exists(prefix + ".idx"):
-                log.info("Tokenising %s (%d files, %.1f MB)", source.name, len(files), sum(s[1] for s in stamps) / 1e6)
-                documents = chain.from_iterable(read_documents(file, text_field, vocab) for file in files)
-                filled = filter(None, builtin_documents() if source.name == BUILTIN else documents)
-                first = next(filled, None)
-                require(first, f"{source.name} holds no text.")
-                write_indexed(token_ids(chain([first or ""], filled), tokenizer, end=True), prefix, vocab)
-    return prefix
+def default_workers() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(cores, MOST_WORKERS)
+
+
+class _Progress:
+    """Bytes of input: a bar on a terminal, and a line now and then in a log."""
+
+    def __init__(self, total: int) -> None:
+        self.bar = tqdm(total=total, desc="Tokenising", unit="B", unit_scale=True, leave=False, disable=None)
+        self._total, self._done, self._logged = total, 0, time.monotonic()
+
+    def reach(self, done: int) -> None:
+        self.advance(done - self._done)
+
+    def advance(self, count: int) -> None:
+        self._done += count
+        self.bar.update(count)
+        if self.bar.disable and time.monotonic() > self._logged + LOG_SECONDS:
+            self._logged = time.monotonic()
+            log.info("Tokenised %.0f of %.0f MB", self._done / 1e6, self._total / 1e6)
+
+
+def prepare(
+    name: str,
+    files: Sequence[Path] | None,
+    encoder: Encoder,
+    reader: Reader,
+    prefix: str,
+    *,
+    workers: int | None = None,
+    tokenizer_name: str | None = None,
+) -> Metadata:
+    """Writes PREFIX.bin, .meta and .idx, under the caller's lock. No `files` stands for the built-in corpus."""
+    sizes = [file.stat().st_size for file in files or ()]
+    log.info("Tokenising %s%s", name, f" (files: {len(sizes):,}; {sum(sizes) / 1e6:,.1f} MB)" if files else "")
+    progress = _Progress(sum(sizes))
+    reader.on_read = progress.advance
+
+    def items(metadata: Metadata) -> Iterator[Any]:
+        if files is None:
+            yield from filter(None, builtin_documents())
+        for file, done in zip(files or (), np.cumsum(sizes).tolist(), strict=True):
+            for item in encoder.read(file, reader):
+                metadata.empty += not item
+                if item:
+                    yield item
+            progress.reach(done)  # Parquet's other columns are never read
+
+    with progress.bar, writing(prefix, encoder.vocab) as writer:
+        metadata = writer.metadata
+        writer.write(_in_parallel(encoder.encode, _batches(items(metadata)), workers or default_workers()))
+        metadata.skipped, metadata.unfinished_files = reader.skipped, reader.unfinished_files
+        require(metadata.tokens, f"{name} holds no text{metadata.losses()}.")
+        if tokenizer := encoder.tokenizer:
+            metadata.tokenizer, metadata.eos_id = tokenizer_name, tokenizer.eos_id
+            metadata.vocabulary = tokenizer.vocabulary_fingerprint
+        writer.publish()
+    return metadata

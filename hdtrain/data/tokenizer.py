@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import tokenizers
 
-from hdtrain.errors import UserError
+from hdtrain.errors import UserError, require
 from hdtrain.hub import TOKENIZER_FILES, local_folder
 
 BYTES = "bytes"
@@ -81,9 +81,15 @@ def load_tokenizer(name: str) -> Tokenizer:
     """`bytes`, a folder or a hub name."""
     if name == BYTES:
         return _byte_tokenizer()
+    folder = local_folder(name, TOKENIZER_FILES)
+    # From a config.json alone, Transformers makes a tokenizer with an empty vocabulary.
+    require(
+        any(any(folder.glob(pattern)) for pattern in ("tokenizer.json", "*.model", "vocab.*", "tekken.json")),
+        f"{name} holds no tokenizer: there is no tokenizer.json, nor any other vocabulary file.",
+    )
+
     from transformers import AutoTokenizer
 
-    folder = local_folder(name, TOKENIZER_FILES)
     try:
         loaded = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         with tempfile.TemporaryDirectory() as saved:

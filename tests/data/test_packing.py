@@ -8,13 +8,13 @@ from hdtrain.data import packing
 from hdtrain.data.blend import Blend
 from hdtrain.data.corpus import Corpus
 from hdtrain.data.packing import Packed, Split
-from hdtrain.data.prepare import write_indexed
+from tests.data.support import write_indexed
 
 
 def numbered_corpus(prefix, lengths, first=0):
     """Every token is its own id, so a sample shows where each came from."""
     documents = [list(range(*ends)) for ends in pairwise(np.cumsum([first, *lengths]))]
-    write_indexed(documents, str(prefix), 100_000)
+    write_indexed(prefix, documents, 100_000)
     return Corpus(str(prefix), prefix.name, 100_000), documents
 
 

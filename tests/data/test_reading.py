@@ -1,84 +1,175 @@
+import bz2
+import gzip
+import io
 import json
+import lzma
+import random
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
+import zstandard
 
-from hdtrain.data.corpus import Corpus
-from hdtrain.data.prepare import indexed_prefix
-from hdtrain.data.sources import Source, parse_sources
-from hdtrain.data.tokenizer import load_tokenizer
+from hdtrain.data import formats, opening
+from hdtrain.data.records import DocumentParser, Reader, read_documents
 from hdtrain.errors import UserError
 
-TEXTS = ["plain", "中文 and\u2028more", "two\nlines <|endoftext|>"]
-CLEAN = "".join(json.dumps({"text": text}, ensure_ascii=False) + "\n" for text in TEXTS)
-EXPECTED = [token for text in TEXTS for token in [*text.encode(), 256]]
+TEXTS = ["plain", "中文 and\u2028more\x85😀", 'two\nlines <|endoftext|> "],']
+RECORDS = [{"text": text} for text in TEXTS]
+CLEAN = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in RECORDS)
+ARRAY = json.dumps(RECORDS, indent=2, ensure_ascii=False)
+PACKERS = {"gz": gzip.compress, "zst": zstandard.compress, "bz2": bz2.compress, "xz": lzma.compress}
 
 
-def tokens_of(path, cache):
-    corpus = Corpus(indexed_prefix(Source(str(path)), load_tokenizer("bytes"), "text", 257, cache), "", 257)
-    return corpus.read(0, corpus.size).tolist()
+def parquet(**columns):
+    file = io.BytesIO()
+    pq.write_table(pa.table(columns), file, row_group_size=2)
+    return file.getvalue()
 
 
-@pytest.mark.parametrize(
-    "content",
-    [
-        CLEAN.encode(),
-        CLEAN.encode("utf-8-sig"),
-        CLEAN.replace("\n", "\r\n").encode("utf-16"),
-        ("\n" + CLEAN.replace("\n", "\n \n")).encode(),
-        CLEAN.rstrip().replace('{"text"', '{"id": 3, "text"').encode(),
-    ],
-)
-def test_a_file_as_people_save_it_gives_the_clean_tokens(content, tmp_path):
-    (tmp_path / "a.jsonl").write_bytes(content)
-    assert tokens_of(tmp_path / "a.jsonl", tmp_path / "cache") == EXPECTED
+@pytest.fixture
+def read(tmp_path):
+    def documents(name, content, reader=None):
+        (tmp_path / name).write_bytes(content)
+        parser = DocumentParser("text", 257, "data.text_field=")
+        return list((reader or Reader()).read(tmp_path / name, parser.fields, parser, plain_text=True))
+
+    return documents
 
 
-def test_a_folder_of_text_files_has_a_document_for_each(tmp_path):
-    for name, text in zip(("a.txt", "b/c.md", "d.rst.txt", ".git/e.txt", "f.png"), [*TEXTS, "no", "no"], strict=True):
-        (tmp_path / name).parent.mkdir(exist_ok=True)
-        (tmp_path / name).write_text(text + "\n", encoding="utf-8-sig", newline="\r\n")
-    assert tokens_of(tmp_path, tmp_path / ".cache") == EXPECTED
+SAVED = {
+    "clean.jsonl": CLEAN.encode(),
+    "bom.jsonl": CLEAN.encode("utf-8-sig"),
+    "joined.jsonl": b"".join(line.encode("utf-8-sig") + b"\n" for line in CLEAN.split("\n")),
+    "windows.jsonl": CLEAN.replace("\n", "\r\n").encode("utf-16"),
+    "unmarked.jsonl": CLEAN.encode("utf-16-be"),
+    "wide.jsonl": CLEAN.encode("utf-32"),
+    "blank-lines.jsonl": ("\n" + CLEAN.replace("\n", "\n \n")).encode(),
+    "extra.jsonl": CLEAN.rstrip().replace('{"text"', '{"id": NaN, "input_ids": null, "text"').encode(),
+    "lines.json": CLEAN.encode(),
+    "lines.txt": CLEAN.encode(),
+    "part-00000": CLEAN.encode(),
+    "array.json": ARRAY.encode("utf-16"),
+    "minified.jsonl": json.dumps(RECORDS).encode(),
+    "indented.json": "\n".join(json.dumps(record, indent=1) for record in RECORDS).encode(),
+    "table.parquet": parquet(id=[1, 2, 3], text=TEXTS),
+    "bytes.parquet.gzip": parquet(text=[text.encode() for text in TEXTS]),
+    "table.parquet.gz": gzip.compress(parquet(text=TEXTS)),
+    "unpacked.jsonl.gz": CLEAN.encode(),
+    "packed.jsonl": gzip.compress(CLEAN.encode()),
+    "skippable.jsonl.zst": b"\x50\x2a\x4d\x18\x01\0\0\0x" + zstandard.compress(CLEAN.encode()),
+    **{f"A.JSON.{end}": pack(ARRAY.encode()) for end, pack in PACKERS.items()},
+    **{f"two.jsonl.{end}": pack(CLEAN.encode()[:30]) + pack(CLEAN.encode()[30:]) for end, pack in PACKERS.items()},
+}
+
+
+@pytest.mark.parametrize("name", SAVED)
+def test_a_file_as_people_save_it_gives_the_clean_documents(name, read):
+    assert read(name, SAVED[name]) == TEXTS
+
+
+def test_records_are_found_wherever_the_reads_end(read, monkeypatch):
+    rng = random.Random(0)
+    for size in range(16, 60):
+        monkeypatch.setattr(opening, "PIECE_CHARACTERS", size)
+        monkeypatch.setattr(formats, "PIECE_CHARACTERS", size)
+        texts = ["".join(rng.choices('a"\\\n]😀,', k=rng.randint(1, 40))) for _ in range(12)]
+        records = [{"n": [-1.5e-7, None, True, -float("inf")], "text": text} for text in texts]
+        assert read("a.json", json.dumps(records, indent=rng.choice([None, 1])).encode()) == texts
+        assert read("a.jsonl", "\n".join(map(json.dumps, records)).encode()) == texts
+
+
+def test_a_long_text_file_is_cut_at_line_ends(read, monkeypatch):
+    monkeypatch.setattr(formats, "TEXT_DOCUMENT_CHARACTERS", 6)
+    assert read("a.txt", b"{one\r\ntwo\r\nthree\r\nfour") == ["{one\ntwo", "three", "four"]
 
 
 @pytest.mark.parametrize(
     ("line", "message"),
     [
         (b'{"content": "abc"}', 'no "text" field (found "content"); set data.text_field=content.'),
+        (b'{"messages": []}', 'no "text" field (found "messages"); conversations are read by +stage=sft'),
         (b'{"text": 3}', '"text" is 3, not text'),
+        (b'{"text": null}', '"text" is null, not text'),
         (b'{"text": "a', "not JSON"),
+        (b"[" * 100_000, "the JSON is nested too deeply"),
+        (b'"text"', "not an object"),
         (b'{"text": "\xff"}', "these bytes are not text"),
-        (b'{"input_ids": [1, 300]}', "the id 300 is outside the vocabulary"),
+        (b'{"text": "\\ud800"}', '"text" holds half of a surrogate pair'),
+        (b'{"input_ids": [1, 257]}', "the id 257 is outside the vocabulary"),
+        (b'{"input_ids": [-1]}', "the id -1 is outside the vocabulary"),
+        (b'{"input_ids": [1.5]}', '"input_ids" is not a list of whole numbers'),
     ],
+    ids=lambda value: str(value)[:24],
 )
-def test_a_bad_record_is_named_by_file_and_line(line, message, tmp_path):
-    (tmp_path / "a.jsonl").write_bytes(CLEAN.encode() + line)
+def test_a_bad_record_is_named_by_file_and_line_or_skipped(line, message, read):
+    content = CLEAN.encode() + line + b"\n" + CLEAN.encode()
     with pytest.raises(UserError) as caught:
-        tokens_of(tmp_path / "a.jsonl", tmp_path / "cache")
+        read("a.jsonl", content)
     assert f"a.jsonl, line 4: {message}" in str(caught.value)
-    assert not list((tmp_path / "cache").glob("*.idx"))
+    reader = Reader(skip=True)
+    assert read("a.jsonl", content, reader) == TEXTS * 2
+    assert (reader.skipped, reader.unfinished_files) == (1, 0)
 
 
-def test_text_is_tokenised_once_until_it_changes(tmp_path):
-    path, cache = tmp_path / "a.txt", tmp_path / "cache"
-    path.write_text("ab")
-    tokens_of(path, cache)
-    (index,) = cache.glob("*.idx")
-    written = index.stat().st_mtime_ns
-    assert tokens_of(path, cache) == tokens_of(index, tmp_path / "unused") == [97, 98, 256]
-    assert index.stat().st_mtime_ns == written
-    path.write_text("abc")
-    assert tokens_of(path, cache) == [97, 98, 99, 256]
+BAD_FILES = {
+    "field.json": (ARRAY.replace('"text": "中', '"body": "中').encode(), 'line 5: no "text"', TEXTS[::2], 0),
+    "bytes.json": (ARRAY.encode().replace("中".encode(), b"\xff"), "line 5: these bytes", TEXTS[::2], 0),
+    "syntax.json": (ARRAY.replace('": "中', '" "中').encode(), "line 6: not JSON", TEXTS[:1], 1),
+    "open.json": (ARRAY[:-2].encode(), "line 10: the array is never closed", TEXTS, 1),
+    "utf16.jsonl": (CLEAN.replace("😀", "\ud83d").encode("utf-16", "surrogatepass"), "line 2: these", TEXTS[::2], 0),
+    "latin.txt": (b"one\ncaf\xe9\ntwo\n", "line 2: these bytes are not text", ["one\ntwo"], 0),
+    "null.parquet": (parquet(text=["a", "b", None, "c"]), 'row 3: "text" is null', ["a", "b", "c"], 0),
+    "bytes.parquet": (parquet(text=pa.array([b"a", b"\xff"]).view(pa.string())), "row 2: these bytes", ["a"], 0),
+    "column.parquet": (parquet(body=["a"]), 'row 1: no "text" field (found "body")', [], 0),
+    "cut.parquet": (parquet(text=TEXTS)[:-20], "row 1: not a whole Parquet file", [], 1),
+    "empty.jsonl.gz": (b"", "line 1: the archive is truncated", [], 1),
+}
 
 
-def test_both_spellings_of_weights(corpus):
-    path = str(corpus)
-    assert parse_sources("k", [3, path]) == parse_sources("k", [{"path": path, "weight": 3}]) == [Source(path, 3)]
-    with pytest.raises(UserError, match="weights only some"):
-        parse_sources("k", [path, {"path": path, "weight": 3}])
+@pytest.mark.parametrize("name", BAD_FILES)
+def test_every_format_names_the_place_of_a_flaw(name, read):
+    content, message, kept, unfinished = BAD_FILES[name]
+    with pytest.raises(UserError) as caught:
+        read(name, content)
+    assert f"{name}, {message}" in str(caught.value)
+    reader = Reader(skip=True)
+    assert read(name, content, reader) == kept
+    assert (reader.skipped, reader.unfinished_files) == (1, unfinished)
 
 
-@pytest.mark.hub
-def test_byte_lengths_add_up_to_the_text():
-    tokenizer = load_tokenizer("HuggingFaceTB/SmolLM2-135M")
-    for text, ids in zip(TEXTS, tokenizer.encode(TEXTS, end=True), strict=True):
-        assert tokenizer.byte_lengths[ids].sum() == len(text.encode())
+@pytest.mark.parametrize("end", PACKERS)
+@pytest.mark.parametrize("content", [CLEAN, ARRAY], ids=["lines", "array"])
+def test_an_archive_cut_anywhere_is_named(end, content, read):
+    packed = PACKERS[end](content.encode())
+    for size in range(len(packed)):
+        with pytest.raises(UserError, match=rf"a.json.{end}, line \d+: the archive is truncated"):
+            read(f"a.json.{end}", packed[:size])
+        kept = read(f"a.json.{end}", packed[:size], Reader(skip=True))
+        assert kept == TEXTS[: len(kept)]
+
+
+def test_a_failed_checksum_cannot_be_skipped(read):
+    altered = gzip.compress(CLEAN.encode(), compresslevel=0).replace(b"plain", b"plait")
+    with pytest.raises(UserError, match="the archive is damaged"):
+        read("a.jsonl.gz", altered, Reader(skip=True))
+
+
+@pytest.mark.parametrize(("name", "start"), [("a.jsonl", b'{"text": "'), ("a.json", b'[{"text": "'), ("a.txt", b"a")])
+def test_a_huge_record_is_refused_before_its_end(name, start, read):
+    megabyte, counts = zstandard.compress(b"x" * 2**20), []
+    content = zstandard.compress(start) + megabyte * 100_000
+    with pytest.raises(UserError, match="line 1: the record has more than 32,000,000 characters"):
+        read(name, content, Reader(on_read=counts.append))
+    assert sum(counts) < len(content) / 20
+
+
+def test_reading_goes_on_after_a_huge_line(read):
+    content = b'{"text": "' + b"x" * 33_000_000 + b'"}\n' + CLEAN.encode()
+    assert read("a.jsonl", content, Reader(skip=True)) == TEXTS
+
+
+def test_a_table_is_not_taken_for_text(tmp_path):
+    (tmp_path / "a.csv").write_text("id,text\n1,a\n")
+    with pytest.raises(UserError, match="Convert it to JSONL or Parquet"):
+        list(read_documents(tmp_path / "a.csv", "text", 257))

@@ -1,0 +1,232 @@
+"""The records of a text, JSON or Parquet file, each with its place, in bounded memory."""
+
+import json
+import re
+import shutil
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain
+from pathlib import Path
+from typing import IO, Any
+
+from hdtrain.data.opening import NOT_TEXT, PIECE_CHARACTERS, Content, content_suffix, opened
+from hdtrain.errors import require
+
+RECORD_SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet")
+TEXT_SUFFIXES = (".txt", ".text", ".md", ".rst", ".py")
+SUFFIXES = RECORD_SUFFIXES + TEXT_SUFFIXES
+_NOT_READ = (".csv", ".tsv", ".xlsx", ".arrow", ".zip", ".tar", ".tgz", ".pdf", ".npy")
+
+RECORD_CHARACTERS = 32_000_000
+TEXT_DOCUMENT_CHARACTERS = 2**21  # a longer text file becomes several documents, cut at line ends
+_PARQUET_ROWS = 128
+_BLANK = " \t\n\ufeff"  # files joined with cat keep their byte-order marks
+
+
+@dataclass(frozen=True)
+class Flaw:
+    """Stands where a record could not be read."""
+
+    reason: str
+    ends_file: bool = False
+
+
+Record = tuple[str, Any]  # a place such as "line 3", and what JSON would hold there, or a Flaw
+_Pieces = Iterator[tuple[int, str]]
+
+TOO_LARGE = f"the record has more than {RECORD_CHARACTERS:,} characters. Split it."
+_INVALID_BYTES = "these bytes are not text. Save the file as UTF-8."
+
+
+def records(
+    path: Path, fields: Sequence[str], *, plain_text: bool, on_read: Callable[[int], object]
+) -> Iterator[Record]:
+    """`fields` are those worth reading. Plain text, where allowed, comes as a record with the first of them."""
+    suffix = content_suffix(path)
+    require(suffix not in _NOT_READ, f"{path}: {suffix} files cannot be read. Convert it to JSONL or Parquet.")
+    with opened(path, on_read) as content:
+        if suffix == ".parquet" or content.start.startswith(b"PAR1\x15"):
+            yield from _parquet(content, fields)
+        else:
+            head, pieces = _first_filled(content.pieces())
+            if plain_text and not _is_json(suffix, head, fields):
+                yield from _text(_lines(pieces, content), fields[0])
+            elif head.startswith("[") or head == "{":
+                yield from _json_values(pieces, content)
+            else:
+                yield from _json_lines(_lines(pieces, content))
+        if content.truncated:
+            yield f"line {content.line}", Flaw("the archive is truncated. Get the file again.", ends_file=True)
+
+
+def _first_filled(pieces: _Pieces) -> tuple[str, _Pieces]:
+    """The first line that is not blank, and the pieces from the start again."""
+    seen, head = [], ""
+    for number, piece in pieces:
+        seen.append((number, piece))
+        if (head := piece.strip(_BLANK)) or len(seen) > 1000:
+            break
+    return head, chain(seen, pieces)
+
+
+def _is_json(suffix: str, head: str, fields: Sequence[str]) -> bool:
+    if suffix in TEXT_SUFFIXES:
+        return head.startswith(("{", "[{")) and any(f'"{field}":' in head for field in fields)
+    return suffix in RECORD_SUFFIXES or bool(re.match(r'\[?\s*\{\s*"|[\[{]+$', head))
+
+
+def _has_invalid_bytes(text: str) -> bool:
+    return "\0" in text or (not text.isascii() and bool(NOT_TEXT.search(text)))
+
+
+def _lines(pieces: _Pieces, content: Content) -> Iterator[tuple[int, str | Flaw]]:
+    parts: list[str] = []
+    size = 0
+    for number, piece in pieces:
+        if size <= RECORD_CHARACTERS:
+            parts.append(piece)
+            size += len(piece)
+            if size > RECORD_CHARACTERS:
+                parts = []
+                yield number, Flaw(TOO_LARGE)  # at once: the line may never end
+        if piece[-1] == "\n":
+            if parts:
+                yield number, _joined(parts)
+            parts, size = [], 0
+    if parts and not content.truncated:
+        yield content.line, _joined(parts)
+
+
+def _joined(parts: list[str]) -> str | Flaw:
+    line = "".join(parts)
+    return Flaw(_INVALID_BYTES) if _has_invalid_bytes(line) else line
+
+
+def _text(lines: Iterable[tuple[int, str | Flaw]], field: str) -> Iterator[Record]:
+    kept: list[str] = []
+    number = size = 0
+    for number, line in lines:
+        if isinstance(line, Flaw):
+            yield f"line {number}", line
+            continue
+        kept.append(line)
+        size += len(line)
+        if size >= TEXT_DOCUMENT_CHARACTERS:
+            yield f"line {number}", {field: "".join(kept).strip("\n")}
+            kept, size = [], 0
+    if kept:
+        yield f"line {number}", {field: "".join(kept).strip("\n")}
+
+
+def _json_lines(lines: Iterable[tuple[int, str | Flaw]]) -> Iterator[Record]:
+    for number, line in lines:
+        if isinstance(line, Flaw):
+            yield f"line {number}", line
+        elif text := line.strip(_BLANK):
+            try:
+                value = json.loads(text)
+            except (ValueError, RecursionError) as error:
+                value = Flaw(_not_json(error))
+            yield f"line {number}", value
+
+
+def _not_json(error: Exception) -> str:
+    if isinstance(error, json.JSONDecodeError):
+        return f"not JSON ({error.msg.removesuffix(' at')} at column {error.colno})."
+    return "the JSON is nested too deeply, or has a number of thousands of digits."
+
+
+class _Window:
+    """The part of a text that is read but not yet parsed: `text[at:]`, which begins on `line`."""
+
+    def __init__(self, pieces: _Pieces) -> None:
+        self._pieces, self.text, self.at, self.line = pieces, "", 0, 1
+
+    def move(self, to: int) -> None:
+        self.line += self.text.count("\n", self.at, to)
+        self.at = to
+
+    def widen(self) -> bool:
+        """Doubles it, so that a long record is parsed only a few times. False at the end of the file."""
+        parts = [self.text[self.at :]]
+        wanted = max(PIECE_CHARACTERS, min(len(parts[0]), RECORD_CHARACTERS - len(parts[0])))
+        while wanted > 0 and (found := next(self._pieces, None)):
+            parts.append(found[1])
+            wanted -= len(found[1])
+        self.text, self.at = "".join(parts), 0
+        return len(parts) > 1
+
+
+def _json_values(pieces: _Pieces, content: Content) -> Iterator[Record]:
+    """The elements of an array, or objects that span lines. After broken syntax no next record can be found."""
+    window, decoder, filled, in_array = _Window(pieces), json.JSONDecoder(), re.compile(f"[^{_BLANK},]"), False
+    while True:
+        found = filled.search(window.text, window.at)
+        window.move(found.start() if found else len(window.text))
+        if not found:
+            if window.widen():
+                continue
+            if in_array and not content.truncated:
+                yield f"line {window.line}", Flaw("the array is never closed. Is the file truncated?", ends_file=True)
+            return
+        if found[0] == ("]" if in_array else "["):
+            in_array = not in_array
+            window.move(found.end())
+            continue
+        try:
+            value, end = decoder.raw_decode(window.text, window.at)
+        except (ValueError, RecursionError) as error:
+            line, reason = window.line, _not_json(error)
+            if isinstance(error, json.JSONDecodeError):
+                line += window.text.count("\n", window.at, error.pos)
+                # A record that merely runs past the window fails in its last string, or in its last few characters.
+                if error.msg.startswith("Unterminated") or error.pos > len(window.text) - 16:
+                    if len(window.text) - window.at > RECORD_CHARACTERS:
+                        reason = TOO_LARGE
+                    elif window.widen():
+                        continue
+                    elif content.truncated:
+                        return
+            yield f"line {line}", Flaw(reason, ends_file=True)
+            return
+        yield f"line {window.line}", Flaw(_INVALID_BYTES) if _has_invalid_bytes(window.text[window.at : end]) else value
+        window.move(end)
+
+
+def _parquet(content: Content, fields: Sequence[str]) -> Iterator[Record]:
+    if not content.packed:
+        yield from _rows(content.stream, fields)
+        return
+    with tempfile.TemporaryFile() as unpacked:  # Parquet is read from its end
+        with content.guard():
+            shutil.copyfileobj(content.stream, unpacked)
+        if not content.truncated:
+            yield from _rows(unpacked, fields)
+
+
+def _rows(stream: IO[bytes], fields: Sequence[str]) -> Iterator[Record]:
+    import pyarrow
+    import pyarrow.parquet
+
+    number = 1
+    try:
+        file = pyarrow.parquet.ParquetFile(stream, buffer_size=2**20, pre_buffer=False, page_checksum_verification=True)
+        # Without any of the fields, all columns are read, so that the error can say what there is.
+        columns = [name for name in file.schema_arrow.names if name in fields] or None
+        for batch in file.iter_batches(_PARQUET_ROWS, columns=columns, use_threads=False):
+            for row in _python_rows(batch):
+                yield f"row {number}", row
+                number += 1
+    except (pyarrow.ArrowException, OSError) as error:
+        reason = " ".join(str(error).split()).rstrip(".")
+        yield f"row {number}", Flaw(f"not a whole Parquet file ({reason}). Get the file again.", ends_file=True)
+
+
+def _python_rows(batch: Any) -> list[Any]:
+    try:
+        return list(batch.to_pylist())
+    except UnicodeDecodeError:
+        if len(batch) == 1:
+            return [Flaw(_INVALID_BYTES)]
+        return [row for at in range(len(batch)) for row in _python_rows(batch.slice(at, 1))]

@@ -1,0 +1,131 @@
+"""From files, folders and globs to the files that are read, and to an account of those that are not."""
+
+import glob
+import logging
+import os
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from hdtrain.data.formats import RECORD_SUFFIXES, SUFFIXES
+from hdtrain.data.indexed import OUTPUT_SUFFIXES
+from hdtrain.data.opening import COMPRESSED_SUFFIXES, content_suffix
+from hdtrain.errors import UserError, require
+
+_DATASET_DESCRIPTIONS = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json")
+_DATASET_NOTES = ("readme", "license", "licence")
+_TWICE = "met a second time"
+_TOKENISED = "tokenised already (give each prefix to data.train)"
+
+log = logging.getLogger(__name__)
+
+
+class Listing:
+    """`files` come in an order that does not depend on the file system. Nothing in `run_dir` is found by search."""
+
+    def __init__(self, names: Sequence[str], run_dir: Path | None = None) -> None:
+        self.files: list[Path] = []
+        self._left_out: dict[str, list[Path]] = {}
+        self._seen: set[Path] = set()
+        self._run_dir = run_dir.resolve() if run_dir else None
+        for name in names:
+            before = self._found()
+            self._add(name)
+            # A shell's `corpus/*` may bring an earlier output along.
+            require(self._found() > before or _is_output(Path(name)), self._nothing_in(name))
+        require(self.files, self._nothing_in(", ".join(names)))
+
+    def report(self) -> None:
+        for line in self._account():
+            log.warning("%s", line)
+        unpacked = Counter(
+            file.with_suffix("") if file.suffix.lower() in COMPRESSED_SUFFIXES else file for file in self.files
+        )
+        if doubled := [file for file, count in unpacked.items() if count > 1]:
+            log.warning("Read both packed and unpacked, so perhaps twice: %s.", _some(doubled))
+
+    def _found(self) -> int:
+        return len(self.files) + len(self._left_out.get(_TWICE, ()))
+
+    def _account(self) -> list[str]:
+        return [f"Left out, {reason}: {_some(paths)}." for reason, paths in self._left_out.items()]
+
+    def _nothing_in(self, name: str) -> str:
+        return " ".join([f"{name} holds no file that ends in {', '.join(SUFFIXES)}.", *self._account()])
+
+    def _leave_out(self, path: Path, reason: str) -> None:
+        self._left_out.setdefault(reason, []).append(path)
+
+    def _is_new(self, path: Path) -> bool:
+        real = path.resolve()
+        if real in self._seen:
+            self._leave_out(path, _TWICE)
+            return False
+        self._seen.add(real)
+        return True
+
+    def _add(self, name: str) -> None:
+        path = Path(name).expanduser()
+        matches = [path] if path.exists() else sorted(map(Path, glob.glob(str(path), recursive=True)))
+        require(name and matches, f"There is no file or folder {name}.")
+        if "**" in name:  # it has been through the folders already
+            matches = [match for match in matches if not match.is_dir()] or matches
+        # Data may be kept inside run.dir, but then it is named as such.
+        run_dir = None if self._run_dir in path.resolve().parents else self._run_dir
+        require(
+            path.resolve() != run_dir,
+            f"{name} is also run.dir, so the run's own files would be read as data. Choose another run.dir.",
+        )
+        for match in matches:
+            if run_dir and match.resolve().is_relative_to(run_dir):
+                self._leave_out(match, "the run's own")
+            elif match.is_dir():
+                self._add_folder(match)
+            elif _is_output(match):
+                self._leave_out(match, _TOKENISED)
+            elif self._is_new(match):
+                self._add_file(match)
+
+    def _add_file(self, file: Path) -> None:
+        require(file.exists(), f"{file} is a link to a file that is missing.")
+        self.files.append(file)
+
+    def _add_folder(self, folder: Path) -> None:
+        found = sorted(self._walk(folder), key=str)
+        is_dataset = any(content_suffix(file) in RECORD_SUFFIXES for file in found)
+        for file in found:
+            name, suffix = file.name.lower(), content_suffix(file)
+            is_note = suffix not in RECORD_SUFFIXES and name.partition(".")[0] in _DATASET_NOTES
+            if _is_output(file):
+                self._leave_out(file, _TOKENISED)
+            elif name in _DATASET_DESCRIPTIONS or (is_dataset and is_note):
+                self._leave_out(file, "about the data")
+            elif suffix not in SUFFIXES:
+                self._leave_out(file, "of no known format (name them, or use a glob, to read them)")
+            elif self._is_new(file):
+                self._add_file(file)
+
+    def _walk(self, folder: Path) -> Iterator[Path]:
+        if not self._is_new(folder):  # links may form a loop
+            return
+        try:
+            names = sorted(os.listdir(folder))
+        except OSError as error:
+            raise UserError(f"Cannot read the folder {folder}: {error.strerror}.") from error
+        for path in (folder / name for name in names):
+            if path.name.startswith("."):
+                self._leave_out(path, "hidden")
+            elif not path.is_dir():
+                yield path
+            elif path.resolve() == self._run_dir:
+                self._leave_out(path, "the run's own")
+            else:
+                yield from self._walk(path)
+
+
+def _is_output(file: Path) -> bool:
+    return file.suffix in OUTPUT_SUFFIXES and not file.is_dir()
+
+
+def _some(paths: Sequence[Path]) -> str:
+    return ", ".join(map(str, paths[:3])) + (f" and {len(paths) - 3:,} more" if len(paths) > 3 else "")

@@ -1,0 +1,131 @@
+"""From a file to its bytes and its text. Compression and encoding are told by content, as names mislead."""
+
+import bz2
+import codecs
+import gzip
+import io
+import lzma
+import re
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import zstandard
+
+from hdtrain.errors import UserError
+
+COMPRESSED_SUFFIXES = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
+PIECE_CHARACTERS = 2**16
+NOT_TEXT = re.compile("[\ud800-\udfff]")
+
+# Invalid bytes decode to half a surrogate pair, so that the record that holds them can be named.
+codecs.register_error("hdtrain.mark", lambda error: ("\udcff", error.end))  # type: ignore[attr-defined]
+
+_ENCODINGS = (
+    (rb"\xff\xfe\0\0|\0\0\xfe\xff", "utf-32"),
+    (rb"\xff\xfe|\xfe\xff", "utf-16"),
+    (rb"[^\0]\0[^\0]\0", "utf-16-le"),
+    (rb"\0[^\0]\0[^\0]", "utf-16-be"),
+)
+_DAMAGE = (OSError, zlib.error, lzma.LZMAError, zstandard.ZstdError)
+
+
+class _Zstd(io.RawIOBase):
+    """zstandard's own reader takes a truncated file for a whole one."""
+
+    def __init__(self, source: io.BufferedReader) -> None:
+        self._source, self._ready = source, memoryview(b"")
+        self._decompressor = zstandard.ZstdDecompressor(max_window_size=2**31)  # for `zstd --long`
+        self._frame = self._decompressor.decompressobj()
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        while not self._ready:
+            # Small reads, since a kilobyte can unpack to 32 MB.
+            packed = self._frame.unused_data or self._source.read(1024)
+            if self._frame.eof:
+                if not packed:
+                    return 0
+                self._frame = self._decompressor.decompressobj()
+            elif not packed:
+                raise EOFError
+            self._ready = memoryview(self._frame.decompress(packed))
+        count = min(len(buffer), len(self._ready))
+        buffer[:count], self._ready = self._ready[:count], self._ready[count:]
+        return count
+
+
+_UNPACKERS: tuple[tuple[bytes, Callable[[Any], Any]], ...] = (
+    (rb"\x1f\x8b", gzip.open),
+    (rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18", lambda source: io.BufferedReader(_Zstd(source))),
+    (rb"BZh\d(1AY&SY|\x17rE8P)", bz2.open),
+    (rb"\xfd7zXZ", lzma.open),
+)
+
+
+class _Counted(io.FileIO):
+    def __init__(self, path: Path, on_read: Callable[[int], object]) -> None:
+        super().__init__(path)
+        self._on_read = on_read
+
+    def readinto(self, buffer: Any) -> int:
+        count = super().readinto(buffer) or 0
+        self._on_read(count)
+        return count
+
+
+def content_suffix(path: Path) -> str:
+    """.jsonl for a.jsonl, and for A.JSONL.gz."""
+    return Path(path.stem if path.suffix.lower() in COMPRESSED_SUFFIXES else path.name).suffix.lower()
+
+
+class Content:
+    """The unpacked content of a file, read once from start to end, so that it may be a pipe."""
+
+    def __init__(self, path: Path, source: io.BufferedReader) -> None:
+        self.line = 1  # the one being read
+        start = source.peek(16)
+        unpack = next((unpack for mark, unpack in _UNPACKERS if re.match(mark, start)), None)
+        self._path, self.packed = path, unpack is not None
+        self.stream = unpack(source) if unpack else source
+        self.truncated = path.suffix.lower() in COMPRESSED_SUFFIXES and len(start) < 10
+        self.start = b""
+        if not self.truncated:
+            with self.guard():
+                self.start = self.stream.peek(16)[:16]
+
+    @contextmanager
+    def guard(self) -> Iterator[None]:
+        """Notes an early end. Other damage is final: a checksum fails long after the bytes that broke it."""
+        try:
+            yield
+        except EOFError:
+            self.truncated = True
+        except _DAMAGE as error:
+            cause = "the archive is damaged" if self.packed else "cannot read on"
+            raise UserError(f"{self._path}, line {self.line}: {cause} ({error}). Get the file again.") from error
+
+    def pieces(self) -> Iterator[tuple[int, str]]:
+        """Numbered lines, long ones in several pieces. CRLF and CR become \\n; U+2028 does not end a line."""
+        if self.truncated:
+            return
+        encoding = next((name for mark, name in _ENCODINGS if re.match(mark, self.start)), "utf-8-sig")
+        with self.guard(), io.TextIOWrapper(self.stream, encoding, errors="hdtrain.mark") as text:
+            while piece := text.readline(PIECE_CHARACTERS):
+                yield self.line, piece
+                self.line += piece[-1] == "\n"
+
+
+@contextmanager
+def opened(path: Path, on_read: Callable[[int], object]) -> Iterator[Content]:
+    """`on_read` is told of the bytes that come from the disk."""
+    try:
+        source = io.BufferedReader(_Counted(path, on_read), 2**16)
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}.") from error
+    with source:
+        yield Content(path, source)
