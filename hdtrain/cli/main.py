@@ -27,9 +27,10 @@ COMMANDS = {
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    arguments = list(sys.argv[1:] if arguments is None else arguments)
     # torch.distributed.launch adds this flag; the same number is in the environment.
-    arguments = [argument for argument in arguments if not argument.startswith(("--local-rank=", "--local_rank="))]
+    launcher = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    launcher.add_argument("--local-rank", "--local_rank")
+    _, arguments = launcher.parse_known_args(arguments)
     listing = "\n".join(f"  {name:10}{summary}" for name, summary in COMMANDS.items())
     top = argparse.ArgumentParser(
         prog="hdtrain",

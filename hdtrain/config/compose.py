@@ -12,6 +12,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from hdtrain.config.convert import as_literal, flatten, from_dict
+from hdtrain.config.fields import settings
 from hdtrain.config.overrides import DEFAULT_GROUPS, OPTIONAL_GROUPS, check_key, key_of, normalize, quoted
 from hdtrain.config.schema import Config
 from hdtrain.errors import UserError, require
@@ -69,9 +70,9 @@ def compose(
 
 
 def _typed(composed: DictConfig) -> Config:
-    for name, settings in composed.stages.items():
-        require(isinstance(settings, DictConfig), f"stages.{name} must hold keys, such as stages.{name}.optim.lr.")
-        for key in flatten(OmegaConf.to_container(settings)):
+    for name, keys in composed.stages.items():
+        require(isinstance(keys, DictConfig), f"stages.{name} must hold keys, such as stages.{name}.optim.lr.")
+        for key in flatten(OmegaConf.to_container(keys)):
             check_key(key)
             require(
                 not key.startswith(("run.", "init.", "stages.", "stage.name", "stage.streams")),
@@ -79,6 +80,10 @@ def _typed(composed: DictConfig) -> Config:
             )
     if composed.stage.name in composed.stages:
         composed = OmegaConf.merge(composed, composed.stages[composed.stage.name])  # type: ignore[assignment]
+    for key, _, rule in settings(Config()):
+        # YAML reads a bare on or off as a boolean.
+        if "on" in rule.choices and (value := OmegaConf.select(composed, key)) in ("True", "False"):
+            OmegaConf.update(composed, key, "on" if value == "True" else "off")
     values: Any = OmegaConf.to_container(composed, resolve=True)
     return from_dict(Config, values)
 

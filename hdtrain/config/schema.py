@@ -27,10 +27,11 @@ class TrainConfig:
     global_batch: int = 8
     micro_batch: int | None = None  # None is as many sequences as make 4,096 rows, and 1 in a pipeline
     seed: int = from_zero(1234)
-    precision: str = choice("auto", "fp32", "bf16")  # auto is bf16 on CUDA, fp32 on a CPU
+    precision: str = choice("auto", "fp32", "bf16", "fp8")  # auto is bf16 on CUDA, fp32 on a CPU
     recompute: bool = False
     attention: str = choice("auto", "torch", "flash2", "flash3", "te")
     transformer_engine: str = choice("auto", "on", "off")  # for linears, norms, RoPE and experts
+    startup_check: bool = True  # on CUDA, compare the kernels with a reference before each stage
     peak_tflops: float | None = None  # of one device, for MFU; None measures a large matrix product
     profile_step: int | None = None
     valid_every: int = from_zero(200)
@@ -60,6 +61,7 @@ class ParallelConfig:
     ep: int = 1
     etp: int | None = None  # None is 1 with expert parallelism, else tp
     split: Any = "balanced"  # balanced, even, or the number of layers in each pipeline chunk
+    overlap: str = choice("auto", "on", "off")  # of communication with computation; auto is on for CUDA
     timeout_minutes: float = 30.0
 
     @property

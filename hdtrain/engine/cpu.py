@@ -5,9 +5,14 @@ import ctypes
 import functools
 from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.distributed as dist
+
+# Imported before anything is patched: Megatron names torch.cuda.Stream in annotations.
+from megatron.core import parallel_state
+from megatron.core.tensor_parallel import random
 
 _CPU = torch.device("cpu")
 
@@ -94,6 +99,26 @@ def _adapt_collectives() -> None:
     dist.all_gather = uneven_all_gather  # type: ignore[assignment]
 
 
+def _share_groups_of_one() -> None:
+    """Each gloo group has a thread that wakes every 10 ms, and a layout has dozens, most with a single member."""
+    initialize, new_group = parallel_state.initialize_model_parallel, dist.new_group
+
+    def initialize_with_shared_groups(*args: Any, **kwargs: Any) -> None:
+        alone: dict[int, Any] = {}
+
+        def group_of(ranks: list[int] | None = None, **options: Any) -> Any:
+            if ranks is None or len(ranks) > 1:
+                return new_group(ranks, **options)
+            if ranks[0] not in alone:
+                alone[ranks[0]] = new_group(ranks, **options)
+            return alone[ranks[0]]
+
+        with mock.patch.object(dist, "new_group", group_of):
+            initialize(*args, **kwargs)
+
+    parallel_state.initialize_model_parallel = initialize_with_shared_groups
+
+
 def _keep_freed_memory() -> None:
     """glibc hands each large freed tensor back to the kernel, and the next one then faults in page by page."""
     trim_threshold, mmap_threshold = -1, -3  # from malloc.h
@@ -104,11 +129,9 @@ def _keep_freed_memory() -> None:
 
 
 def adapt() -> None:
-    # Megatron goes first: it names torch.cuda.Stream in annotations, and torch's compiler records torch.tensor.
-    from megatron.core.tensor_parallel import random
-
     _adapt_device()
     _adapt_collectives()
+    _share_groups_of_one()
     _keep_freed_memory()
     random._get_cuda_rng_state = lambda *args, **kwargs: torch.get_rng_state()
     random._set_cuda_rng_state = lambda state, *args, **kwargs: torch.set_rng_state(state)
