@@ -11,6 +11,8 @@ from hdtrain.config.model import HDConfig, ModelConfig
 from hdtrain.data.tokenizer import Tokenizer, load_tokenizer
 from hdtrain.errors import UserError, require
 from hdtrain.hf.config import model_config, read_json
+from hdtrain.hf.export_config import MODEL_TYPE, read_stream_config
+from hdtrain.hf.tokens import carry_generation_config, quietly
 from hdtrain.hf.weights import SafetensorsWeights
 from hdtrain.hub import TOKENIZER_FILES, local_folder
 from hdtrain.method.plan import Plan, make_plan
@@ -49,8 +51,10 @@ class StoredModel:
     def tokenizer(self) -> Tokenizer | None:
         if self.checkpoint is not None:
             return Tokenizer.from_saved(self.folder / TOKENIZER) if (self.folder / TOKENIZER).is_dir() else None
-        has_one = any((self.folder / name).is_file() for name in ("tokenizer.json", "tokenizer.model", "vocab.json"))
-        return load_tokenizer(str(self.folder)) if has_one else None
+        if not any((self.folder / name).is_file() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
+            return None
+        with quietly():
+            return carry_generation_config(load_tokenizer(str(self.folder)), self.folder)
 
     def verify(self, rank: int = 0, ranks: int = 1) -> None:
         """Fails if this rank's share of the files is damaged, or if Hugging Face weights do not fit their config."""
@@ -75,6 +79,9 @@ def open_model(name: str) -> StoredModel:
         raise UserError(f"{name} is a run. Name one of its stages: {', '.join(stages)}.")
     require((folder / "config.json").is_file(), f"{name} holds neither a checkpoint nor a Hugging Face config.json.")
 
-    model = model_config(read_json(folder / "config.json"), f"{name}/config.json")
+    values, where = read_json(folder / "config.json"), f"{name}/config.json"
+    if values.get("model_type") == MODEL_TYPE:
+        return StoredModel(name, *read_stream_config(values, where))
+    model = model_config(values, where)
     check_model(model)
     return StoredModel(name, model, HDConfig(), streams=1)

@@ -11,7 +11,7 @@ from torch import Tensor
 from hdtrain.config.model import ModelConfig
 from hdtrain.errors import UserError, require
 from hdtrain.hf.config import read_json
-from hdtrain.hf.names import hf_name
+from hdtrain.hf.names import fused_place, hf_name
 from hdtrain.method.tensors import tensor_shapes
 from hdtrain.model.placement import Box
 
@@ -54,7 +54,15 @@ class SafetensorsWeights:
                         self._files[name], stored[name] = path, (tuple(header.get_shape()), header.get_dtype())
 
         shapes = tensor_shapes(model, streams)
-        self._names = {key: hf_name(key, model.family) for key in shapes}
+        # Saved with save_original_format=False, a layer's experts are two tensors, and no family has names of its own.
+        fused = any(name.endswith(".experts.gate_up_proj") for name in stored)
+        self._names = {key: hf_name(key, None if fused else model.family) for key in shapes}
+        self._within: dict[str, tuple[int, int]] = {}  # the expert, and its first row
+        for key, shape in shapes.items() if fused else ():
+            if place := fused_place(key):
+                self._names[key], expert, half = place
+                self._within[key] = expert, half * shape[0]
+                shapes[key] = (model.moe.experts, shape[0] * (1 if key.endswith("down") else 2), shape[1])
         head, table = hf_name("head", model.family), self._names["embedding.0"]
         if model.tied_head and head in stored:
             if table not in stored:
@@ -79,10 +87,13 @@ class SafetensorsWeights:
         boxes = ((slice(start, min(start + step, rows)),) for start in range(0, rows, step))
         return all(torch.equal(self._read(first, box).float(), self._read(second, box).float()) for box in boxes)
 
-    def _read(self, name: str, box: Box) -> Tensor:
+    def _read(self, name: str, box: tuple[int | slice, ...]) -> Tensor:
         # Opened for each block, so that pages already read do not stay mapped.
         with _open(self._files[name]) as file:
             return file.get_slice(name)[box]
 
     def read(self, key: str, box: Box) -> Tensor:
-        return self._read(self._names[key], box)
+        if key not in self._within:
+            return self._read(self._names[key], box)
+        (expert, first), (rows, columns) = self._within[key], box
+        return self._read(self._names[key], (expert, slice(first + rows.start, first + rows.stop), columns))

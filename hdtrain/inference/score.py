@@ -12,18 +12,20 @@ from hdtrain.engine.settings import Execution, resolve_precision
 from hdtrain.model.batch import Batch
 from hdtrain.model.model import HiddenDecodingModel
 from hdtrain.model.pipeline import build_chunks
+from hdtrain.model.placement import TensorSource
 from hdtrain.stored import StoredModel
 
 BATCH_ROWS = 8192  # short documents are packed up to this; a longer one runs alone and whole
 
 
 @contextmanager
-def loaded(stored: StoredModel) -> Iterator[HiddenDecodingModel]:
-    """The whole model on this device: float32 on a CPU, bf16 on CUDA."""
+def loaded(stored: StoredModel, weights: TensorSource | None = None) -> Iterator[HiddenDecodingModel]:
+    """The whole model on this device: float32 on a CPU, bf16 on CUDA. `weights` stand in for its own, unverified."""
     execution = Execution(resolve_precision("auto", stored.model))
-    stored.verify()
+    if weights is None:
+        stored.verify()
     with world.layout(execution.parallel):
-        (model,) = build_chunks(stored.plan, execution, 1, stored.weights)
+        (model,) = build_chunks(stored.plan, execution, 1, weights or stored.weights)
         yield model.eval()
 
 

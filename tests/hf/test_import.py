@@ -4,6 +4,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from hdtrain.stored import open_model
 from tests.support.commands import hdtrain, refusal, saved_tensors, scores, small_run, write_jsonl
 from tests.support.hf import FAMILIES, logprobs, save_random_model
 
@@ -63,6 +64,15 @@ def test_log_probabilities_match_transformers(family, settings, tmp_path, docume
     model = save_random_model(tmp_path / "model", family, save={"max_shard_size": "100KB"}, **settings)
     assert len(list((tmp_path / "model").glob("*.safetensors"))) > 1
     assert_scores_as(model, tmp_path / "model", documents)
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "mixtral"])
+def test_fused_experts_are_read(family, tmp_path, documents):
+    model = save_random_model(tmp_path, family, save={"save_original_format": False})
+    fused = load_file(tmp_path / "model.safetensors")["model.layers.0.mlp.experts.gate_up_proj"]
+    assert_scores_as(model, tmp_path, documents)
+    block = open_model(str(tmp_path)).weights.read("layers.0.experts.3.up", (slice(4, 9), slice(8, 16)))
+    assert torch.equal(block, fused[3].chunk(2)[1][4:9, 8:16])
 
 
 def test_the_older_spelling_of_rope_settings_is_read(tmp_path, documents):

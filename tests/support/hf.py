@@ -1,7 +1,19 @@
-"""Small random models of each family, made by Transformers."""
+"""Small random models of each family, made by Transformers, and exports of our own."""
+
+import json
+import sys
+from unittest import mock
 
 import torch
 import transformers
+
+from hdtrain.config.model import HDConfig, ModelConfig
+from hdtrain.data.tokenizer import load_tokenizer
+from hdtrain.hf.export import Cast, export_config, write_folder
+from hdtrain.hf.export_config import stream_config
+from hdtrain.inference.causal_lm import assemble
+from hdtrain.method.tensors import tensor_shapes
+from tests.support.models import random_weights
 
 SHAPE = {
     "vocab_size": 261,
@@ -39,3 +51,44 @@ def save_random_model(folder, family, dtype=torch.float32, save=None, **settings
 def logprobs(model, ids):
     ids = torch.tensor(ids)
     return model(ids[None]).logits[0, :-1].float().log_softmax(-1).gather(1, ids[1:, None])[:, 0]
+
+
+def stream_model(model, hd, streams, weights):
+    """The model of the modeling file, around weights under our names."""
+    return assemble(stream_config(model, hd, streams), weights)
+
+
+def load_export(folder, **options):
+    """As a user does: through the export's own copy of the modeling file, kept out of the user's cache."""
+    with mock.patch("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(folder.parent / "modules")):
+        try:
+            return transformers.AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=True, **options)
+        finally:
+            for name in [name for name in sys.modules if name.startswith("transformers_modules")]:
+                del sys.modules[name]
+
+
+def save_stream_model(folder, model, hd, streams, weights, tokenizer=None):
+    """An export of weights that no run made."""
+    folder.mkdir(parents=True)
+    config, shapes = export_config(model, hd, streams), tensor_shapes(model, streams)
+    write_folder(folder, config, shapes, Cast(weights, torch.float32), tokenizer, 1e9)
+    return folder
+
+
+def save_byte_model(folder, seed=0, **tokenizer_settings):
+    """n=3 with every layer kind and a mirror, over bytes."""
+    shape = {"layers": 4, "hidden": 16, "heads": 4, "kv_heads": 2, "head_dim": 8, "ffn_hidden": 24, "vocab": 257}
+    model, tokenizer = ModelConfig(**shape, mirror_layers=1), load_tokenizer("bytes")
+    settings = json.loads(tokenizer.files["tokenizer_config.json"]) | tokenizer_settings
+    tokenizer.files["tokenizer_config.json"] = json.dumps(settings).encode()
+    hd = HDConfig(layout=["local", "intra", "full", "full"], window=4)
+    return save_stream_model(folder, model, hd, 3, random_weights(model, 3, seed), tokenizer)
+
+
+@torch.no_grad()
+def greedy_without_cache(model, prompt, count):
+    ids = list(prompt)
+    for _ in range(count):
+        ids.append(model(torch.tensor([ids]), use_cache=False).logits[0, -1].argmax().item())
+    return ids[len(prompt) :]

@@ -1,0 +1,30 @@
+"""Writes a model as a Hugging Face folder, and checks the result against the trainer where the model fits in memory."""
+
+import argparse
+from pathlib import Path
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="a stage, checkpoint or Hugging Face folder, or a hub name")
+    parser.add_argument("folder", type=Path, metavar="OUT", help="a new or empty folder")
+    parser.add_argument("--dtype", choices=("fp32", "bf16"), help="of the weights (default: the model's own)")
+    parser.add_argument("--shard-gb", type=float, default=5.0, metavar="GB", help="the largest file (default: 5)")
+    parser.add_argument("--overwrite", action="store_true", help="replace the model in OUT; its other files stay")
+    parser.add_argument("--no-check", action="store_true", help="do not run the export against the trainer")
+
+
+def run(options: argparse.Namespace) -> None:
+    from hdtrain.hf.destination import check_destination
+
+    check_destination(options.folder.expanduser(), options.overwrite)
+
+    from hdtrain.inference.export import export
+
+    export(
+        options.model,
+        options.folder,
+        dtype=options.dtype,
+        shard_gb=options.shard_gb,
+        overwrite=options.overwrite,
+        check=not options.no_check,
+    )

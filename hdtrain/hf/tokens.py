@@ -1,0 +1,76 @@
+"""Our tokenizer as Transformers', and the ids at which generation starts and stops."""
+
+import json
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from hdtrain.data.tokenizer import Tokenizer
+from hdtrain.hf.config import read_json
+
+GENERATION_CONFIG = "generation_config.json"
+SPECIAL_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Loading the tokenizer of an export without running its code, Transformers warns of the model's type."""
+    from transformers.utils import logging
+
+    verbosity = logging.get_verbosity()
+    logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
+
+
+def carry_generation_config(tokenizer: Tokenizer, folder: Path) -> Tokenizer:
+    """Adds that of a Hugging Face folder to the tokenizer's files, which go from checkpoint to checkpoint."""
+    config = read_json(folder / "config.json")
+    values = {name: config[name] for name in SPECIAL_IDS if config.get(name) is not None}
+    if (folder / GENERATION_CONFIG).is_file():
+        values |= read_json(folder / GENERATION_CONFIG)
+    values = {
+        name: value for name, value in values.items() if name not in ("_from_model_config", "cache_implementation")
+    }
+    tokenizer.files[GENERATION_CONFIG] = json.dumps(values, indent=2).encode()
+    return tokenizer
+
+
+def transformers_tokenizer(tokenizer: Tokenizer) -> Any:
+    from transformers import AutoTokenizer
+
+    with tempfile.TemporaryDirectory() as folder:
+        tokenizer.save(Path(folder))
+        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+
+
+def generation_settings(tokenizer: Tokenizer | None) -> dict[str, Any]:
+    """The base model's, completed from the tokenizer. Generation stops wherever a document or a reply may end."""
+    if tokenizer is None:
+        return dict.fromkeys(SPECIAL_IDS)
+    hf = transformers_tokenizer(tokenizer)
+    carried = json.loads(tokenizer.files.get(GENERATION_CONFIG, b"{}"))
+    values = {name: getattr(hf, name) for name in SPECIAL_IDS}
+    values |= {name: value for name, value in carried.items() if value is not None}
+    ends = values["eos_token_id"] if isinstance(values["eos_token_id"], list) else [values["eos_token_id"]]
+    ends = [end for end in dict.fromkeys([*ends, tokenizer.eos_id, _end_of_reply(hf)]) if end is not None]
+    return values | {"eos_token_id": ends[0] if len(ends) == 1 else ends or None}
+
+
+def _end_of_reply(hf: Any) -> int | None:
+    """The special token with which the chat template closes a reply. A base model's end token is often another."""
+    from jinja2 import TemplateError
+
+    if not hf.chat_template:
+        return None
+    messages = [{"role": "user", "content": "Question"}, {"role": "assistant", "content": "Reply"}]
+    try:
+        after = hf.apply_chat_template(messages, tokenize=False).rpartition("Reply")[2].strip()
+    except (TemplateError, ValueError):  # a template for other conversations says nothing about this
+        return None
+    first = next(iter(hf.encode(after, add_special_tokens=False)), None)
+    return first if first in hf.added_tokens_decoder and hf.added_tokens_decoder[first].special else None

@@ -1,0 +1,61 @@
+"""Any stored model as the model of the modeling file, in memory: what generation and the harness run."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hdtrain.hf.export import Cast
+from hdtrain.hf.export_config import stream_config
+from hdtrain.hf.names import hf_name
+from hdtrain.hf.tokens import SPECIAL_IDS, generation_settings
+from hdtrain.method.tensors import tensor_shapes
+from hdtrain.stored import StoredModel
+
+
+def default_device() -> torch.device:
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def default_dtype(device: torch.device) -> torch.dtype:
+    return torch.float32 if device.type == "cpu" else torch.bfloat16
+
+
+def read_tensors(stored: StoredModel, device: torch.device, dtype: torch.dtype) -> dict[str, Tensor]:
+    stored.verify()
+    weights, shapes = Cast(stored.weights, dtype), tensor_shapes(stored.model, stored.streams)
+    return {key: weights.whole(key, shape).to(device) for key, shape in shapes.items()}
+
+
+def assemble(config: dict[str, Any], tensors: Mapping[str, Tensor]) -> Any:
+    """The model of a `stream_config` around `tensors`, which have our names and are not copied."""
+    from hdtrain.hf.modeling_hidden_decoding import HiddenDecodingConfig, HiddenDecodingForCausalLM
+
+    with torch.device("meta"):
+        model = HiddenDecodingForCausalLM(HiddenDecodingConfig(**config))
+    named = {hf_name(key, config["base_model_type"]): tensor for key, tensor in tensors.items()}
+    model.load_state_dict({hf_name("head", None): tensors["embedding.0"]} | named, assign=True)
+    model.tie_weights()
+    return model.eval()
+
+
+def causal_lm(stored: StoredModel, device: torch.device | None = None, dtype: torch.dtype | None = None) -> Any:
+    """It knows the model's special tokens, but not a base model's sampling defaults: callers choose their own."""
+    config, device = stream_config(stored.model, stored.hd, stored.streams), device or default_device()
+    model = assemble(config, read_tensors(stored, device, dtype or default_dtype(device)))
+    settings = generation_settings(stored.tokenizer)
+    for name in SPECIAL_IDS:
+        setattr(model.generation_config, name, settings[name])
+    return model
+
+
+@torch.no_grad()
+def logprobs(model: Any, ids: list[int]) -> list[float]:
+    """Of each token after the first, under any causal model of Transformers."""
+    if len(ids) < 2:
+        return []
+    tokens = torch.tensor(ids, device=model.device)
+    logits = model(tokens[None, :-1], use_cache=False).logits[0]
+    parts = zip(logits.split(1024), tokens[1:, None].split(1024), strict=True)  # bounds the float32 copies
+    return torch.cat([part.float().log_softmax(-1).gather(1, targets)[:, 0] for part, targets in parts]).tolist()

@@ -1,0 +1,134 @@
+"""A stored model as a Hugging Face folder, checked against the training model."""
+
+import gc
+import logging
+import math
+import os
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import psutil
+import torch
+
+from hdtrain.checkpoint.manifest import MANIFEST, checkpoints
+from hdtrain.errors import require
+from hdtrain.hf.destination import check_destination, staged
+from hdtrain.hf.export import DTYPES, Cast, export_config, write_folder
+from hdtrain.hf.tokens import quietly
+from hdtrain.inference.causal_lm import default_device, default_dtype, logprobs
+from hdtrain.inference.score import loaded, score
+from hdtrain.method.tensors import parameter_count, tensor_shapes
+from hdtrain.stored import StoredModel, open_model
+
+log = logging.getLogger(__name__)
+
+# On the mean difference of log-probabilities. Not on the largest: two experts that all but tie may swap.
+TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.1}
+_PASSAGE = topics["execmodel"][:6000]
+
+
+def export(
+    model: str | os.PathLike[str],
+    folder: str | os.PathLike[str],
+    *,
+    dtype: str | None = None,
+    shard_gb: float = 5.0,
+    overwrite: bool = False,
+    check: bool = True,
+) -> None:
+    """Writes `model` to `folder`. `dtype` is fp32 or bf16, by default the model's own."""
+    out = Path(folder).expanduser()
+    require(dtype is None or dtype in DTYPES, f"The dtype is {dtype!r}. Choose from: {', '.join(DTYPES)}.")
+    require(0 < shard_gb < math.inf, f"The shard size is {shard_gb} GB, but must be above 0.")
+    require(
+        not (out / MANIFEST).exists() and not checkpoints(out),
+        f"{out} is a checkpoint or a stage. Give the export a folder of its own.",
+    )
+    check_destination(out, overwrite)
+    stored = open_model(os.fspath(model))
+    config = export_config(stored.model, stored.hd, stored.streams)
+    require(out.resolve() != stored.folder.resolve(), f"{out} is the model itself. Name another folder.")
+    stored.verify()
+    if stored.tokenizer is None:
+        log.warning("%s has no tokenizer, so neither has the export.", stored.name)
+
+    dtype = dtype or ("fp32" if stored.precision == "fp32" else "bf16")
+    weights, plain = Cast(stored.weights, DTYPES[dtype]), "auto_map" not in config
+    with staged(out) as staging:
+        shapes = tensor_shapes(stored.model, stored.streams)
+        write_folder(staging, config, shapes, weights, stored.tokenizer, shard_gb * 1e9)
+        open_model(str(staging)).verify()
+        if check:
+            _check_tokenizer(stored, staging)
+            _check_logprobs(stored, weights, staging, plain)
+    kind = f"a plain {config['model_type']} model" if plain else f"n={stored.streams}, needs trust_remote_code=True"
+    log.info("Exported %s to %s (%s; %s)", stored.name, out, dtype, kind)
+
+
+def _check_tokenizer(stored: StoredModel, folder: Path) -> None:
+    """Transformers may choose a tokenizer class by the model type, and some classes rebuild their own rules."""
+    from transformers import AutoTokenizer
+
+    if stored.tokenizer is not None:
+        text = _PASSAGE[:500] + " Naïve 2048 流\n\n  x"
+        with quietly():
+            ids = AutoTokenizer.from_pretrained(folder, trust_remote_code=False).encode(text)
+        require(
+            [ids] == stored.tokenizer.encode([text]),
+            "Transformers tokenises text differently with the export than training did, so nothing was written. "
+            "--no-check exports it all the same.",
+        )
+
+
+def _check_logprobs(stored: StoredModel, weights: Cast, folder: Path, plain: bool) -> None:
+    from transformers import AutoModelForCausalLM
+
+    from hdtrain.hf.modeling_hidden_decoding import HiddenDecodingForCausalLM
+
+    device = default_device()
+    dtype = default_dtype(device)
+    needed = 1.5 * dtype.itemsize * parameter_count(stored.model, stored.streams) + 2**28
+    free = min(_free_host_memory(), torch.cuda.mem_get_info()[0] if device.type == "cuda" else math.inf)
+    if needed > free:
+        log.warning(
+            "The export's outputs are not checked: that needs %.1f GB, and %.1f GB are free.", needed / 1e9, free / 1e9
+        )
+        return
+
+    ids = _check_tokens(stored)
+    with loaded(stored, weights) as trainer:
+        (expected,) = score(trainer, [ids])
+    del trainer
+    gc.collect()  # only one of the two models is in memory at a time
+    exported = (AutoModelForCausalLM if plain else HiddenDecodingForCausalLM).from_pretrained(folder, dtype=dtype)
+    errors = (torch.tensor(logprobs(exported.to(device), ids)) - torch.tensor(expected)).abs()
+    found = f"{errors.mean():.1e} on average and {errors.max():.1e} at most, over {len(ids)} tokens"
+    require(
+        errors.mean() <= TOLERANCE[dtype],
+        f"The export's log-probabilities differ from the trainer's by {found}, so nothing was written. "
+        "--no-check exports it all the same.",
+    )
+    log.info("The export's log-probabilities differ from the trainer's by %s", found)
+
+
+def _check_tokens(stored: StoredModel) -> list[int]:
+    """Enough to pass the shortest window, if it is short. Text where possible: rounding matters more on noise."""
+    window = min((layer.window for layer in stored.plan.layers if layer.window), default=0)
+    length = 128 + (window if window <= 512 else 0)
+    if stored.tokenizer is not None and stored.tokenizer.size <= stored.model.vocab:
+        return stored.tokenizer.encode([_PASSAGE])[0][:length]
+    return torch.randint(stored.model.vocab, (length,), generator=torch.Generator().manual_seed(0)).tolist()
+
+
+def _free_host_memory() -> float:
+    """Within the limit of a container or a Slurm job, which is often far below the machine's."""
+    free = [psutil.virtual_memory().available]
+    membership = Path("/proc/self/cgroup")
+    for line in membership.read_text().splitlines() if membership.exists() else []:
+        if line.startswith("0::/"):
+            group = Path(line.removeprefix("0::/"))
+            for level in (group, *group.parents):
+                limit = Path("/sys/fs/cgroup") / level / "memory.max"
+                if limit.is_file() and (value := limit.read_text().strip()).isdigit():
+                    free.append(int(value) - psutil.Process().memory_info().rss)
+    return min(free)

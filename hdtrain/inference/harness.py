@@ -1,0 +1,101 @@
+"""Tasks of lm-evaluation-harness, on a model in memory."""
+
+import difflib
+import logging
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from hdtrain.errors import UserError, require
+from hdtrain.hf.export_config import inference_plan
+from hdtrain.inference.comparison import Results
+from hdtrain.inference.model import Model
+from hdtrain.inference.prompts import require_chat_template
+from hdtrain.stored import StoredModel
+
+log = logging.getLogger(__name__)
+
+
+class TaskSuite:
+    """Checks tasks and models at once, so that a mistake is reported before any model loads."""
+
+    def __init__(
+        self,
+        tasks: Sequence[str],
+        models: Sequence[StoredModel],
+        include_path: Path | None,
+        *,
+        batch_size: int,
+        fewshot: int | None,
+        limit: int | None,
+        chat: bool,
+        context: int | None,
+    ) -> None:
+        self.model_settings = {"backend": "causal", "batch_size": batch_size, "max_length": context}
+        self.task_settings = {"num_fewshot": fewshot, "limit": limit, "apply_chat_template": chat}
+        for stored in models:
+            inference_plan(stored.model, stored.hd, stored.streams)
+            require(stored.tokenizer, f"{stored.name} has no tokenizer, so it cannot read the text of a task.")
+            if chat:
+                require_chat_template(stored, Model(stored).tokenizer)
+        # Else `datasets` reports every load, of local files too, to a download counter.
+        os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")
+        try:
+            from lm_eval.models.huggingface import HFLM  # noqa: F401
+            from lm_eval.tasks import TaskManager
+        except ImportError as error:
+            raise UserError(
+                f"--tasks needs the extra `eval` of hdtrain: pip install 'lm-eval[hf]' ({error})."
+            ) from error
+        # It warns of every model that it did not load itself.
+        logging.getLogger("lm_eval.models.huggingface").setLevel(logging.ERROR)
+
+        require(include_path is None or include_path.is_dir(), f"--include-path: there is no folder {include_path}.")
+        own = include_path and str(include_path)
+        self.manager = TaskManager(include_path=own, include_defaults=False)
+        if not set(tasks) <= set(self.manager.all_subtasks):
+            self.manager = TaskManager(include_path=own)  # reads thousands of files
+        self.tasks: list[str] = []
+        for task in tasks:
+            found = self.manager.match_tasks([task])
+            if not found:
+                near = difflib.get_close_matches(task, self.manager.all_tasks)
+                hint = (
+                    f"Did you mean {', '.join(near)}?" if near else "Name the folder of your own with --include-path."
+                )
+                raise UserError(f"The harness has no task {task}. {hint}")
+            self.tasks += [name for name in found if name not in self.tasks]
+
+    def run(self, stored: StoredModel) -> Results:
+        """A group stands for its members."""
+        from lm_eval import simple_evaluate
+        from lm_eval.models.huggingface import HFLM
+
+        class InMemory(HFLM):
+            def get_model_info(self) -> dict[str, Any]:
+                return {}  # the harness would ask the hub
+
+        log.info("%s: running %s", stored.name, ", ".join(self.tasks))
+        model = Model(stored)
+        wrapped = InMemory(model.module, tokenizer=model.tokenizer, **self.model_settings)
+        try:
+            report = simple_evaluate(
+                wrapped, tasks=list(self.tasks), task_manager=self.manager, log_samples=False, **self.task_settings
+            )
+        except (ValueError, OSError) as error:  # how it reports a task that is unsafe, malformed or out of reach
+            raise UserError(f"The harness failed: {' '.join(str(error).split())}") from error
+        results = {task: _metrics(values) for task, values in report["results"].items()}
+        members = {
+            member
+            for group, names in report.get("group_subtasks", {}).items()
+            if results.get(group)
+            for member in names
+        }
+        return {task: values for task, values in results.items() if values and task not in members}
+
+
+def _metrics(values: dict[str, Any]) -> dict[str, float]:
+    """The harness's keys are `metric,filter`."""
+    numbers = {key: value for key, value in values.items() if "," in key and isinstance(value, int | float)}
+    return {key.removesuffix(",none"): float(value) for key, value in numbers.items()}

@@ -1,0 +1,148 @@
+"""The modeling file, against the definition and against itself without a cache."""
+
+import copy
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+from hdtrain.config.model import HDConfig, ModelConfig
+from hdtrain.data.sample import pack
+from hdtrain.hf import modeling_hidden_decoding as modeling
+from tests.support import reference
+from tests.support.hf import greedy_without_cache, logprobs, stream_model
+from tests.support.models import random_case, random_weights
+
+CACHE = modeling.CACHE_NAME
+SHAPE = ModelConfig(layers=6, hidden=16, heads=4, kv_heads=2, head_dim=8, ffn_hidden=24, vocab=37, mirror_layers=2)
+KINDS = HDConfig(layout=["local", "intra", "full", "intra", "intra", "local"], window=5)
+
+
+def case(seed):
+    model, hd, n = random_case(seed)
+    return stream_model(model, hd, n, random_weights(model, n, seed))
+
+
+@pytest.fixture(scope="module")
+def model():
+    return stream_model(SHAPE, KINDS, 4, random_weights(SHAPE, 4, 0))
+
+
+def tokens(*shape, seed=0):
+    return torch.randint(37, shape, generator=torch.Generator().manual_seed(seed))
+
+
+def left_padded(prompts):
+    width = max(map(len, prompts))
+    ids = torch.tensor([[3] * (width - len(prompt)) + prompt for prompt in prompts])
+    return ids, torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts])
+
+
+def assert_close(actual, expected):
+    torch.testing.assert_close(actual, expected, atol=1e-4, rtol=0, check_dtype=False)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_log_probabilities_match_the_definition(seed, monkeypatch):
+    monkeypatch.setattr(modeling, "QUERY_BLOCK", [4, 256][seed % 2])
+    model, hd, n = random_case(seed)
+    weights, ids = random_weights(model, n, seed), tokens(19, seed=seed)
+    expected, _, _ = reference.forward(model, hd, n, weights.differentiable(), pack([ids.numpy()], 19))
+    assert_close(logprobs(stream_model(model, hd, n, weights), ids.tolist()), expected[:-1, -1].detach())
+
+
+@pytest.mark.parametrize("seed", range(30))
+@torch.no_grad()
+def test_any_steps_through_the_cache_give_the_logits_of_one_pass(seed):
+    """Past every window, and past the room that the cache's buffers start with."""
+    model, rng = case(seed), np.random.RandomState(seed)
+    prompts = [tokens(length, seed=length).tolist() for length in ([44], [44, 42, 30])[seed % 2]]
+    ids, mask = left_padded(prompts)
+    alone = [model(torch.tensor([prompt]), use_cache=False).logits[0] for prompt in prompts]
+    cache, done = None, 0
+    while done < 44:
+        stop, keep = min(44, done + int(rng.choice([1, 1, 1, 2, 7]))), int(rng.choice([0, 1]))
+        output = model(ids[:, done:stop], mask[:, :stop], logits_to_keep=keep, **{CACHE: cache})
+        assert output.logits.shape[1] == (keep or stop - done) and output.logits.isfinite().all()
+        for row, expected in enumerate(alone):
+            real = expected[: max(0, stop - (44 - len(expected)))][-output.logits.shape[1] :]
+            assert_close(output.logits[row, output.logits.shape[1] - len(real) :], real)
+        cache, done = output[CACHE], stop
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_cached_greedy_generation_equals_uncached_in_a_left_padded_batch(seed):
+    model, prompts = case(seed), [tokens(length, seed=seed).tolist() for length in (1, 9, 4)]
+    ids, mask = left_padded(prompts)
+    generated = model.generate(ids, attention_mask=mask, max_new_tokens=14, do_sample=False)[:, 9:]
+    assert generated.tolist() == [greedy_without_cache(model, prompt, 14) for prompt in prompts]
+
+
+def test_beam_search_reorders_the_cache(model):
+    ids, mask = left_padded([[1, 2, 3], [5]])
+    options = {"attention_mask": mask, "max_new_tokens": 12, "num_beams": 3, "num_return_sequences": 3}
+    assert torch.equal(model.generate(ids, **options), model.generate(ids, use_cache=False, **options))
+
+
+def test_generation_goes_on_from_a_copy_of_a_cache(model):
+    ids = tokens(1, 12)
+    expected = model.generate(ids, max_new_tokens=8)
+    with torch.no_grad():
+        cache = model(ids[:, :9])[CACHE]
+    for _ in range(2):
+        assert torch.equal(model.generate(ids, max_new_tokens=8, **{CACHE: copy.deepcopy(cache)}), expected)
+
+
+def test_a_decode_step_is_one_pass_over_the_needed_rows_and_a_window_keeps_no_more(model):
+    seen = []
+    hooks = [
+        layer.mlp.register_forward_hook(lambda _, inputs, __: seen.append(tuple(inputs[0].shape[1:3])))
+        for layer in model.model.layers
+    ]
+    cache = model.generate(tokens(1, 100), max_new_tokens=2, return_dict_in_generate=True)[CACHE]
+    for hook in hooks:
+        hook.remove()
+    # (tokens, streams). Layer 2 is the last to read other streams, and layer 3 the last to give K and V.
+    assert seen[:6] == [(100, 4), (100, 4), (100, 1), (1, 1), (1, 1), (1, 1)]
+    assert seen[6:] == [(1, 4), (1, 4), (1, 1), (1, 1), (1, 1), (1, 1)]
+    # (heads, rows)
+    expected = [(2, 4 * 5 - 1), (4 * 2, 101), (2, 4 * 101), (2, 101), (2, 101), (2, 4 * 5 - 1)]
+    assert [tuple(layer.keys.shape[1:3]) for layer in cache.layers] == expected
+    assert cache.layers[0].keys.untyped_storage().nbytes() < cache.layers[2].keys.untyped_storage().nbytes() / 4
+
+
+def test_labels_give_the_mean_loss_and_its_gradients_in_a_right_padded_batch():
+    model, hd, n = random_case(3)
+    model = replace(model, tied_head=True)
+    weights, documents = random_weights(model, n, 0), [tokens(11).numpy(), tokens(6, seed=1).numpy()]
+    exact = weights.differentiable()
+    expected = -reference.forward(model, hd, n, exact, pack(documents, 17))[0].sum() / 15
+    expected.backward()
+
+    module = stream_model(model, hd, n, weights).train()
+    labels = torch.tensor([[*documents[0]], [*documents[1], *[-100] * 5]])
+    output = module(labels.clamp(min=0), labels >= 0, labels=labels, output_hidden_states=True)
+    output.loss.backward()
+    assert output.logits.shape == (2, 11, 37)
+    assert [state.shape for state in output.hidden_states] == [(2, 11, 16)] * (model.layers + 1)
+    assert_close(output.loss, expected)
+    assert_close(module.model.embed_tokens.weight.grad, exact["embedding.0"].grad)
+    assert_close(module.model.layers[0].self_attn.k_proj.weight.grad, exact["layers.0.k"].grad)
+
+
+@torch.no_grad()
+def test_documents_packed_by_their_positions_do_not_see_each_other(model):
+    ids, positions = tokens(1, 15), torch.cat([torch.arange(9), torch.arange(6)])[None]
+    apart = torch.cat([model(part).logits for part in ids.split([9, 6], 1)], 1)
+    assert_close(model(ids, position_ids=positions).logits, apart)
+
+
+def test_what_it_cannot_do_is_refused(model):
+    with pytest.raises(TypeError, match="DynamicCache cannot hold streams"):
+        model(tokens(1, 3), past_key_values=transformers.DynamicCache())
+    with pytest.raises(ValueError, match="inputs_embeds"):
+        model(None, inputs_embeds=torch.zeros(1, 3, 16))
+    with pytest.raises(ValueError, match="attention_mask must be"):
+        model(tokens(1, 3), torch.ones(1, 1, 3, 3))
