@@ -1,0 +1,58 @@
+"""Checks a run, and sends Slurm one job for each unfinished stage. Each job requeues itself until its stage is done."""
+
+import argparse
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+
+from hdtrain.cluster import slurm
+from hdtrain.cluster.job import Job
+from hdtrain.config.compose import compose
+from hdtrain.config.sweep import expand_sweep
+from hdtrain.errors import UserError
+
+log = logging.getLogger(__name__)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="such as +stage=hd8 cluster=gpu")
+    parser.add_argument("--config-dir", type=Path, metavar="DIR", help="more config files, laid out like configs/")
+    parser.add_argument("-m", "--multirun", action="store_true", help="a run for each combination of KEY=A,B")
+    parser.add_argument("--dry-run", action="store_true", help="check, and print the scripts; needs no Slurm")
+
+
+def run(options: argparse.Namespace) -> None:
+    commands = expand_sweep(options.overrides, options.config_dir) if options.multirun else [options.overrides]
+    compose(commands[0], config_dir=options.config_dir)  # a mistyped key need not wait for torch
+
+    from hdtrain.cluster.stages import plan_run
+
+    runs = [plan_run(overrides, options.config_dir) for overrides in commands]
+    for planned in runs:
+        for note in planned.notes:
+            log.info("%s%s", f"{planned.folder}: " if options.multirun else "", note)
+    chains = [planned.jobs for planned in runs if planned.jobs]
+    if not chains:
+        log.info("Every stage is finished, so there is nothing to submit.")
+    elif options.dry_run:
+        print("\n".join(job.script for chain in chains for job in chain), end="")
+    else:
+        chains = _not_yet_queued(chains)
+        for chain, numbers in zip(chains, slurm.submit(chains), strict=True):
+            for job, number in zip(chain, numbers, strict=True):
+                print(f"{number}\t{job.stage}\t{job.log}")
+
+
+def _not_yet_queued(chains: Sequence[list[Job]]) -> list[list[Job]]:
+    """A sweep goes on without the runs that are in the queue, so that it can be submitted again with more values."""
+    queue, free, refusals = slurm.queued_jobs(), [], []
+    for chain in chains:
+        if numbers := slurm.jobs_of_run(chain[0], queue):
+            refusals.append(slurm.already_queued(chain[0], numbers))
+        else:
+            free.append(chain)
+    if not free:
+        raise UserError("\n".join(refusals))
+    for refusal in refusals:
+        log.warning("%s", refusal)
+    return free

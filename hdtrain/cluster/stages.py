@@ -1,0 +1,58 @@
+"""From a command line to one checked job for each unfinished stage."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from hdtrain.cluster.checks import check_cluster
+from hdtrain.cluster.job import Job, make_job
+from hdtrain.config.convert import differences
+from hdtrain.config.overrides import key_of
+from hdtrain.config.schema import Config
+from hdtrain.errors import UserError, require
+from hdtrain.training.agenda import make_agenda
+from hdtrain.training.chain import resolve_chain
+from hdtrain.training.changes import listed
+from hdtrain.training.run import check_stage
+
+
+@dataclass(frozen=True)
+class Run:
+    folder: str
+    notes: list[str]  # a line for each stage
+    jobs: list[Job]
+
+
+def plan_run(overrides: Sequence[str], config_dir: Path | None) -> Run:
+    stages = resolve_chain(overrides, config_dir).stages
+    agenda, target, jobs = make_agenda(stages), stages[-1], []
+    for config in agenda.to_run:
+        try:
+            _check(config)
+            own = overrides if config is target else _for_earlier_stage(overrides, config, target, config_dir)
+            jobs.append(make_job(config, own, config_dir))
+        except UserError as error:
+            raise UserError(f"{config.stage.name}: {error}") from error
+    return Run(target.run.dir, agenda.notes, jobs)
+
+
+def _check(config: Config) -> None:
+    check_cluster(config.cluster)
+    require(
+        not config.cluster.gpus_per_node or config.train.precision != "fp32",
+        "train.precision is fp32, but attention on GPUs takes half precision. Use bf16.",
+    )
+    # The device and the kernels of this machine say nothing about those of the job's.
+    anywhere = replace(config.train, precision="auto", attention="auto", transformer_engine="auto")
+    check_stage(replace(config, train=anywhere), config.cluster.ranks)
+
+
+def _for_earlier_stage(overrides: Sequence[str], config: Config, target: Config, config_dir: Path | None) -> list[str]:
+    """The overrides that make `config` the target, without those that speak of the real target alone."""
+    of_target = ("stage.", f"stages.{target.stage.name}.")
+    own = [f"+stage=hd{config.stage.streams}"]
+    own += [override for override in overrides if not (key_of(override) + ".").startswith(of_target)]
+    alone = resolve_chain(own, config_dir).stages[-1]
+    changes = differences(replace(config, stages={}), replace(alone, stages={}))
+    require(not changes, f"As a job of its own it would differ: {listed(changes)}. Submit this stage first, by itself.")
+    return own

@@ -1,0 +1,55 @@
+"""Takes the place of Python in a job: ranks that follow the trainer's rules for stopping, and cost nothing.
+
+STAND_IN is the folder for their notes. STAND_IN_PLAN says what the ranks of hd1 do in each attempt:
+
+    finish      finish the stage, as every attempt beyond the plan and every later stage does
+    train:N     train until asked to stop, then save for N seconds
+    load        have nothing to save, and so no handler for TERM
+    crash       the last rank fails, and the others hang
+    full-disk   train until asked to stop, then fail to save
+"""
+
+import json
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+
+from hdtrain.cli.rank import DONE_FILE, take_slurm_rank
+from hdtrain.cluster.stop import STOP_FILE
+
+take_slurm_rank()
+stage = next(argument for argument in reversed(sys.argv) if argument.startswith("+stage=")).partition("=")[2]
+attempt, rank = int(os.environ.get("SLURM_RESTART_COUNT", 0)), int(os.environ["RANK"])
+plan = os.environ["STAND_IN_PLAN"].split() if stage == "hd1" else []
+action, _, seconds = (plan[attempt] if attempt < len(plan) else "finish").partition(":")
+stop_file, signals = Path(os.environ[STOP_FILE]), []
+
+
+def note(event):
+    record = {"arguments": sys.argv[1:], "cwd": os.getcwd(), "pid": os.getpid(), "stop_file": stop_file.exists()}
+    names = ("RANK", "LOCAL_", "WORLD_SIZE", "MASTER_", "CUDA_VISIBLE", "SLURMD_NODENAME", "STAND_IN")
+    record |= {name: value for name, value in os.environ.items() if name.startswith(names)}
+    path = Path(os.environ["STAND_IN"]) / f"{stage}-{attempt}-{event}-{rank}"
+    path.with_suffix(".part").write_text(json.dumps(record))
+    path.with_suffix(".part").rename(path.with_suffix(".json"))
+
+
+if action != "load":
+    signal.signal(signal.SIGTERM, lambda number, frame: signals.append(number))
+note("started")
+if action == "finish":
+    if rank == 0:
+        Path(os.environ[DONE_FILE]).touch()
+elif action == "crash" and rank == int(os.environ["WORLD_SIZE"]) - 1:
+    sys.exit(3)
+elif action in ("crash", "load"):
+    time.sleep(900)
+else:
+    while not (signals or stop_file.exists()):
+        time.sleep(0.1)
+    if action == "full-disk":
+        sys.exit(1)
+    time.sleep(float(seconds))
+    note("saved")

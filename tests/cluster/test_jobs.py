@@ -1,0 +1,186 @@
+"""The jobs' mechanics on a real Slurm, with a stand-in for the trainer."""
+
+import json
+import os
+import shlex
+import signal
+import sys
+from pathlib import Path
+
+import pytest
+
+from hdtrain.cluster import slurm
+from tests.cluster.slurm_queue import wait_for
+from tests.support.commands import hdtrain, refusal
+
+AWKWARD = "a b 'c' \"d\" $HOME $(touch made) `touch made` %j %% é; #\n#SBATCH --nodes=9\r\n*"
+DONE, REQUEUED, CANCELLED = ("COMPLETED", 0), ("COMPLETED", 1), ("CANCELLED", 0)
+
+
+class StandIn:
+    def __init__(self, folder, monkeypatch):
+        self._folder, self._monkeypatch = folder, monkeypatch
+        python = folder / "stand-in"
+        script = Path(__file__).with_name("stand_in.py")
+        python.write_text(f'#!/bin/sh\nexec {shlex.join([sys.executable, str(script)])} "$@"\n')
+        python.chmod(0o755)
+        monkeypatch.setenv("STAND_IN", str(folder))
+        self._arguments = ["+stage=hd2", "cluster=cpu", "cluster.nodes=2", f"cluster.python={python}", "run.dir=run"]
+
+    def run(self, plan=""):
+        self._monkeypatch.setenv("STAND_IN_PLAN", plan)
+        return self._arguments
+
+    def notes(self, name):
+        return [json.loads(path.read_text()) for path in sorted(self._folder.glob(f"{name}-*.json"))]
+
+    def wait(self, name):
+        wait_for(lambda: len(self.notes(name)) == 2)
+        return self.notes(name)
+
+
+@pytest.fixture
+def ranks(tmp_path, monkeypatch):
+    return StandIn(tmp_path, monkeypatch)
+
+
+def test_each_stage_gets_its_own_nodes_and_each_rank_its_place(queue, ranks, monkeypatch):
+    monkeypatch.setenv("SBATCH_PARTITION", "abrupt")
+    monkeypatch.setenv("SLURM_JOB_ID", "999")  # as in an interactive allocation, whose shape must not leak
+    monkeypatch.setenv("SLURM_NTASKS", "1")
+    asked = ["cluster.gpus_per_node=2", "stages.hd1.cluster.nodes=1", "cluster.partition=main", "cluster.account=lab"]
+    jobs = queue.submit(*ranks.run(), *asked, "cluster.setup=['export STAND_IN_SETUP=yes']")
+
+    assert queue.outcome(*jobs) == [DONE, DONE]
+    assert [queue.field(jobs[1], name) for name in ("Partition", "Account", "TimeLimit")] == ["main", "lab", "1:00:00"]
+    assert [note["WORLD_SIZE"] for note in ranks.notes("hd1-0-started")] == ["2", "2"]
+    notes = ranks.notes("hd2-0-started")
+    places = [" ".join(note[name] for name in ("RANK", "LOCAL_RANK", "SLURMD_NODENAME")) for note in notes]
+    assert places == ["0 0 node1", "1 1 node1", "2 0 node2", "3 1 node2"]
+    names = ("WORLD_SIZE", "LOCAL_WORLD_SIZE", "CUDA_VISIBLE_DEVICES", "MASTER_ADDR", "STAND_IN_SETUP")
+    assert {tuple(note[name] for name in names) for note in notes} == {("4", "2", "0,1", "127.0.0.1", "yes")}
+    assert sorted(os.listdir("run/slurm")) == ["hd1.log", "hd1.sbatch", "hd2.log", "hd2.sbatch"]
+
+
+@pytest.mark.parametrize("text", [AWKWARD, AWKWARD + "\\n\\"], ids=["percent", "backslash"])
+def test_paths_and_overrides_stay_text(queue, ranks, tmp_path, monkeypatch, text):
+    folder = tmp_path / text
+    folder.mkdir()
+    monkeypatch.chdir(folder)
+    typed = [*ranks.run(), "+stage=hd1", f"run.dir={text}"]
+    [job] = queue.submit(*typed)
+
+    assert queue.outcome(job) == [DONE]
+    for note in ranks.wait("hd1-0-started"):
+        assert (note["arguments"], note["cwd"]) == (["-P", "-m", "hdtrain.cli.rank", *typed], str(folder))
+    assert "has finished its stage" in (folder / text / "slurm/hd1.log").read_text()
+    assert not list(tmp_path.rglob("made"))
+
+
+def test_a_job_saves_and_requeues_before_its_time_limit(queue, ranks):
+    jobs = queue.submit(*ranks.run("train:1"), "cluster.stop_seconds=600")
+    ranks.wait("hd1-0-started")
+    queue.call("scontrol", "update", f"job={jobs[0]}", "TimeLimit=10")
+    ranks.wait("hd1-0-saved")
+    wait_for(lambda: queue.field(jobs[0], "State") == "PENDING")
+    assert not ranks.notes("hd2-0-started")
+    queue.call("scontrol", "update", f"job={jobs[0]}", "TimeLimit=60")
+
+    assert queue.outcome(*jobs) == [REQUEUED, DONE]
+    assert not any(note["stop_file"] for note in ranks.wait("hd1-1-started"))
+    log = Path("run/slurm/hd1.log").read_text()
+    assert "attempt 1." in log and "attempt 2." in log
+
+
+def test_a_slow_save_outlasts_the_30_seconds_that_torchrun_would_allow(queue, ranks):
+    jobs = queue.submit(*ranks.run("train:35"))
+    ranks.wait("hd1-0-started")
+    urgent = queue.preempt()
+
+    assert queue.outcome(urgent, *jobs) == [DONE, REQUEUED, DONE]
+    assert len(ranks.notes("hd1-0-saved")) == 2
+
+
+def test_preemption_while_loading_requeues_but_a_later_crash_does_not(queue, ranks):
+    jobs = queue.submit(*ranks.run("load crash"))
+    ranks.wait("hd1-0-started")
+    queue.preempt()
+
+    assert queue.outcome(*jobs) == [("FAILED", 1), CANCELLED]
+    assert "failed with status" in Path("run/slurm/hd1.log").read_text()
+
+
+@pytest.mark.parametrize(("partition", "plan"), [("abrupt", "train:1"), ("hasty", "train:900")])
+def test_preemption_with_no_grace_or_too_little_requeues(queue, ranks, partition, plan):
+    jobs = queue.submit(*ranks.run(plan), f"cluster.partition={partition}")
+    ranks.wait("hd1-0-started")
+    queue.preempt()
+
+    assert queue.outcome(*jobs) == [REQUEUED, DONE]
+
+
+def test_a_stop_that_the_script_never_heard_of_is_no_success(queue, ranks):
+    jobs = queue.submit(*ranks.run("train:0"))
+    ranks.wait("hd1-0-started")
+    queue.call("scancel", "--signal=TERM", jobs[0])  # to the ranks alone
+
+    assert queue.outcome(*jobs) == [REQUEUED, DONE]
+
+
+@pytest.mark.parametrize(
+    ("options", "state"), [([], "CANCELLED"), (["--batch", "--signal=TERM"], "FAILED")], ids=["plain", "gentle"]
+)
+def test_scancel_saves_and_ends_the_chain(queue, ranks, options, state):
+    jobs = queue.submit(*ranks.run("train:2"))
+    ranks.wait("hd1-0-started")
+    queue.call("scancel", *options, jobs[0])
+
+    assert queue.outcome(*jobs) == [(state, 0), CANCELLED]
+    assert len(ranks.notes("hd1-0-saved")) == 2
+
+
+def test_a_failed_save_does_not_requeue_for_ever(queue, ranks):
+    jobs = queue.submit(*ranks.run("full-disk"))
+    ranks.wait("hd1-0-started")
+    queue.call("scancel", "--batch", "--signal=USR1", jobs[0])
+
+    assert queue.outcome(*jobs) == [("FAILED", 0), CANCELLED]
+
+
+def test_a_run_is_queued_once(queue, ranks, monkeypatch):
+    held = [*ranks.run(), "cluster.sbatch_options=[--hold]"]
+    jobs = queue.submit(*held)
+    assert queue.field(jobs[0], "Reason").startswith("JobHeld")
+    Path("link").symlink_to("run")
+    with monkeypatch.context() as patch:
+        patch.setenv("SQUEUE_STATES", "running")
+        assert refusal("submit", *held, "run.dir=link").endswith(f"scancel {jobs[0]} {jobs[1]}")
+
+    # As if the first had arrived just after the second looked.
+    looks = [slurm.queued_jobs, dict]
+    monkeypatch.setattr(slurm, "queued_jobs", lambda: looks.pop()())
+    assert "already has jobs" in refusal("submit", *held)
+    assert queue.live() == jobs
+
+
+def test_a_refused_or_interrupted_submission_leaves_nothing(queue, ranks, monkeypatch):
+    message = refusal("submit", *ranks.run(), "stages.hd2.cluster.partition=absent")
+    assert message.startswith("hd2: ") and "absent" in message
+    assert not queue.live()
+
+    monkeypatch.setattr(Path, "write_text", lambda *arguments, **options: signal.raise_signal(signal.SIGINT))
+    assert hdtrain("submit", *ranks.run(), check=False).status == 130
+    assert not queue.live() and not ranks.notes("hd1-0-started")
+
+
+def test_a_sweep_submits_only_the_runs_that_are_not_queued(queue, ranks):
+    sweep = ["--multirun", *ranks.run(), "cluster.sbatch_options=['--begin=now+1hour']"]
+    first = queue.submit(*sweep, "train.seed=1,2")
+    more = queue.submit(*sweep, "train.seed=1,2,3")
+
+    assert queue.live() == first + more and (len(first), len(more)) == (4, 2)
+    assert [queue.field(job, "Dependency").partition("(")[0] for job in first] == [
+        *("", f"afterok:{first[0]}", "", f"afterok:{first[2]}")
+    ]
+    assert not any(queue.field(job, "Reason").startswith("JobHeld") for job in first)
+    assert "train.seed=3" in queue.field(more[0], "Name")
