@@ -78,5 +78,5 @@ class HDConfig:
     window: int | None = None  # of local layers; None is the backbone's
     positions: str = choice("scaled", "physical")
     skip: bool = True
-    supervise: str = choice("final")
-    kv: str = choice("separate")
+    supervise: str = choice("final", "all", "sum")
+    kv: str = choice("separate", "shared")

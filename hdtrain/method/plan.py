@@ -3,7 +3,7 @@
 A count of streams is either n, for all of them, or 1, for the final stream alone.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from hdtrain.config.model import HDConfig, ModelConfig
 from hdtrain.errors import require
@@ -21,7 +21,12 @@ class LayerPlan:
     input_streams: int
     key_streams: int
     query_streams: int  # also those of the MLP and of the output
-    needed_streams: int  # of the output, those that the loss depends on: router statistics count these
+    needed: tuple[int, ...]  # streams of the output that the loss depends on: router statistics count these
+    shared_kv: bool  # of earlier tokens, only stream 0 is seen
+
+    @property
+    def needed_streams(self) -> int:
+        return len(self.needed)
 
     @property
     def cross_stream(self) -> bool:
@@ -39,6 +44,11 @@ class Plan:
     streams: int
     layers: tuple[LayerPlan, ...]
 
+    @property
+    def supervised_streams(self) -> int:
+        """Those that have logits in training."""
+        return self.streams if self.hd.supervise == "all" else 1
+
     def fed_by(self, source: int) -> list[LayerPlan]:
         """The layers whose K and V are projected from the input of layer `source`."""
         return [layer for layer in self.layers if layer.kv_source == source]
@@ -49,15 +59,22 @@ class Plan:
 
 
 def make_plan(model: ModelConfig, hd: HDConfig, streams: int) -> Plan:
-    kinds = layer_kinds(hd.layout, model)
+    """Walks back from the loss, keeping the set of streams that it depends on."""
+    kinds, every = layer_kinds(hd.layout, model), set(range(streams))
+    shared_kv = hd.kv == "shared" and streams > 1
+
+    def computed(wanted: set[int]) -> int:
+        return 1 if hd.skip and wanted == {streams - 1} else streams
+
     layers: list[LayerPlan] = []
-    needed = 1
+    needed = {streams - 1} if hd.supervise == "final" else every
+    read_of: dict[int, set[int]] = {index: set() for index in range(model.layers)}  # each layer's input, for K and V
     for index in reversed(range(model.layers)):
         kind = kinds[index]
         source = model.layers - 1 - index if index >= model.layers - model.mirror_layers else index
-        keys = needed if kind == "intra" else streams
-        read_later = [layer.key_streams for layer in layers if layer.kv_source == index]
-        inputs = max(needed, keys if source == index else 1, *read_later)
+        keys = every if kind != "intra" else needed | {0} if shared_kv else needed
+        read_of[source] |= keys
+        inputs = needed | read_of[index]
         layers.append(
             LayerPlan(
                 index=index,
@@ -66,15 +83,14 @@ def make_plan(model: ModelConfig, hd: HDConfig, streams: int) -> Plan:
                 positions="token" if kind == "intra" else hd.positions,
                 kv_source=source,
                 moe=model.is_moe(index),
-                input_streams=inputs,
-                key_streams=keys,
-                query_streams=needed,
-                needed_streams=needed,
+                input_streams=computed(inputs),
+                key_streams=computed(keys),
+                query_streams=computed(needed),
+                needed=tuple(sorted(needed)),
+                shared_kv=shared_kv,
             )
         )
         needed = inputs
-    if not hd.skip:
-        layers = [replace(layer, input_streams=streams, key_streams=streams, query_streams=streams) for layer in layers]
     return Plan(model, hd, streams, tuple(reversed(layers)))
 
 

@@ -7,12 +7,10 @@ import torch
 from megatron.core.enums import ModelType
 from torch import Tensor, nn
 
-from hdtrain.engine import world
 from hdtrain.model.attention import KeysValues
 from hdtrain.model.batch import Batch
 from hdtrain.model.layer import Layer
-from hdtrain.model.parts import Parts, final_streams
-from hdtrain.model.rope import Rope
+from hdtrain.model.parts import Parts
 from hdtrain.model.vocabulary import Head, StreamEmbedding
 
 
@@ -30,7 +28,7 @@ class HiddenDecodingModel(nn.Module):
         self.share_embeddings_and_output_weights = plan.model.tied_head
         self.received: Tensor | None = None
 
-        rope = Rope(plan.model, plan.streams, world.device())
+        rope = parts.rope()
         if self.pre_process:
             self.embedding = StreamEmbedding(parts)
         self.layers = nn.ModuleList(Layer(parts, plan.layers[index], rope) for index in self.span)
@@ -45,7 +43,7 @@ class HiddenDecodingModel(nn.Module):
             run = layer.recomputed if self.recompute and torch.is_grad_enabled() else layer
             x, offered = run(x, batch, {index: waiting.pop(index)} if index in waiting else {})  # type: ignore[operator]
             waiting |= offered
-        return self.head(final_streams(x, 1), batch) if self.post_process else self._pack(x, waiting)
+        return self.head(x, batch) if self.post_process else self._pack(x, waiting)
 
     def _pack(self, x: Tensor, waiting: KeysValues) -> Tensor:
         """One tensor, as the schedules send one, with three dimensions, as they exchange three sizes."""

@@ -41,6 +41,8 @@ class Router(nn.Module):
         self.register_buffer("expert_bias", bias)  # float32 at any precision: its steps are too small for bf16
         if bias is not None:
             parts.replicate(bias, f"layers.{plan.index}.expert_bias")
+        present = range(parts.plan.streams - plan.query_streams, parts.plan.streams)
+        self.needed = torch.tensor([stream in plan.needed for stream in present], device=world.device())
         # This rank's statistics since the last optimizer step.
         self.load = torch.zeros(self.moe.experts, dtype=torch.int64, device=world.device())
         self.imbalance = torch.zeros((), device=world.device())
@@ -60,8 +62,7 @@ class Router(nn.Module):
             weights = weights / weights.sum(-1, keepdim=True).clamp(min=1e-20)
         # Recomputation runs each layer twice, only once with gradients.
         if self.training and torch.is_grad_enabled():
-            needed = self.plan.needed_streams
-            weights = self._account(weights, scores[:, -needed:], chosen[:, -needed:])
+            weights = self._account(weights, scores, chosen)
         return (weights * moe.scale).flatten(0, 1), chosen.flatten(0, 1)
 
     def _account(self, weights: Tensor, scores: Tensor, chosen: Tensor) -> Tensor:
@@ -71,8 +72,8 @@ class Router(nn.Module):
         """
         batch, moe = self.batch, self.moe
         mine = slice(self.tp_group.rank() * len(scores), (self.tp_group.rank() + 1) * len(scores))
-        real, sequence = batch.real[mine, None], batch.sequence_index[mine]
-        choices = chosen.sum(1) * real
+        counted, sequence = (batch.real[mine, None] & self.needed)[..., None], batch.sequence_index[mine]
+        choices = (chosen & counted).sum(1)
         self.load += choices.sum(0)
         if not moe.balance_loss:
             return weights
@@ -85,7 +86,7 @@ class Router(nn.Module):
         price = counts * (moe.experts * targets / (moe.top_k * rows * rows))
         if moe.router == "sigmoid":
             scores = scores / scores.sum(-1, keepdim=True).clamp(min=1e-20)
-        imbalance = (scores.sum(1) * price[sequence] * real).sum()
+        imbalance = ((scores * counted).sum(1) * price[sequence]).sum()
         self.imbalance += imbalance.detach()
         return _WithLoss.apply(weights, moe.balance_loss * imbalance)
 

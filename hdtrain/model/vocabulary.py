@@ -7,9 +7,10 @@ import torch.distributed as dist
 from megatron.core.tensor_parallel import VocabParallelEmbedding, gather_from_sequence_parallel_region
 from torch import Tensor, nn
 
+from hdtrain.data.sample import NO_TARGET
 from hdtrain.engine import world
 from hdtrain.model.batch import Batch
-from hdtrain.model.parts import Parts
+from hdtrain.model.parts import Parts, final_streams
 from hdtrain.model.placement import Block, place
 
 # Logits exist for this many (token, word) pairs at a time.
@@ -59,7 +60,7 @@ class Head(nn.Module):
     def __init__(self, parts: Parts, tied_weight: Tensor | None) -> None:
         """`tied_weight` is E_0, where the head is tied and this pipeline rank holds the tables."""
         super().__init__()
-        self.tp_group, self.words = parts.tp_group, _own_words(parts)
+        self.tp_group, self.words, self.supervise = parts.tp_group, _own_words(parts), parts.plan.hd.supervise
         self.norm = parts.norm("final_norm")
         if tied_weight is None:
             shape, tied = (_words_per_rank(parts), parts.model.hidden), parts.model.tied_head
@@ -68,9 +69,20 @@ class Head(nn.Module):
         self.weight = tied_weight
 
     def forward(self, x: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
-        """[tokens / tp, 1, hidden] → the summed loss, and each token's log-probability of its target (0 if none)."""
-        x = gather_from_sequence_parallel_region(self.norm(x[:, 0]), group=self.tp_group)
-        return _ChunkedLoss.apply(x, self.weight, batch, self.words, self.tp_group, torch.is_grad_enabled())
+        """[tokens / tp, streams, hidden] → the summed loss, and each token's log-probability of its target (or 0).
+
+        Where all streams are supervised the loss is their mean, and the log-probabilities are the final stream's.
+        """
+        if self.supervise == "sum":
+            x = x.sum(1, keepdim=True)  # before the norm, so that replicated streams leave the logits as they were
+        elif self.supervise == "final" or not self.training:
+            x = final_streams(x, 1)
+        x, streams = gather_from_sequence_parallel_region(self.norm(x), group=self.tp_group), x.shape[1]
+        targets = batch.targets[:, None].expand(-1, streams).flatten()
+        loss, logprobs = _ChunkedLoss.apply(
+            x.flatten(0, 1), self.weight, targets, self.words, self.tp_group, torch.is_grad_enabled()
+        )
+        return loss / streams, logprobs[streams - 1 :: streams]
 
 
 class _ChunkedLoss(torch.autograd.Function):
@@ -78,15 +90,15 @@ class _ChunkedLoss(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor, batch: Batch, words: slice, group: dist.ProcessGroup, with_grad: bool
+        ctx: Any, x: Tensor, weight: Tensor, targets: Tensor, words: slice, group: dist.ProcessGroup, with_grad: bool
     ) -> tuple[Tensor, Tensor]:
         def over_ranks(tensor: Tensor, op: Any = dist.ReduceOp.SUM) -> Tensor:
             if group.size() > 1:
                 dist.all_reduce(tensor, op, group)
             return tensor
 
-        is_mine = ((batch.targets >= words.start) & (batch.targets < words.stop))[:, None]
-        column = (batch.targets[:, None] - words.start) * is_mine
+        supervised, is_mine = targets != NO_TARGET, ((targets >= words.start) & (targets < words.stop))[:, None]
+        column = (targets[:, None] - words.start) * is_mine
         logprobs = x.new_empty(len(x), dtype=torch.float32)
         if with_grad:
             dx, dweight = torch.empty_like(x), torch.zeros_like(weight, dtype=torch.float32)
@@ -97,9 +109,9 @@ class _ChunkedLoss(torch.autograd.Function):
             logits -= over_ranks(logits.amax(1, keepdim=True), dist.ReduceOp.MAX)
             target = torch.where(is_mine[rows], logits.gather(1, column[rows]), 0)
             target, total = over_ranks(torch.stack([target, logits.exp_().sum(1, keepdim=True)]))
-            logprobs[rows] = torch.where(batch.supervised[rows], (target - total.log())[:, 0], 0)
+            logprobs[rows] = torch.where(supervised[rows], (target - total.log())[:, 0], 0)
             if with_grad:
-                logits *= batch.supervised[rows, None] / total
+                logits *= supervised[rows, None] / total
                 dlogits = logits.scatter_add_(1, column[rows], -is_mine[rows].float()).to(x.dtype)
                 torch.mm(dlogits, weight, out=dx[rows])
                 dweight += dlogits.T @ x[rows]

@@ -11,12 +11,15 @@ from tests.support.models import random_case
 from tests.support.reference import needed_rows
 
 
-@pytest.mark.parametrize("seed", range(200))
-def test_the_plan_computes_exactly_the_rows_that_the_loss_depends_on(seed):
-    model, hd, streams = random_case(seed)
-    expected = [int(rows[:streams].sum()) for rows in needed_rows(model, hd, streams, [2])]
-    assert [layer.query_streams for layer in make_plan(model, hd, streams).layers] == expected
-    assert [layer.needed_streams for layer in make_plan(model, replace(hd, skip=False), streams).layers] == expected
+@pytest.mark.parametrize("variant", [{}, {"kv": "shared"}, {"supervise": "sum"}])
+def test_the_plan_computes_the_rows_that_the_loss_depends_on(variant):
+    for seed in range(200):
+        model, hd, streams = random_case(seed)
+        hd = replace(hd, **variant)
+        expected = [tuple(rows[:streams].nonzero().flatten().tolist()) for rows in needed_rows(model, hd, streams, [2])]
+        skipping, complete = (make_plan(model, replace(hd, skip=skip), streams).layers for skip in (True, False))
+        assert [layer.needed for layer in skipping] == [layer.needed for layer in complete] == expected
+        assert [layer.query_streams for layer in skipping] == [1 if len(rows) == 1 else streams for rows in expected]
 
 
 @pytest.mark.parametrize(

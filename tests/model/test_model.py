@@ -50,6 +50,15 @@ def test_recomputation_and_chunked_logits_match_the_definition(seed, monkeypatch
     assert_matches_reference(*random_case(seed), seed, recompute=True)
 
 
+@pytest.mark.parametrize(
+    ("supervise", "kv"), [("all", "separate"), ("sum", "separate"), ("final", "shared"), ("all", "shared")]
+)
+@pytest.mark.parametrize("seed", range(100, 112))
+def test_ablations_match_the_definition(seed, supervise, kv):
+    model, hd, streams = random_case(seed)
+    assert_matches_reference(model, replace(hd, supervise=supervise, kv=kv), streams, seed)
+
+
 @pytest.mark.parametrize("seed", range(20))
 def test_no_token_is_affected_by_a_later_token_or_another_document(seed):
     model, hd, streams = random_case(seed)

@@ -12,8 +12,11 @@ def attention_mask(model, hd, layer, n, lengths):
     document = torch.repeat_interleave(torch.arange(len(lengths)), torch.tensor(lengths) * n)
     p = torch.cat([torch.arange(n * length) for length in lengths])
     mask = (document[:, None] == document) & (p <= p[:, None])
+    if hd.kv == "shared":
+        mask &= (p[:, None] // n == p // n) | (p % n == 0)
     if hd.layout[layer] == "intra":
-        mask &= p[:, None] % n == p % n
+        same_stream = p[:, None] % n == p % n
+        mask &= same_stream | (p // n < p[:, None] // n) if hd.kv == "shared" else same_stream
         if model.window and model.windowed[layer % len(model.windowed)]:
             mask &= p[:, None] // n - p // n < model.window
     if hd.layout[layer] == "local":
@@ -29,7 +32,7 @@ def needed_rows(model, hd, n, lengths):
     """For each layer, the rows of its output that a final-stream row depends on, found by following the masks."""
     rows = n * sum(lengths)
     needed = [torch.zeros(rows, dtype=torch.bool) for _ in range(model.layers)]
-    needed.append(torch.arange(rows) % n == n - 1)
+    needed.append((torch.arange(rows) % n == n - 1) | (hd.supervise != "final"))
     for layer in reversed(range(model.layers)):
         needed[layer] |= needed[layer + 1]
         needed[kv_source(model, layer)] |= attention_mask(model, hd, layer, n, lengths)[0][needed[layer + 1]].any(0)
@@ -89,11 +92,12 @@ def experts(moe, w, x, counted):
 
 
 def forward(model, hd, n, weights, sample):
-    """For one sequence: the targets' log-probabilities, the summed balance loss and each MoE layer's load."""
+    """For one sequence: the targets' log-probabilities by supervised stream, the summed balance loss and each MoE layer's load."""
     tokens, targets, lengths = torch.from_numpy(sample.tokens), torch.from_numpy(sample.targets), sample.lengths
     x = torch.stack([weights[f"embedding.{k}"][token] for token in tokens for k in range(n)])
     real = torch.from_numpy(np.repeat(sample.real, n))
-    needed = needed_rows(model, hd, n, lengths)
+    # A stream counts as a whole, so its first token of two stands for all.
+    needed = [rows[:n].repeat(len(tokens)) for rows in needed_rows(model, hd, n, [2])]
     inputs, balance, loads = [], 0, []
     for layer in range(model.layers):
         prefix = f"layers.{layer}."
@@ -107,17 +111,22 @@ def forward(model, hd, n, weights, sample):
             loads.append(load)
         else:
             x = x + swiglu(normed, w, "mlp")
-    final = rms_norm(x[n - 1 :: n], weights["final_norm"], model.norm_eps)
+    x = x.view(len(tokens), n, -1)
+    final = rms_norm(
+        {"final": x[:, -1:], "all": x, "sum": x.sum(1, keepdim=True)}[hd.supervise],
+        weights["final_norm"],
+        model.norm_eps,
+    )
     logprobs = (final @ weights["embedding.0" if model.tied_head else "head"].T).log_softmax(-1)
-    return logprobs[torch.arange(len(tokens)), targets] * (targets >= 0), balance, loads
+    return logprobs[torch.arange(len(tokens)), :, targets] * (targets >= 0)[:, None], balance, loads
 
 
 def objective(model, hd, n, weights, samples):
     """What training minimises, summed over targets, with the log-probabilities and loads. `weights` are float64."""
     results = [forward(model, hd, n, weights, sample) for sample in samples]
     total = sum(
-        -logprobs.sum() + model.moe.balance_loss * balance * int((sample.targets >= 0).sum())
+        -logprobs.mean(1).sum() + model.moe.balance_loss * balance * int((sample.targets >= 0).sum())
         for (logprobs, balance, _), sample in zip(results, samples, strict=True)
     )
     loads = [sum(layer) for layer in zip(*(result[2] for result in results), strict=True)]
-    return total, torch.cat([result[0] for result in results]), loads
+    return total, torch.cat([result[0][:, -1] for result in results]), loads
