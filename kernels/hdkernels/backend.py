@@ -1,4 +1,4 @@
-"""The one primitive that every layer kind reduces to, and the choice of a kernel for it."""
+"""The one primitive that every layer kind reduces to, and torch's own kernel for it."""
 
 from typing import Protocol
 
@@ -31,6 +31,12 @@ class Backend(Protocol):
         documents: Documents,
         window: int | None,
     ) -> tuple[Tensor, Tensor, Tensor]: ...
+
+
+class BackendWithoutLse(Protocol):
+    """The same attention, differentiated by autograd. Its results cannot be merged, so it runs no staircase."""
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, documents: Documents, window: int | None) -> Tensor: ...
 
 
 def default_backend(device: torch.device) -> Backend:

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hdkernels.backend import Backend, default_backend
+from hdkernels.backend import Backend, BackendWithoutLse, default_backend
 from hdkernels.documents import Documents
 
 
@@ -17,7 +17,7 @@ def stream_attention(
     *,
     cross_stream: bool,
     window: int | None = None,
-    backend: Backend | None = None,
+    backend: Backend | BackendWithoutLse | None = None,
 ) -> Tensor:
     """Causal attention over the rows of packed documents.
 
@@ -48,7 +48,12 @@ def stream_attention(
     else:
         # The staircase: the final stream of token t sees every stream of tokens up to t.
         q_rows = q[:, 0]
-    out = _MergedAttention.apply(*map(_unit_stride, (q_rows, k, v)), documents, window, backend)
+    if not hasattr(backend, "attend"):
+        out = _MergedAttention.apply(*map(_unit_stride, (q_rows, k, v)), documents, window, backend)
+    elif k.shape[1] == 1:
+        out = backend.attend(q_rows, k.squeeze(1), v.squeeze(1), documents, window)
+    else:
+        raise ValueError("The final stream's queries against all streams' keys need a backend that returns its LSE.")
     return out.reshape(tokens, query_streams, -1, size)
 
 

@@ -1,4 +1,4 @@
-"""The flash kernel inside torch, on CUDA: half precision, head sizes up to 256."""
+"""The copy of flash-attn 2 inside torch."""
 
 from typing import Any
 
@@ -6,19 +6,22 @@ import torch
 from torch import Tensor
 
 from hdkernels.documents import Documents
-
-
-def _packing(documents: Documents) -> tuple[Tensor, Tensor, int, int]:
-    return documents.cu_seqlens, documents.cu_seqlens, documents.longest, documents.longest
+from hdkernels.varlen import aligned, heads_first, packing, window_sides
 
 
 def _window(window: int | None) -> dict[str, Any]:
-    return {} if window is None else {"window_size_left": window - 1, "window_size_right": 0}
+    left, right = window_sides(window)
+    return {"window_size_left": left, "window_size_right": right}
 
 
 def forward(q: Tensor, k: Tensor, v: Tensor, documents: Documents, window: int | None) -> tuple[Tensor, Tensor]:
     out, lse, *_ = torch.ops.aten._flash_attention_forward(
-        q, k, v, *_packing(documents), 0.0, True, False, **_window(window)
+        *aligned(q, k, v),
+        *packing(documents),
+        dropout_p=0.0,
+        is_causal=True,
+        return_debug_mask=False,
+        **_window(window),
     )
     return out, lse.T
 
@@ -27,7 +30,13 @@ def backward(
     grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, documents: Documents, window: int | None
 ) -> tuple[Tensor, Tensor, Tensor]:
     rng_state = torch.empty(2, dtype=torch.uint64, device=q.device)  # read only with dropout
-    # The kernel assumes a contiguous [heads, rows] LSE and never checks.
     return torch.ops.aten._flash_attention_backward(
-        grad, q, k, v, out, lse.T.contiguous(), *_packing(documents), 0.0, True, rng_state, rng_state, **_window(window)
+        *aligned(grad, q, k, v, out),
+        heads_first(lse),
+        *packing(documents),
+        dropout_p=0.0,
+        is_causal=True,
+        rng_state=rng_state,
+        unused=rng_state,
+        **_window(window),
     )

@@ -32,14 +32,16 @@ def test_output_and_gradients_match_a_dense_mask(seed):
     torch.testing.assert_close(output_and_gradients(stream_attention, *arguments), expected, atol=1e-12, rtol=0)
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-@pytest.mark.parametrize("seed", range(16))
-def test_bf16_stays_within_its_rounding(seed, device):
-    tensors, documents, settings = case(seed, torch.bfloat16, device)
+def assert_within_bf16_rounding(tensors, documents, settings, backend=None):
     expected = output_and_gradients(dense_attention, [tensor.double() for tensor in tensors], documents, settings)
-    actual = output_and_gradients(stream_attention, tensors, documents, settings)
+    actual = output_and_gradients(stream_attention, tensors, documents, settings | {"backend": backend})
     scale = max(tensor.norm() for tensor in expected)
     assert all((mine - exact).norm() < 2**-7 * scale for mine, exact in zip(actual, expected, strict=True))
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_bf16_stays_within_its_rounding(seed):
+    assert_within_bf16_rounding(*case(seed, torch.bfloat16))
 
 
 def test_a_strided_last_dimension_is_read_correctly():

@@ -1,0 +1,134 @@
+"""Each CUDA backend through its library's real Python layer or signatures, over a stand-in for the compiled part."""
+
+import sys
+from contextlib import contextmanager
+from types import ModuleType, SimpleNamespace
+
+import pytest
+import torch
+
+from hdkernels import Documents, flash2, flash3, stream_attention, te, torch_cuda
+from tests.kernels import stand_ins
+from tests.kernels.sources import FLASH_ATTN, TRANSFORMER_ENGINES, fetched, signature_in
+from tests.kernels.test_streams import assert_within_bf16_rounding, case
+
+
+@contextmanager
+def importable(folder, backend, modules):
+    """`backend` finds its library in `folder`, and `modules` in place of the compiled ones."""
+
+    def flash_modules():
+        return {name: sys.modules.pop(name) for name in list(sys.modules) if name.startswith("flash_attn")}
+
+    installed = flash_modules()
+    sys.modules |= modules
+    sys.path.insert(0, str(folder))
+    backend.library.cache_clear()
+    try:
+        yield backend.library()
+    finally:
+        sys.path.remove(str(folder))
+        backend.library.cache_clear()
+        flash_modules()
+        sys.modules |= installed
+
+
+@pytest.fixture(scope="module")
+def flash2_layer():
+    with importable(fetched(FLASH_ATTN), flash2, {"flash_attn_2_cuda": stand_ins.Flash2Extension}) as layer:
+        for operator in (layer._flash_attn_varlen_forward, layer._flash_attn_varlen_backward):
+            operator.register_kernel("cpu", operator._init_fn)
+        yield layer
+
+
+@pytest.fixture
+def flash3_layer():
+    modules = {name: ModuleType(name) for name in ("flash_attn_3", "flash_attn_3._C")}
+    with importable(fetched(FLASH_ATTN) / "hopper", flash3, modules) as layer:
+        layer.flash_attn_3_cuda = stand_ins.Flash3Extension
+        yield layer
+
+
+@pytest.fixture
+def torch_operators():
+    """Torch's dispatcher checks each call against the operator's schema."""
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        library.impl("_flash_attention_forward", stand_ins.torch_forward, "CPU")
+        library.impl("_flash_attention_backward", stand_ins.torch_backward, "CPU")
+        yield
+
+
+def cases(device="cpu"):
+    """Random ones, then one whose K and V lie at odd offsets in a wider tensor, then one-token documents alone."""
+    yield from (case(seed, torch.bfloat16, device) for seed in range(16))
+    generator = torch.Generator().manual_seed(0)
+    for lengths, query_streams in (([9, 4], 1), ([9, 4], 2), ([1, 1, 1], 1)):
+        joined = torch.randn(sum(lengths), 2, 3 + 4 * 16, generator=generator).to(device, torch.bfloat16)
+        q, k, v, grad = (part.unflatten(-1, (2, 8)) for part in joined[..., 3:].chunk(4, dim=-1))
+        tensors = [q[:, -query_streams:], k, v, grad[:, -query_streams:].contiguous()]
+        yield tensors, Documents(lengths, device), {"cross_stream": True, "window": None}
+
+
+@pytest.mark.parametrize(
+    ("backend", "library"), [(flash2, "flash2_layer"), (flash3, "flash3_layer"), (torch_cuda, "torch_operators")]
+)
+def test_output_and_gradients_match_a_dense_mask(backend, library, request):
+    request.getfixturevalue(library)
+    for arguments in cases():
+        assert_within_bf16_rounding(*arguments, backend)
+
+
+def test_the_stand_in_gives_what_flash_attns_public_function_documents(flash2_layer):
+    q, k, v = torch.randn(3, 12, 2, 8, generator=torch.Generator().manual_seed(0)).bfloat16()
+    cu_seqlens, row = torch.tensor([0, 5, 12], dtype=torch.int32), torch.arange(12)
+    out = flash2_layer.flash_attn_varlen_func(q, k, v, cu_seqlens, cu_seqlens, 7, 7, causal=True, window_size=(2, 0))
+    mask = (row <= row[:, None]) & (row >= row[:, None] - 2) & ((row < 5) == (row < 5)[:, None])
+    expected = torch.nn.functional.scaled_dot_product_attention(*(x.transpose(0, 1).float() for x in (q, k, v)), mask)
+    torch.testing.assert_close(out, expected.transpose(0, 1).bfloat16())
+
+
+def test_flash3_is_called_in_the_spelling_of_later_commits():
+    @torch.library.custom_op("hdtrain_tests::later_flash3", mutates_args=())
+    def later(
+        q: torch.Tensor,
+        cu_seqlens_q: torch.Tensor | None = None,
+        cu_seqlens_k: torch.Tensor | None = None,
+        max_seqlen_q: int | None = None,
+        max_seqlen_k: int | None = None,
+        softmax_scale: float | None = None,
+        is_causal: bool = False,
+        window_size_left: int = -1,
+        window_size_right: int = -1,
+    ) -> torch.Tensor:
+        return torch.tensor([max_seqlen_k, softmax_scale, is_causal, window_size_left, window_size_right])
+
+    assert flash3._call(later, Documents([7]), 3, q=torch.zeros(7, 1, 16)).tolist() == [7, 0.25, 1, 2, 0]
+
+
+@pytest.mark.parametrize("release", TRANSFORMER_ENGINES)
+def test_te_is_called_by_its_real_signatures(release, monkeypatch):
+    file = fetched(release) / "transformer_engine/pytorch/attention/dot_product_attention/dot_product_attention.py"
+
+    def dot_product_attention(*args, **kwargs):
+        built = signature_in(file, "DotProductAttention.__init__").bind(None, *args, **kwargs).arguments
+        assert (built["qkv_format"], built["attn_mask_type"]) == ("thd", "padding_causal")
+
+        def forward(*args, **kwargs):
+            given = signature_in(file, "DotProductAttention.forward").bind(None, *args, **kwargs).arguments
+            q, k, v = (given[f"{name}_layer"] for name in ("query", "key", "value"))
+            assert q.shape[1:] == (built["num_attention_heads"], built["kv_channels"])
+            assert k.shape[1] == built["num_gqa_groups"]
+            assert all(x.is_contiguous() and x.storage_offset() == 0 for x in (q, k, v)) and k.stride() == v.stride()
+            packing = (given[name] for name in ("cu_seqlens_q", "cu_seqlens_kv", "max_seqlen_q", "max_seqlen_kv"))
+            return stand_ins.Kernel(*packing, None, True, *given["window_size"]).forward(q, k, v)[0].flatten(1)
+
+        return forward
+
+    monkeypatch.setattr(te, "library", lambda: SimpleNamespace(DotProductAttention=dot_product_attention))
+    monkeypatch.setattr(te, "_attention", te._attention.__wrapped__)
+    for tensors, documents, settings in cases():
+        if settings["cross_stream"] and tensors[0].shape[1] < tensors[1].shape[1]:
+            with pytest.raises(ValueError, match="returns its LSE"):
+                stream_attention(*tensors[:3], documents, **settings, backend=te)
+        else:
+            assert_within_bf16_rounding(tensors, documents, settings, te)

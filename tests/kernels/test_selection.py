@@ -1,0 +1,77 @@
+import sys
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from hdkernels import available_backends, flash2, selection, torch_cpu, torch_cuda
+from hdtrain.config.model import HDConfig, ModelConfig
+from hdtrain.engine import world
+from hdtrain.engine.settings import Execution
+from hdtrain.errors import UserError
+from hdtrain.method.plan import make_plan
+from hdtrain.model.core_attention import choose_backend
+
+CUDA = torch.device("cuda", 0)
+MODEL = ModelConfig(layers=3, hidden=8, heads=1, kv_heads=1, head_dim=64, ffn_hidden=8, vocab=8)
+PLAN = make_plan(MODEL, HDConfig(layout=["intra", "full", "full"]), 4)  # the last layer is a staircase
+
+
+@pytest.fixture
+def machine(monkeypatch):
+    def pretend(capability, *missing):
+        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+        monkeypatch.setattr(selection, "_import_failure", lambda name: "it is missing" if name in missing else None)
+        monkeypatch.setattr(world, "device", lambda: CUDA)
+
+    return pretend
+
+
+def chosen(attention):
+    return [choose_backend(PLAN, layer, Execution("bf16", attention=attention))[0] for layer in PLAN.layers]
+
+
+def test_a_cpu_has_torchs_kernel_alone():
+    assert available_backends(torch.device("cpu"), torch.float32, 4) == {"torch": torch_cpu}
+
+
+@pytest.mark.parametrize(
+    ("capability", "missing", "expected"),
+    [
+        ((9, 0), [], ["flash3", "flash3", "flash3"]),
+        ((9, 0), ["flash3"], ["te", "te", "flash2"]),
+        ((10, 0), ["flash2"], ["te", "te", "torch"]),
+        ((8, 0), [], ["flash2", "flash2", "flash2"]),
+        ((9, 0), ["flash3", "flash2", "te"], ["torch", "torch", "torch"]),
+    ],
+)
+def test_auto_picks_for_each_layer(machine, capability, missing, expected):
+    machine(capability, *missing)
+    assert chosen("auto") == expected
+
+
+def test_a_named_backend_is_kept_except_that_te_passes_the_staircase_on(machine):
+    machine((9, 0))
+    assert chosen("torch") == ["torch"] * 3
+    assert chosen("te") == ["te", "te", "flash3"]
+    assert available_backends(CUDA, torch.bfloat16, 64)["torch"] is torch_cuda
+
+
+@pytest.mark.parametrize(
+    ("capability", "attention", "message"),
+    [
+        ((9, 0), "flash2", "train.attention is flash2, but it is missing. Choose from: auto, flash3, te, torch"),
+        ((10, 0), "flash3", "compute capability 8.0 to 9.0, and this GPU has 10.0"),
+        ((7, 5), "auto", "No attention kernel can run"),
+    ],
+)
+def test_a_backend_that_cannot_run_is_an_error(machine, capability, attention, message):
+    machine(capability, "flash2")
+    with pytest.raises(UserError, match=message):
+        chosen(attention)
+
+
+def test_an_old_flash_attn_is_not_used(monkeypatch):
+    monkeypatch.setitem(sys.modules, "flash_attn", SimpleNamespace(__version__="2.6.3"))
+    with pytest.raises(ImportError, match=r"2\.6\.3 is installed"):
+        flash2.library.__wrapped__()
