@@ -10,6 +10,9 @@ from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from torch import Tensor, nn
 
 from hdtrain.config.schema import OptimConfig
+from hdtrain.engine import libraries
+
+BUCKET_ELEMENTS: int | None = None  # of one overlapped collective; None is Megatron's choice, 40 million or more
 
 
 @dataclass(frozen=True)
@@ -23,16 +26,40 @@ class OwnedState:
     exp_avg_sq: Tensor
 
 
+def _fuse_accumulation(chunk: nn.Module) -> None:
+    """Lets linears add their weight's gradient straight into DDP's buffer. Not sooner: without DDP they would fail."""
+    for module in chunk.modules():
+        if hasattr(module, "fuse_wgrad_accumulation"):  # Transformer Engine's
+            module.fuse_wgrad_accumulation = True  # type: ignore[assignment]
+        elif hasattr(module, "gradient_accumulation_fusion") and libraries.has_apex_accumulation():
+            module.gradient_accumulation_fusion = True  # type: ignore[assignment]
+
+
 class Optimizer:
-    """Build it after the weights are set: it takes its float32 master copies from them."""
+    """Build it after the weights are set: it takes its float32 master copies from them.
+
+    With overlap, the model's weights lag behind a step until each module next runs. The master copies never lag.
+    """
 
     def __init__(self, chunks: Sequence[nn.Module], optim: OptimConfig) -> None:
         config: Any = chunks[0].config
         ddp = DistributedDataParallelConfig(
-            grad_reduce_in_fp32=True, use_distributed_optimizer=True, check_for_nan_in_grad=False
+            grad_reduce_in_fp32=True,
+            use_distributed_optimizer=True,
+            check_for_nan_in_grad=False,
+            overlap_grad_reduce=config.overlap_data_parallel,
+            overlap_param_gather=config.overlap_data_parallel,
+            bucket_size=BUCKET_ELEMENTS,
         )
         self.wrapped = [DistributedDataParallel(config, ddp, chunk) for chunk in chunks]
         config.finalize_model_grads_func = finalize_model_grads
+        if config.overlap_data_parallel:
+            # Without these, every micro-batch would start a reduction.
+            pauses = [chunk.no_sync for chunk in self.wrapped]
+            config.no_sync_func = pauses if len(pauses) > 1 else pauses[0]
+        if config.fused_accumulation:
+            for chunk in chunks:
+                _fuse_accumulation(chunk)
         self._clip = optim.clip
         self._megatron = get_megatron_optimizer(
             OptimizerConfig(
@@ -54,6 +81,12 @@ class Optimizer:
         for group in self._megatron.param_groups:
             group["weight_decay"] = optim.weight_decay * group["wd_mult"]  # none on norms and biases
         self.set_steps_taken(0)
+
+    @property
+    def name(self) -> str:
+        """Megatron takes Transformer Engine's FusedAdam, else apex's, else torch's AdamW."""
+        adam = type(self._parts[0].optimizer)
+        return f"{adam.__name__} of {adam.__module__.partition('.')[0]}"
 
     def set_steps_taken(self, steps: int) -> None:
         """Sets the count behind Adam's bias correction, which torch keeps by parameter and FusedAdam by group."""

@@ -8,24 +8,48 @@ from megatron.core.transformer.transformer_config import TransformerConfig
 
 from hdtrain.config.model import ModelConfig
 from hdtrain.config.schema import Config, ParallelConfig
+from hdtrain.engine import libraries, world
 from hdtrain.errors import require
+from hdtrain.method.plan import Plan
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
+FP8_MULTIPLE = 16  # of every side of a matrix product
 
 
 @dataclass(frozen=True)
 class Execution:
     """How a model is run. None of it changes what the model is."""
 
-    precision: str = "fp32"
+    precision: str = "fp32"  # of weights and activations
     parallel: ParallelConfig = field(default_factory=ParallelConfig)
     recompute: bool = False
     attention: str = "auto"
     transformer_engine: str = "auto"
+    fp8: bool = False  # for the layers' matrix products
+    fused_accumulation: bool = True  # where a library has it
 
     @property
     def dtype(self) -> torch.dtype:
         return DTYPES[self.precision]
+
+    @property
+    def uses_transformer_engine(self) -> bool:
+        if self.transformer_engine == "auto":
+            return libraries.transformer_engine_obstacle() is None
+        return self.transformer_engine == "on"
+
+    @property
+    def summary(self) -> str:
+        library = "Transformer Engine" if self.uses_transformer_engine else "Megatron"
+        return f"{library}'s linears in {'fp8' if self.fp8 else self.precision}"
+
+
+@dataclass
+class EngineConfig(TransformerConfig):
+    """Megatron's configuration, and what our optimizer must know of a model."""
+
+    overlap_data_parallel: bool = False
+    fused_accumulation: bool = False
 
 
 def resolve_precision(precision: str, model: ModelConfig) -> str:
@@ -41,14 +65,46 @@ def resolve_precision(precision: str, model: ModelConfig) -> str:
 
 def execution_of(config: Config) -> Execution:
     train = config.train
-    precision = resolve_precision(train.precision, config.model)
-    return Execution(precision, config.parallel, train.recompute, train.attention, train.transformer_engine)
+    fp8 = train.precision == "fp8"
+    precision = resolve_precision("bf16" if fp8 else train.precision, config.model)
+    libraries.check_attention(train.attention, world.device(), DTYPES[precision], config.model.head_dim)
+    if train.transformer_engine == "on":
+        reason = libraries.transformer_engine_obstacle()
+        require(reason is None, f"train.transformer_engine is on, but {reason}. Set it to auto or off.")
+    if fp8:
+        _check_fp8(config)
+    return Execution(precision, config.parallel, train.recompute, train.attention, train.transformer_engine, fp8)
 
 
-def transformer_config(model: ModelConfig, execution: Execution) -> TransformerConfig:
+def _check_fp8(config: Config) -> None:
+    reason = "train.transformer_engine is off" if config.train.transformer_engine == "off" else libraries.fp8_obstacle()
+    require(reason is None, f"train.precision is fp8, which runs on Transformer Engine, but {reason}. Use bf16.")
+    model, tp = config.model, config.parallel.tp
+    sides = {"model.hidden": (model.hidden, 1), "data.seq_len": (config.data.seq_len, tp)}
+    if not all(map(model.is_moe, range(model.layers))):
+        sides["model.ffn_hidden"] = model.ffn_hidden, tp
+    if model.moe.experts:
+        sides["model.moe.hidden"] = model.moe.hidden, config.parallel.expert_tp
+        sides["model.moe.shared_hidden"] = model.moe.shared_hidden, tp
+    for key, (size, ranks) in sides.items():
+        require(
+            size % (FP8_MULTIPLE * ranks) == 0,
+            f"train.precision is fp8, so {key} ({size}) must be a multiple of {FP8_MULTIPLE * ranks} "
+            "in this layout. Change it or the layout, or use bf16.",
+        )
+
+
+def _overlaps(plan: Plan, execution: Execution) -> bool:
+    """Overlap waits for a gradient of every weight, and the tables of streams that no layer reads get none."""
+    asked = execution.parallel.overlap
+    wanted = asked == "on" or (asked == "auto" and torch.cuda.is_available())
+    return wanted and plan.layers[0].input_streams == plan.streams
+
+
+def transformer_config(plan: Plan, execution: Execution) -> EngineConfig:
     """Only what Megatron's linears, MoE layer, schedules and DDP read: attention and routing are ours."""
-    parallel, moe = execution.parallel, model.moe
-    config = TransformerConfig(
+    parallel, model, moe, fused = execution.parallel, plan.model, plan.model.moe, execution.uses_transformer_engine
+    config = EngineConfig(
         # Stand-ins that pass Megatron's checks, which would refuse uneven pipelines and TP above the KV heads.
         num_layers=parallel.pp * parallel.vpp,
         num_attention_heads=parallel.tp,
@@ -81,6 +137,17 @@ def transformer_config(model: ModelConfig, execution: Execution) -> TransformerC
         # Batched sends give wrong gradients when two interleaved ranks are each other's next and previous.
         batch_p2p_comm=parallel.vpp == 1,
         overlap_p2p_comm=parallel.vpp > 1,
+        overlap_data_parallel=_overlaps(plan, execution),
+        fused_accumulation=execution.fused_accumulation,
+        normalization="RMSNorm",
+        bias_activation_fusion=fused,
+        moe_grouped_gemm=fused and moe.experts > 0,
+        moe_permute_fusion=fused and moe.experts > 0,
+        # Each tensor is scaled by its own present maximum, and no cast weight is kept. So FP8 has no state: none to
+        # save, and none to go stale in validation or recomputation.
+        fp8="hybrid" if execution.fp8 else None,
+        fp8_recipe="tensorwise",
+        disable_parameter_transpose_cache=True,
     )
     config.num_layers = model.layers
     return config

@@ -4,7 +4,8 @@ from functools import partial
 from typing import Any
 
 import megatron.core
-from megatron.core.transformer.moe import moe_utils
+from megatron.core.transformer.mlp import MLPSubmodules
+from megatron.core.transformer.moe import experts, moe_utils
 from megatron.core.transformer.spec_utils import ModuleSpec
 
 VERSION = tuple(int(part) for part in megatron.core.__version__.split(".")[:2])
@@ -19,3 +20,8 @@ def mend() -> None:
 def builder(module: type, **arguments: Any) -> Any:
     """How `MoELayer` is told to build a part: a spec in 0.16, a callable later."""
     return ModuleSpec(module, params=arguments) if VERSION < (0, 17) else partial(module, **arguments)
+
+
+def grouped_linears(first: type, second: type) -> Any:
+    """The submodules of `TEGroupedMLP`, which got a class of their own after 0.16."""
+    return getattr(experts, "GroupedMLPSubmodules", MLPSubmodules)(linear_fc1=first, linear_fc2=second)

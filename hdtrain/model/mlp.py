@@ -1,7 +1,6 @@
 """Megatron's dense MLP and MoE layer, with their weights placed."""
 
 from megatron.core import parallel_state
-from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
 from megatron.core.transformer.mlp import MLP, MLPSubmodules
 from megatron.core.transformer.moe.moe_layer import MoELayer, MoESubmodules
 from megatron.core.transformer.moe.shared_experts import SharedExpertMLP
@@ -10,12 +9,13 @@ from torch import Tensor, nn
 from hdtrain.engine.versions import builder
 from hdtrain.method.plan import LayerPlan
 from hdtrain.model.batch import Batch
-from hdtrain.model.experts import Experts
 from hdtrain.model.parts import Parts
 from hdtrain.model.placement import block, place
 from hdtrain.model.router import Router
 
-_LINEARS = MLPSubmodules(linear_fc1=ColumnParallelLinear, linear_fc2=RowParallelLinear)
+
+def _linears(parts: Parts) -> MLPSubmodules:
+    return MLPSubmodules(linear_fc1=parts.column_type, linear_fc2=parts.row_type)
 
 
 def _place_mlp(parts: Parts, mlp: MLP, prefix: str) -> None:
@@ -35,29 +35,33 @@ def _place_experts(parts: Parts, weight: Tensor, keys: list[str], dim: int) -> N
 class DenseMLP(nn.Module):
     def __init__(self, parts: Parts, plan: LayerPlan) -> None:
         super().__init__()
-        self.mlp = MLP(parts.config, _LINEARS, ffn_hidden_size=parts.model.ffn_hidden, tp_group=parts.tp_group)
+        self.precision = parts.product_precision
+        self.mlp = MLP(parts.config, _linears(parts), ffn_hidden_size=parts.model.ffn_hidden, tp_group=parts.tp_group)
         _place_mlp(parts, self.mlp, f"layers.{plan.index}.mlp.")
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
-        return self.mlp(x)[0]
+        with self.precision():
+            return self.mlp(x)[0]
 
 
 class MixtureOfExperts(nn.Module):
     def __init__(self, parts: Parts, plan: LayerPlan) -> None:
         super().__init__()
-        prefix = f"layers.{plan.index}."
+        prefix, self.precision = f"layers.{plan.index}.", parts.product_precision
         submodules = MoESubmodules(
-            experts=builder(Experts),
-            shared_experts=builder(SharedExpertMLP, submodules=_LINEARS),
+            experts=parts.experts(),
+            shared_experts=builder(SharedExpertMLP, submodules=_linears(parts)),
             router=lambda **unused: Router(parts, plan),
         )
         self.moe = MoELayer(parts.config, submodules, layer_number=plan.index + 1)
-        names, experts = [f"{prefix}experts.{index}." for index in self.moe.local_expert_indices], self.moe.experts
-        _place_experts(parts, experts.gate_up, [name + part for name in names for part in ("gate", "up")], dim=0)
-        _place_experts(parts, experts.down, [name + "down" for name in names], dim=1)
+        local = [f"{prefix}experts.{index}." for index in self.moe.local_expert_indices]
+        for names, gate_up, down in parts.expert_weights(self.moe.experts, local):
+            _place_experts(parts, gate_up, [name + part for name in names for part in ("gate", "up")], dim=0)
+            _place_experts(parts, down, [name + "down" for name in names], dim=1)
         if self.moe.shared_experts is not None:
             _place_mlp(parts, self.moe.shared_experts, prefix + "shared.")
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         self.moe.router.batch = batch
-        return self.moe(x)[0]
+        with self.precision():
+            return self.moe(x)[0]

@@ -1,6 +1,8 @@
 """Megatron's parallel linears and a norm, each told which blocks of the model it holds."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NamedTuple
 
 import torch
 from megatron.core import parallel_state
@@ -9,18 +11,32 @@ from torch import Tensor, nn
 
 from hdtrain.engine import world
 from hdtrain.engine.settings import Execution, transformer_config
+from hdtrain.engine.versions import builder
 from hdtrain.method.plan import Plan
 from hdtrain.method.tensors import tensor_shapes
+from hdtrain.model.experts import Experts
 from hdtrain.model.norm import RMSNorm
 from hdtrain.model.placement import block, place
+from hdtrain.model.rope import Rope
+
+
+class ExpertWeights(NamedTuple):
+    """Two parameters that hold the experts `names`, one after the other."""
+
+    names: Sequence[str]
+    gate_up: Tensor
+    down: Tensor
 
 
 class Parts:
-    """Builds the pieces of one model in the current layout."""
+    """Builds the pieces of one model in the current layout. `TEParts` builds the same from Transformer Engine."""
+
+    column_type: Any = ColumnParallelLinear
+    row_type: Any = RowParallelLinear
 
     def __init__(self, plan: Plan, execution: Execution) -> None:
         self.plan, self.model, self.execution = plan, plan.model, execution
-        self.config = transformer_config(plan.model, execution)
+        self.config = transformer_config(plan, execution)
         self.shapes = tensor_shapes(plan.model, plan.streams)
         self.tp_group = parallel_state.get_tensor_model_parallel_group()
         self.tp, self.tp_rank = self.tp_group.size(), self.tp_group.rank()
@@ -38,12 +54,15 @@ class Parts:
         self.replicate(parameter, key)
         return parameter
 
-    def norm(self, key: str) -> RMSNorm:
+    def norm(self, key: str) -> nn.Module:
         return RMSNorm(self.parameter(key), self.model.norm_eps)
+
+    def rope(self) -> Rope:
+        return Rope(self.model, self.plan.streams, world.device())
 
     def column_linear(self, keys: Sequence[str], bias: bool) -> nn.Module:
         """The projections `keys` as one product. A rank's output is its share of each, side by side."""
-        linear = ColumnParallelLinear(
+        linear = self.column_type(
             self.model.hidden,
             sum(self.shapes[key][0] for key in keys),
             config=self.config,
@@ -59,7 +78,7 @@ class Parts:
         return linear
 
     def row_linear(self, key: str, bias: bool) -> nn.Module:
-        linear = RowParallelLinear(
+        linear = self.row_type(
             self.shapes[key][1],
             self.model.hidden,
             config=self.config,
@@ -73,6 +92,17 @@ class Parts:
         if bias:
             self.replicate(linear.bias, f"{key}_bias")
         return linear
+
+    def experts(self) -> Any:
+        """How `MoELayer` builds this rank's experts."""
+        return builder(Experts)
+
+    def expert_weights(self, experts: Any, names: Sequence[str]) -> list[ExpertWeights]:
+        return [ExpertWeights(names, experts.gate_up, experts.down)]
+
+    def product_precision(self) -> AbstractContextManager:
+        """The context in which an MLP runs."""
+        return nullcontext()
 
 
 def final_streams(rows: Tensor, streams: int) -> Tensor:

@@ -39,22 +39,26 @@ def frequencies(model: ModelConfig) -> tuple[Tensor, float]:
 
 class Rope:
     def __init__(self, model: ModelConfig, streams: int, device: torch.device) -> None:
-        angles, self._amplitude = frequencies(model)
-        self._frequencies, self._streams = angles.to(device), streams
+        angles, self.amplitude = frequencies(model)
+        self.frequencies, self._streams = angles.to(device), streams
         self._unrotated = model.head_dim - model.rotary_dims
 
-    def _tables(self, batch: Batch, rule: str, streams: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    def angles(self, batch: Batch, rule: str, streams: int) -> Tensor:
+        """For the last `streams` streams: [tokens, streams or 1, 1, rotary_dims / 2], in float32."""
+        n, position = self._streams, batch.documents.positions[:, None].float()
+        if rule != "token":
+            row = n * position + torch.arange(n - streams, n, device=position.device)
+            position = row / n if rule == "scaled" else row
+        return position[..., None, None] * self.frequencies
+
+    def _tables(self, batch: Batch, rule: str, streams: int, dtype: torch.dtype) -> tuple[Tensor, ...]:
         """For the last `streams` streams, once a batch: [tokens, streams or 1, 1, ·].
 
         cos covers the whole head, with ones where nothing rotates; sin has an entry for each pair.
         """
         if (rule, streams) not in batch.rotations:
-            n, position = self._streams, batch.documents.positions[:, None].float()
-            if rule != "token":
-                row = n * position + torch.arange(n - streams, n, device=position.device)
-                position = row / n if rule == "scaled" else row
-            angles = position[..., None, None] * self._frequencies
-            cos, sin = (self._amplitude * angles.cos()).to(dtype), (self._amplitude * angles.sin()).to(dtype)
+            angles = self.angles(batch, rule, streams)
+            cos, sin = (self.amplitude * angles.cos()).to(dtype), (self.amplitude * angles.sin()).to(dtype)
             batch.rotations[rule, streams] = F.pad(torch.cat([cos, cos], -1), (0, self._unrotated), value=1), sin
         return batch.rotations[rule, streams]
 

@@ -1,0 +1,82 @@
+"""The pieces of `Parts` from Transformer Engine, through Megatron's wrappers."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from megatron.core import fp8_utils
+from megatron.core.extensions import transformer_engine as te
+from megatron.core.transformer.moe.experts import TEGroupedMLP
+from torch import Tensor, nn
+
+from hdtrain.engine import world
+from hdtrain.engine.settings import FP8_MULTIPLE
+from hdtrain.engine.versions import builder, grouped_linears
+from hdtrain.model.batch import Batch
+from hdtrain.model.parts import ExpertWeights, Parts
+from hdtrain.model.rope import Rope
+
+
+class TEParts(Parts):
+    column_type, row_type = te.TEColumnParallelLinear, te.TERowParallelLinear
+
+    def norm(self, key: str) -> nn.Module:
+        norm = te.TENorm(self.config, self.shapes[key][0], self.model.norm_eps)
+        self.replicate(norm.weight, key)
+        return norm
+
+    def rope(self) -> Rope:
+        return FusedRope(self.model, self.plan.streams, world.device())
+
+    def column_linear(self, keys: Sequence[str], bias: bool) -> nn.Module:
+        return self._in_fp8_if_it_fits(super().column_linear(keys, bias))
+
+    def row_linear(self, key: str, bias: bool) -> nn.Module:
+        return self._in_fp8_if_it_fits(super().row_linear(key, bias))
+
+    def experts(self) -> Any:
+        linears = grouped_linears(te.TEColumnParallelGroupedLinear, te.TERowParallelGroupedLinear)
+        return builder(TEGroupedMLP, submodules=linears)
+
+    def expert_weights(self, experts: Any, names: Sequence[str]) -> list[ExpertWeights]:
+        return [
+            ExpertWeights(
+                [name], getattr(experts.linear_fc1, f"weight{at}"), getattr(experts.linear_fc2, f"weight{at}")
+            )
+            for at, name in enumerate(names)
+        ]
+
+    def product_precision(self) -> AbstractContextManager:
+        return fp8_utils.get_fp8_context(self.config)
+
+    def _in_fp8_if_it_fits(self, linear: Any) -> nn.Module:
+        """An output gate's few columns can leave a width that FP8 does not take. That product stays in bf16."""
+        fits = not any(size % FP8_MULTIPLE for size in linear.weight.shape)
+        return _InFp8(self, linear) if self.config.fp8 and fits else linear
+
+
+class _InFp8(nn.Module):
+    def __init__(self, parts: Parts, linear: nn.Module) -> None:
+        super().__init__()
+        self.linear, self.precision = linear, parts.product_precision
+
+    def forward(self, x: Tensor) -> tuple[Tensor, None]:
+        with self.precision():
+            return self.linear(x)
+
+
+class FusedRope(Rope):
+    """The kernel takes an angle table with a line for each position. Ours has one for each row, so any will do."""
+
+    def rotate(self, x: Tensor, batch: Batch, rule: str) -> Tensor:
+        # It cannot scale as YaRN does, and its offsets have 32 bits.
+        if self.amplitude != 1 or not len(self.frequencies) or max(len(x) * x.stride(0), x.numel()) >= 2**31:
+            return super().rotate(x, batch, rule)
+        key = f"{rule} angles", x.shape[1]
+        if key not in batch.rotations:
+            angles = self.angles(batch, rule, x.shape[1]).flatten(0, 1)[:, None]
+            batch.rotations[key] = (torch.cat([angles, angles], dim=-1),)
+        (table,) = batch.rotations[key]
+        # [positions, rows at each, heads, d]
+        return te.fused_apply_rotary_pos_emb(x.reshape(len(table), -1, *x.shape[2:]), table).view(x.shape)
