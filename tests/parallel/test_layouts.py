@@ -1,0 +1,113 @@
+"""Every layout trains the model that one process trains."""
+
+import json
+from functools import cache
+
+import pytest
+import torch
+
+from tests.support.commands import torchrun
+from tests.support.layouts import run_steps
+from tests.support.models import assert_same_tensors
+
+# Clipping is off, so that the gradients are raw.
+MODELS = {
+    "softmax": ("optim.clip=0",),
+    "sigmoid": (
+        *("optim.clip=0", "model.moe.router=sigmoid", "model.moe.expert_bias=true", "model.moe.renormalize=false"),
+        *("model.moe.balance_loss=0", "model.moe.shared_hidden=8", "model.tied_head=true", "model.output_gate=true"),
+        *("model.qkv_bias=true", "model.output_bias=true", "model.rope.dims=4"),
+    ),
+    "clipped": ("optim.clip=0.1", "model.tied_head=true"),
+    "bf16": ("optim.clip=0", "train.precision=bf16", "model.moe.top_k=4"),  # all experts: rounding cannot reroute
+    "all-shared": ("optim.clip=0", "hd.supervise=all", "hd.kv=shared"),
+    "sum": ("optim.clip=0", "hd.supervise=sum"),
+    "shared": ("optim.clip=0", "hd.kv=shared"),
+    "balance": ("optim.clip=0",),
+}
+BOTH = ("softmax", "sigmoid")
+# name: ranks, overrides, models
+LAYOUTS = {
+    "tp2": (2, ["parallel.tp=2"], (*BOTH, "balance")),
+    "tp2-experts-whole": (2, ["parallel.tp=2", "parallel.etp=1"], ("softmax",)),
+    "tp2-no-skip": (2, ["parallel.tp=2", "hd.skip=false"], BOTH),
+    "pp2": (2, ["parallel.pp=2"], (*BOTH, "clipped")),
+    "pp2-recompute": (2, ["parallel.pp=2", "train.recompute=true", "parallel.split=[1,6]"], BOTH),
+    "pp2-interleaved": (2, ["parallel.pp=2", "parallel.vpp=2"], BOTH),
+    "ep2": (2, ["parallel.ep=2"], (*BOTH, "balance")),
+    "dp2": (2, [], (*BOTH, "clipped", "bf16")),
+    "tp2-ep2": (2, ["parallel.tp=2", "parallel.ep=2"], (*BOTH, "clipped", "balance")),
+    "pp4": (4, ["parallel.pp=4", "parallel.split=even"], BOTH),
+    "tp4": (4, ["parallel.tp=4"], BOTH),
+    "pp2-dp2-interleaved": (4, ["parallel.pp=2", "parallel.vpp=3"], ("sigmoid",)),
+    "tp2-ep2-experts-split": (4, ["parallel.tp=2", "parallel.ep=2", "parallel.etp=2"], ("softmax",)),
+    "tp2-pp2-ep2": (
+        4,
+        ["parallel.tp=2", "parallel.pp=2", "parallel.ep=2"],
+        (*BOTH, "bf16", "all-shared", "sum", "shared"),
+    ),
+    "tp4-recompute": (4, ["parallel.tp=4", "parallel.ep=4", "train.recompute=true"], BOTH),
+    "tp2-pp2-ep2-dp2": (8, ["parallel.tp=2", "parallel.pp=2", "parallel.ep=2"], (*BOTH, "clipped")),
+    "everything": (
+        8,
+        ["parallel.tp=2", "parallel.pp=2", "parallel.ep=2", "parallel.vpp=2", "train.recompute=true"],
+        BOTH,
+    ),
+}
+CASES = [(layout, model) for layout, (_, _, models) in LAYOUTS.items() for model in models]
+
+
+@pytest.fixture(scope="module")
+def outcome_of(tmp_path_factory):
+    """A rank takes seconds to start, so all cases with one number of ranks share a launch."""
+
+    @cache
+    def launch(ranks):
+        folder = tmp_path_factory.mktemp("layouts")
+        cases = {
+            f"{layout}-{model}": [[*MODELS[model], *LAYOUTS[layout][1]], model == "balance"]
+            for layout, model in CASES
+            if LAYOUTS[layout][0] == ranks
+        }
+        (folder / "cases.json").write_text(json.dumps(cases))
+        return folder, torchrun(ranks, "-m", "tests.support.layouts", folder, check=False)
+
+    def outcome_of(layout, model):
+        folder, launched = launch(LAYOUTS[layout][0])
+        assert (folder / f"{layout}-{model}.pt").exists(), launched.err[-6000:]
+        return torch.load(folder / f"{layout}-{model}.pt")
+
+    return outcome_of
+
+
+@cache
+def one_process(model):
+    return run_steps(MODELS[model], model == "balance")
+
+
+@pytest.mark.parametrize(("layout", "model"), CASES)
+def test_loss_norm_and_every_gradient_match_one_process(layout, model, outcome_of):
+    """Copies of a tensor, such as a tied head on the last pipeline rank, are also checked to stay equal."""
+    actual, expected = outcome_of(layout, model), one_process(model)
+    tolerance = 2**-5 if model == "bf16" else 1e-5  # bf16: eight roundings of 2**-8
+    for mine, theirs in zip(actual["steps"], expected["steps"], strict=True):
+        for name in ("loss", "grad_norm"):
+            assert mine[name] == pytest.approx(theirs[name], rel=tolerance)
+        assert mine["balance_loss"] == theirs["balance_loss"] or mine["balance_loss"] == pytest.approx(
+            theirs["balance_loss"], rel=tolerance
+        )
+        assert torch.equal(mine["expert_load"], theirs["expert_load"])
+        assert_same_tensors(mine["gradients"], theirs["gradients"], tolerance)
+    assert_same_tensors(actual["weights"], expected["weights"], tolerance)
+
+
+@pytest.mark.parametrize("layout", ["tp2-ep2", "tp2-pp2-ep2-dp2"])
+def test_the_clipping_norm_covers_every_tensor_once(layout, outcome_of):
+    step = outcome_of(layout, "sigmoid")["steps"][0]
+    norm = torch.cat([gradient.flatten() for gradient in step["gradients"].values()]).double().norm()
+    assert step["grad_norm"] == pytest.approx(norm.item(), rel=1e-6)
+
+
+def test_the_balance_loss_has_a_gradient_of_its_own():
+    gradients = one_process("balance")["steps"][0]["gradients"]
+    assert gradients["layers.6.router"].any() and not gradients["layers.6.experts.0.down"].any()

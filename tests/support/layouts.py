@@ -1,0 +1,76 @@
+"""Training steps under any layout, reduced to whole tensors. As a script, runs a list of cases under torchrun."""
+
+import json
+import sys
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from hdtrain.config.compose import compose
+from hdtrain.engine import world
+from hdtrain.method.plan import make_plan
+from hdtrain.method.ranks import check_layout, micro_batch_size
+from hdtrain.model.pipeline import build_chunks
+from hdtrain.model.placement import pieces_of, placed_buffers
+from hdtrain.engine.settings import execution_of
+from hdtrain.training.step import Trainer
+from tests.support.models import owned_gradients, random_samples, random_weights, whole_tensors
+
+# n=4, seven layers of all kinds, a mirror, a dense layer among the MoE ones, an odd vocabulary, two KV heads.
+MODEL = [
+    *("+stage=hd4", "model.layers=7", "model.hidden=16", "model.heads=4", "model.kv_heads=2", "model.head_dim=8"),
+    *("model.vocab=37", "model.ffn_hidden=24", "model.mirror_layers=3", "model.window=null", "hd.window=3"),
+    *("model.moe.hidden=8", "model.moe.dense_layers=[1]", "model.moe.balance_loss=0.1"),
+    *("hd.layout=[intra,local,intra,full,local,intra,full]", "data.seq_len=24", "train.global_batch=4"),
+]
+STEPS = 3
+
+
+def from_all_ranks(pieces):
+    """Whole tensors. Where several ranks hold the same block, they must agree to the bit."""
+    gathered = [None] * dist.get_world_size()
+    dist.all_gather_object(gathered, [(block, values.clone()) for block, values in pieces])
+    pieces = [piece for of_rank in gathered for piece in of_rank]
+    tensors = whole_tensors(pieces)
+    differing = {
+        block.key for block, values in pieces if not torch.equal(tensors[block.key][block.box], values.float())
+    }
+    assert not differing, f"copies differ between ranks: {differing}"
+    return dict(tensors)
+
+
+def run_steps(overrides, balance_loss_alone=False):
+    from megatron.core import parallel_state
+
+    config = compose([*MODEL, *overrides])
+    with world.layout(config.parallel):
+        check_layout(config, dist.get_world_size())
+        weights = random_weights(config.model, 4, seed=0)
+        if config.train.precision == "bf16":
+            # At full size these weights amplify rounding: one process in bf16 is then 7% from itself in fp32.
+            weights.update({key: value / 4 for key, value in weights.items() if value.dim() == 2 and "layers" in key})
+        if balance_loss_alone:
+            weights["final_norm"].zero_()  # so no gradient of the next-token loss reaches the layers
+        plan = make_plan(config.model, config.hd, 4)
+        chunks = build_chunks(plan, execution_of(config), config.data.seq_len, weights)
+        trainer = Trainer(chunks, config.optim, micro_batch_size(config, dist.get_world_size()))
+        rank, ranks = parallel_state.get_data_parallel_rank(), parallel_state.get_data_parallel_world_size()
+        steps = []
+        for step in range(1 if balance_loss_alone else STEPS):
+            samples = random_samples(step, config.train.global_batch, config.data.seq_len, config.model.vocab)
+            result = trainer.step(samples[rank::ranks], lr=1e-3)
+            gradients = from_all_ranks(owned_gradients(trainer.optimizer))
+            steps.append({"gradients": gradients, **vars(result)})
+        tensors = [tensor for chunk in chunks for tensor in (*chunk.parameters(), *placed_buffers(chunk))]
+        return {"steps": steps, "weights": from_all_ranks(piece for tensor in tensors for piece in pieces_of(tensor))}
+
+
+if __name__ == "__main__":
+    folder = Path(sys.argv[1])
+    for name, arguments in json.loads((folder / "cases.json").read_text()).items():
+        print("case", name, file=sys.stderr)
+        outcome = run_steps(*arguments)
+        if dist.get_rank() == 0:
+            torch.save(outcome, folder / f"{name}.pt")
+    world.stop()

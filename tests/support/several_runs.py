@@ -1,0 +1,14 @@
+"""Under torchrun: the `hdtrain train` commands of a JSON file, one after another, for the price of one start."""
+
+import json
+import sys
+from pathlib import Path
+
+from hdtrain.engine import world
+from hdtrain.training.chain import resolve_chain
+from hdtrain.training.run import train
+
+if __name__ == "__main__":
+    for _, *overrides in json.loads(Path(sys.argv[1]).read_text()):
+        train(resolve_chain(overrides))
+    world.stop()
