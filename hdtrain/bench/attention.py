@@ -1,0 +1,57 @@
+"""Each attention backend on each layer kind, forward and backward."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+
+from hdkernels import Documents, available_backends, stream_attention
+from hdtrain.config.schema import Config
+from hdtrain.engine import speed, world
+from hdtrain.engine.settings import execution_of
+from hdtrain.method.flops import TRAINING_PASSES, attended_pairs
+from hdtrain.method.plan import LayerPlan, make_plan
+
+
+@dataclass(frozen=True)
+class Timing:
+    backend: str
+    kind: str
+    seconds: float
+    flops: int
+
+
+def _layers(config: Config) -> dict[str, LayerPlan]:
+    n, window = config.stage.streams, config.hd.window or config.model.window or max(1, config.data.seq_len // 8)
+    hd = replace(config.hd, layout="full", skip=False, kv="separate")
+    full = make_plan(config.model, hd, n).layers[0]
+    return {
+        "intra": replace(full, kind="intra"),
+        f"local, W={window}": replace(full, kind="local", window=window),
+        "full": full,
+        "staircase": replace(full, query_streams=1),
+    }
+
+
+def _forward_and_backward(tensors: list[torch.Tensor], documents: Documents, layer: LayerPlan, backend: Any) -> None:
+    q, k, v = tensors
+    out = stream_attention(q, k, v, documents, cross_stream=layer.cross_stream, window=layer.window, backend=backend)
+    torch.autograd.grad(out, tensors, q)
+
+
+def time_attention(config: Config, rounds: int) -> Iterator[Timing]:
+    model, length, dtype = config.model, config.data.seq_len, execution_of(config).dtype
+    documents = Documents([length], world.device())
+    for kind, layer in _layers(config).items():
+        shapes = [(layer.query_streams, model.heads), *2 * [(layer.key_streams, model.kv_heads)]]
+        tensors = [
+            torch.randn(length, *shape, model.head_dim, dtype=dtype, device=world.device(), requires_grad=True)
+            for shape in shapes
+        ]
+        flops = TRAINING_PASSES * 4 * model.heads * model.head_dim * attended_pairs(layer, length)
+        merges = layer.query_streams < layer.key_streams
+        for name, backend in available_backends(world.device(), dtype, model.head_dim, needs_lse=merges).items():
+            run = partial(_forward_and_backward, tensors, documents, layer, backend)
+            yield Timing(name, kind, min(speed.seconds(run) for _ in range(rounds + 1)), flops)

@@ -1,0 +1,59 @@
+"""What a user would write otherwise: the model in Transformers, n tables in front, causal attention over all rows."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from hdtrain.config.schema import Config
+from hdtrain.engine import world
+from hdtrain.engine.settings import execution_of
+
+
+def _backbone(config: Config) -> Any:
+    import transformers
+
+    model, moe = config.model, config.model.moe
+    settings: dict[str, Any] = {
+        "vocab_size": model.vocab,
+        "hidden_size": model.hidden,
+        "intermediate_size": model.ffn_hidden or moe.hidden,
+        "num_hidden_layers": model.layers,
+        "num_attention_heads": model.heads,
+        "num_key_value_heads": model.kv_heads,
+        "head_dim": model.head_dim,
+        "tie_word_embeddings": model.tied_head,
+        "use_cache": False,
+    }
+    if moe.experts:
+        settings |= {"num_experts": moe.experts, "num_experts_per_tok": moe.top_k, "moe_intermediate_size": moe.hidden}
+        settings |= {"norm_topk_prob": moe.renormalize, "mlp_only_layers": moe.dense_layers}
+    family = "qwen3_moe" if moe.experts else "qwen3" if model.k_norm else "llama"
+    hf_config = transformers.AutoConfig.for_model(family, **settings)
+    return transformers.AutoModelForCausalLM.from_config(hf_config, attn_implementation="sdpa")
+
+
+class Baseline(nn.Module):
+    """It is given the easy savings: logits for the final stream alone, a fused AdamW, and no balance loss."""
+
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        self.backbone, self.clip = _backbone(config), config.optim.clip
+        extra = [nn.Embedding(config.model.vocab, config.model.hidden) for _ in range(config.stage.streams - 1)]
+        for table in extra:
+            table.load_state_dict(self.backbone.get_input_embeddings().state_dict())
+        self.tables = nn.ModuleList([self.backbone.get_input_embeddings(), *extra])
+        self.to(world.device(), execution_of(config).dtype)
+        self.optimizer = torch.optim.AdamW(self.parameters(), lr=0.0, fused=True)
+
+    def step(self, tokens: Tensor) -> None:
+        """tokens is [sequences, length]."""
+        streams = len(self.tables)
+        rows = torch.stack([table(tokens) for table in self.tables], dim=2).flatten(1, 2)
+        final = self.backbone.model(inputs_embeds=rows).last_hidden_state[:, streams - 1 :: streams]
+        logits = self.backbone.lm_head(final[:, :-1])
+        self.optimizer.zero_grad()
+        F.cross_entropy(logits.flatten(0, 1).float(), tokens[:, 1:].flatten()).backward()
+        nn.utils.clip_grad_norm_(self.parameters(), self.clip)
+        self.optimizer.step()

@@ -1,0 +1,121 @@
+"""The benchmark's sections, each measured and then written as Markdown."""
+
+import logging
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from hdtrain.bench.attention import time_attention
+from hdtrain.bench.steps import ALL_FULL, NO_SKIP, OURS, TRANSFORMERS, Case, measure_memory, measure_time, step_cases
+from hdtrain.config.schema import Config
+from hdtrain.engine import speed
+from hdtrain.engine.settings import execution_of
+
+log = logging.getLogger(__name__)
+
+
+def _table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    return "\n".join(f"| {' | '.join(map(str, row))} |" for row in (header, ["---"] * len(header), *rows))
+
+
+def _rate(config: Config) -> float:
+    peak = config.train.peak_tflops
+    return peak * 1e12 if peak else speed.matmul_rate(execution_of(config).dtype)
+
+
+def heading(config: Config) -> str:
+    return (
+        f"{speed.device_name()}; {execution_of(config).precision}; {config.train.global_batch} × "
+        f"{config.data.seq_len:,} tokens a step; matrix-product rate {_rate(config) / 1e9:,.1f} GFLOP/s"
+    )
+
+
+def steps_section(config: Config, streams: Sequence[int], rounds: int, plot: Path | None) -> str:
+    cases = step_cases(config, streams)
+    for case in cases:
+        log.info("Warming up, and measuring memory: %s, n=%d", case.variant, case.streams)
+        measure_memory(case)
+    # Cases take turns, so that a drift in the machine's speed reaches all alike.
+    for number in range(rounds):
+        for case in cases:
+            measure_time(case)
+            log.info("Round %d of %d: %s, n=%d: %.3f s", number + 1, rounds, case.variant, case.streams, case.times[-1])
+    if plot is not None:
+        _plot(cases, plot)
+    header = ("Step", "n", "Seconds", "Slowest round", "Tokens/s", "Share of the rate", "Activations, MiB", "Peak, MiB")
+    rows = [
+        (
+            *(case.variant, case.streams, f"{case.seconds:.3g}", f"{max(case.times):.3g}"),
+            f"{config.step_tokens / case.seconds:,.0f}",
+            f"{case.flops / case.seconds / _rate(config):.0%}",
+            *(f"{size / 2**20:,.0f}" for size in (case.activation_bytes, case.peak_bytes)),
+        )
+        for case in cases
+    ]
+    return f"{_table(header, rows)}\n\n{_comparisons(cases, config.stage.streams)}"
+
+
+def _comparisons(cases: Sequence[Case], n: int) -> str:
+    by_name = {(case.variant, case.streams): case for case in cases}
+
+    def ratios(above: tuple[str, int], below: tuple[str, int]) -> tuple[float, float]:
+        return by_name[above].seconds / by_name[below].seconds, by_name[above].flops / by_name[below].flops
+
+    pairs = {"n=1 speed over Transformers": ((TRANSFORMERS, 1), (OURS, 1))}
+    if n > 1:
+        pairs[f"n={n} speed over Transformers"] = (TRANSFORMERS, n), (OURS, n)
+        pairs[f"n={n} speed over all full"] = (ALL_FULL, n), (OURS, n)
+        pairs[f"n={n} time over n=1"] = (OURS, n), (OURS, 1)
+    rows = [(name, *(f"{ratio:.2f}×" for ratio in ratios(*pair))) for name, pair in pairs.items()]
+    if n > 1:
+        rows.append((f"Time saved by the skip, n={n}", *(f"{1 - r:.0%}" for r in ratios((OURS, n), (NO_SKIP, n)))))
+    return _table(("Whole step", "Measured", "By FLOPs alone"), rows)
+
+
+def _plot(cases: Sequence[Case], path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(6, 3.8), layout="constrained")
+    axes, first = figure.subplots(), cases[0]
+    for variant in dict.fromkeys(case.variant for case in cases):
+        own = [case for case in cases if case.variant == variant]
+        axes.plot([case.streams for case in own], [case.seconds / first.seconds for case in own], "o-", label=variant)
+    ours = [case for case in cases if case.variant == OURS]
+    streams = [case.streams for case in ours]
+    axes.plot(streams, [case.flops / first.flops for case in ours], ":", color="C0", label=f"{OURS}, by FLOPs alone")
+    axes.set(xlabel="streams, n", ylabel="step time over that of hdtrain at n=1", xticks=streams, ylim=(0, None))
+    axes.set_title(speed.device_name(), fontsize="medium")
+    axes.grid(alpha=0.3)
+    axes.legend()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    figure.savefig(path, dpi=110)
+
+
+def attention_section(config: Config, rounds: int) -> str:
+    rows = [
+        (
+            timing.backend,
+            timing.kind,
+            f"{1e3 * timing.seconds:,.1f}",
+            f"{timing.flops / timing.seconds / _rate(config):.0%}",
+        )
+        for timing in time_attention(config, rounds)
+    ]
+    return _table(("Backend", f"Attention, n={config.stage.streams}", "Milliseconds", "Share of the rate"), rows)
+
+
+def memory_section(config: Config) -> str:
+    lengths = [factor * max(2, config.data.seq_len // 4) for factor in (1, 10)]
+    cases = [Case(OURS, replace(config, data=replace(config.data, seq_len=length))) for length in lengths]
+    for case in cases:
+        measure_memory(case)
+    rows = [
+        (
+            f"{case.config.data.seq_len:,}",
+            f"{case.activation_bytes / 2**20:,.0f}",
+            f"{case.activation_bytes / cases[0].activation_bytes:.2f}×",
+            f"{case.peak_bytes / 2**20:,.0f}",
+        )
+        for case in cases
+    ]
+    return _table((f"Tokens, n={config.stage.streams}", "Activations, MiB", "Growth", "Peak, MiB"), rows)

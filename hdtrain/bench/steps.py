@@ -1,0 +1,111 @@
+"""Whole training steps: forward, backward, clipping and AdamW, on random tokens."""
+
+import gc
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+import torch
+
+from hdtrain.bench.baseline import Baseline
+from hdtrain.config.schema import Config
+from hdtrain.data.sample import pack
+from hdtrain.engine import speed, world
+from hdtrain.method.flops import training_flops
+from hdtrain.method.plan import make_plan
+from hdtrain.training.stage import build_trainer
+
+WARM_UP_TOKENS = 64
+OURS, NO_SKIP, ALL_FULL, TRANSFORMERS = "hdtrain", "without the skip", "all full", "Transformers"
+
+
+@dataclass
+class Case:
+    variant: str
+    config: Config
+    times: list[float] = field(default_factory=list)
+    peak_bytes: int = 0
+    activation_bytes: int = 0
+
+    @classmethod
+    def of(cls, config: Config, variant: str, streams: int) -> "Case":
+        model, hd = config.model, config.hd
+        if variant in (ALL_FULL, TRANSFORMERS):
+            hd = replace(hd, layout="full")
+        if variant in (NO_SKIP, TRANSFORMERS):
+            hd = replace(hd, skip=False)
+        if variant == TRANSFORMERS:
+            model = replace(model, mirror_layers=0)
+        return cls(variant, replace(config, model=model, hd=hd, stage=replace(config.stage, streams=streams)))
+
+    @property
+    def streams(self) -> int:
+        return self.config.stage.streams
+
+    @property
+    def seconds(self) -> float:
+        """The fastest round: other load on the machine only ever adds time."""
+        return min(self.times)
+
+    @property
+    def flops(self) -> int:
+        config = self.config
+        plan = make_plan(config.model, config.hd, self.streams)
+        return training_flops(plan, [config.data.seq_len] * config.train.global_batch)
+
+
+def _stepper(case: Case) -> Callable[[int], object]:
+    """A fresh model, as a function that trains it for one step on documents of a given length."""
+    gc.collect()
+    config = case.config
+
+    def tokens(length: int) -> np.ndarray:
+        return np.random.RandomState(0).randint(config.model.vocab, size=(config.train.global_batch, length))
+
+    if case.variant == TRANSFORMERS:
+        baseline = Baseline(config)
+        return lambda length: baseline.step(torch.from_numpy(tokens(length)).to(world.device()))
+    trainer = build_trainer(config, None)
+    return lambda length: trainer.step([pack([row], length) for row in tokens(length)], lr=0.0)
+
+
+@contextmanager
+def _kept_for_backward() -> Iterator[dict[int, int]]:
+    """The size of each storage that autograd saves, weights apart."""
+    sizes: dict[int, int] = {}
+
+    def note(tensor: torch.Tensor) -> torch.Tensor:
+        base = tensor if tensor._base is None else tensor._base
+        if not isinstance(base, torch.nn.Parameter):
+            sizes[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor.detach()
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        yield sizes
+
+
+def measure_memory(case: Case) -> None:
+    """Activations are those of one sequence."""
+    config = case.config
+    step = _stepper(replace(case, config=replace(config, train=replace(config.train, global_batch=1, micro_batch=1))))
+    speed.reset_peak_memory()
+    with _kept_for_backward() as sizes:
+        step(config.data.seq_len)
+    case.activation_bytes, case.peak_bytes = sum(sizes.values()), speed.peak_memory()
+
+
+def measure_time(case: Case) -> None:
+    step = _stepper(case)
+    step(WARM_UP_TOKENS)
+    case.times.append(speed.seconds(lambda: step(case.config.data.seq_len)))
+
+
+def step_cases(config: Config, streams: Sequence[int]) -> list[Case]:
+    """Variants at every n would take long and say little, so the dear ones run at the n of `config` alone."""
+    target = config.stage.streams
+    cases = [Case.of(config, OURS, n) for n in sorted({1, target, *streams})]
+    if target > 1:
+        cases += [Case.of(config, NO_SKIP, n) for n in sorted({target, *streams} - {1})]
+        cases.append(Case.of(config, ALL_FULL, target))
+    return cases + [Case.of(config, TRANSFORMERS, n) for n in sorted({1, target})]
