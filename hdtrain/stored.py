@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+from torch.utils._device import _device_constructors
+
 from hdtrain.checkpoint.manifest import MANIFEST, TOKENIZER, checkpoints, damage
 from hdtrain.checkpoint.reader import WEIGHTS, Checkpoint, Section
 from hdtrain.config.checks import check_model
@@ -16,6 +18,9 @@ from hdtrain.hf.tokens import carry_generation_config, quietly
 from hdtrain.hf.weights import SafetensorsWeights
 from hdtrain.hub import TOKENIZER_FILES, local_folder
 from hdtrain.method.plan import Plan, make_plan
+
+# The meta device acts on the functions in this set, where the CPU adaptation has left its wrappers.
+_device_constructors().update([getattr(function, "__wrapped__", function) for function in _device_constructors()])
 
 
 @dataclass(frozen=True)

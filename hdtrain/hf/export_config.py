@@ -165,7 +165,7 @@ def read_stream_config(values: dict[str, Any], where: str) -> tuple[ModelConfig,
         check_config(config)
         expected = stream_config(config.model, config.hd, config.stage.streams)
     except (KeyError, TypeError, OmegaConfBaseException) as error:
-        reason = f"{type(error).__name__}: {str(error).splitlines()[0]}"
+        reason = f"it lacks {error}" if type(error) is KeyError else str(error).splitlines()[0]
         raise UserError(f'{where}: its "hdtrain" entry is damaged, or from a later release ({reason}).') from error
     except UserError as error:
         raise UserError(f"{where}: {error}") from error

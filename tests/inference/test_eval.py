@@ -2,6 +2,7 @@ import json
 import math
 import shutil
 import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -95,6 +96,8 @@ def test_the_harness_gets_the_answers_that_the_model_gives(models, tmp_path):
 
 
 def test_mistakes_are_named(models, tmp_path, monkeypatch):
+    import lm_eval.tasks
+
     model, data = models[0], write_jsonl(tmp_path / "d.jsonl", [{"text": "x"}])
     assert "--data PATH, --tasks" in refusal("eval", model)
     assert "no file or folder" in refusal("eval", model, "--data", tmp_path / "none")
@@ -102,7 +105,10 @@ def test_mistakes_are_named(models, tmp_path, monkeypatch):
     assert "below the context" in refusal("eval", model, "--data", data, "--context=8", "--stride=8")
     assert "exists. Name a new file" in refusal("eval", model, "--data", data, "--json", data)
     assert "no chat template" in refusal("eval", model, "--tasks=mmlu", "--chat")
-    assert "Did you mean gsm8k" in refusal("eval", model, "--tasks=gsm8kk")
+    # Without the harness's own tasks, which take long to list.
+    monkeypatch.setattr(lm_eval.tasks, "TaskManager", partial(lm_eval.tasks.TaskManager, include_defaults=False))
+    tasks = write_choice_task(tmp_path / "tasks", [])
+    assert "Did you mean own_choice" in refusal("eval", model, "--tasks=own_choise", "--include-path", tasks)
     monkeypatch.setitem(sys.modules, "lm_eval.tasks", None)
     assert "pip install 'lm-eval[hf]'" in refusal("eval", model, "--tasks=mmlu")
 
