@@ -51,23 +51,30 @@ class Manifest:
 
     @classmethod
     def read(cls, folder: Path) -> "Manifest":
-        try:
-            values = json.loads((folder / MANIFEST).read_bytes())
-            if values.pop("checksum") != _own_checksum(values):
-                raise ValueError("it does not match its checksum")
-        except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError) as error:
-            raise DamagedCheckpoint(f"{folder / MANIFEST} is damaged: {error}.") from error
-        require(
-            values["format"] <= FORMAT_VERSION,
-            f"{folder} has checkpoint format {values['format']}, but this hdtrain reads up to {FORMAT_VERSION}. "
-            "Upgrade hdtrain.",
-        )
+        values = _checked_values(folder)
         try:
             config = from_dict(Config, values["config"])
             return cls(config, values["precision"], Progress(**values["progress"]), values["files"])
         except (OmegaConfBaseException, TypeError) as error:
             reason = str(error).splitlines()[0]
             raise UserError(f"{folder} has a setting that this hdtrain lacks ({reason}). Upgrade hdtrain.") from error
+
+
+def _checked_values(folder: Path) -> dict[str, Any]:
+    try:
+        values: dict[str, Any] = json.loads((folder / MANIFEST).read_bytes())
+        if values.pop("checksum") != _own_checksum(values):
+            raise ValueError("it does not match its checksum")
+    except FileNotFoundError as error:
+        raise DamagedCheckpoint(f"{folder / MANIFEST} is missing.") from error
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise DamagedCheckpoint(f"{folder / MANIFEST} is damaged: {error}.") from error
+    require(
+        values["format"] <= FORMAT_VERSION,
+        f"{folder} has checkpoint format {values['format']}, but this hdtrain reads up to {FORMAT_VERSION}. "
+        "Upgrade hdtrain.",
+    )
+    return values
 
 
 def _own_checksum(values: dict[str, Any]) -> str:
@@ -86,7 +93,7 @@ def checksum(path: Path) -> str:
 def damage(folder: Path, rank: int = 0, ranks: int = 1) -> str | None:
     """What is wrong with this rank's share of a checkpoint's files, if anything."""
     try:
-        files = Manifest.read(folder).files
+        files = _checked_values(folder)["files"]
     except DamagedCheckpoint as error:
         return str(error)
     for name in sorted(files)[rank::ranks]:

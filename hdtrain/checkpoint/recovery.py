@@ -1,6 +1,7 @@
 """Going back from damaged checkpoints to the newest whole one. Every rank calls these alike."""
 
 import logging
+from functools import partial
 from itertools import count
 from pathlib import Path
 
@@ -25,7 +26,7 @@ def fall_back(stage_folder: Path) -> None:
     damaged: dict[Path, str] = {}
     for folder in reversed(world.on_first_rank(lambda: checkpoints(stage_folder))):
         if (problem := find_damage(folder)) is None:
-            world.on_first_rank(lambda whole=folder: _set_aside(damaged, whole))  # type: ignore[misc]
+            world.on_first_rank(partial(_set_aside, damaged, folder))
             return
         damaged[folder] = problem
     raise none_whole(stage_folder, list(damaged.values()))

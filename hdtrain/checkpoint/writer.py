@@ -23,6 +23,7 @@ from hdtrain.errors import UserError, require
 from hdtrain.model.placement import Block
 
 log = logging.getLogger(__name__)
+logging.getLogger("c10d-NullHandler-dcp_logger").setLevel(logging.WARNING)  # else two records for each tensor saved
 
 LAST_CHANCE_SECONDS = 10.0  # what a failing run gives the save in progress
 

@@ -36,7 +36,12 @@ class StopRequest:
         self._catch(signal.SIGTERM)
 
     def arrived(self) -> bool:
-        return self.signalled or bool(self._file and os.path.exists(self._file))
+        return self.signalled or self.file is not None
+
+    @property
+    def file(self) -> str | None:
+        """The stop file, if it is there."""
+        return self._file if self._file and os.path.exists(self._file) else None
 
     def _catch(self, number: signal.Signals) -> None:
         if number not in self._earlier_handlers and threading.current_thread() is threading.main_thread():

@@ -46,19 +46,19 @@ def train(chain: Chain) -> None:
     """Every rank calls this. It is safe to call again: finished work is not repeated."""
     target = chain.stages[-1]
     with StopRequest() as stop, ExitStack() as held:
-        _checked_agenda(chain)  # a mistake need not wait for the other ranks, or for a checkpoint to be verified
+        agenda = _checked_agenda(chain)  # a mistake need not wait for other ranks, or for checksums
         world.start(target.parallel.timeout_minutes)
         lock = RunLock(stage_folder(target).parent)
         held.callback(lock.release)
         held.enter_context(Lifeline(target.parallel.timeout_minutes))
-        agenda = _claim(chain, lock)
+        agenda = _claim(chain, agenda, lock)
         for note in agenda.notes:
             log.info("%s", note)
         if _run_stages(chain, agenda.to_run, stop):
             log.info("Done: the model is in %s", stage_folder(target))
         else:
-            saved = _newest(chain)
-            log.info("Stopped. The same command goes on from %s.", saved or "the start")
+            condition = f", once {stop.file} is removed" if stop.file else ""
+            log.info("Stopped. The same command goes on from %s%s.", _newest(chain) or "the start", condition)
 
 
 def _checked_agenda(chain: Chain) -> Agenda:
@@ -68,13 +68,13 @@ def _checked_agenda(chain: Chain) -> Agenda:
     return agenda
 
 
-def _claim(chain: Chain, lock: RunLock) -> Agenda:
+def _claim(chain: Chain, agenda: Agenda, lock: RunLock) -> Agenda:
     """Locks the run folder, and makes sure that its newest checkpoint is whole. A finished run is only read."""
-    agenda, newest = world.on_first_rank(lambda: make_agenda(chain.stages)), _newest(chain)
-    if not agenda.to_run and newest and not find_damage(newest):
+    newest = _newest(chain)
+    if not any(on_any_rank(bool(agenda.to_run))) and newest and not find_damage(newest):
         return agenda
     world.on_first_rank(lock.acquire)
-    # Both are looked at again: until now another run could have changed the folder.
+    # Look again: until now another run could have changed the folder.
     if newest := _newest(chain):
         fall_back(newest.parent)
     elif base := chain.base:

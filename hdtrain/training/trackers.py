@@ -32,6 +32,7 @@ class _Wandb:
         if not (home / "id").is_file() or not (home / "id").read_text().strip():
             (home / "id").write_text(secrets.token_hex(8) + "\n")
         group = options.group or folder.resolve().parent.name
+        wandb.setup(wandb.Settings(silent=True))  # else it may ask for a key, on a terminal that nobody watches
         self._run = wandb.init(
             project=options.project,
             entity=options.entity,
@@ -46,7 +47,7 @@ class _Wandb:
             dir=folder,
             config=asdict(config),
             allow_val_change=True,
-            settings=wandb.Settings(console="off", silent=True, finish_timeout=UPLOAD_SECONDS),
+            settings=wandb.Settings(console="off", finish_timeout=UPLOAD_SECONDS),
         )
         # W&B drops a line whose own step goes back, as ours does after a resume. So ours is a field, and the x axis.
         self._run.define_metric("*", step_metric="step")

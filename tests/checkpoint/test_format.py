@@ -7,6 +7,7 @@ from megatron.core import dist_checkpointing
 
 from hdtrain.checkpoint.reader import EXP_AVG, WEIGHTS
 from tests.support.commands import hdtrain, refusal, saved_tensors, small_run, write_jsonl
+from tests.support.sabotage import flip_a_byte
 
 
 @pytest.fixture
@@ -25,9 +26,7 @@ def test_megatron_reads_what_we_write(checkpoint, one_rank):
 
 def test_a_flipped_byte_is_detected(checkpoint, tmp_path):
     (path,) = checkpoint.glob("*.distcp")
-    content = bytearray(path.read_bytes())
-    content[len(content) // 2] ^= 1
-    path.write_bytes(content)
+    flip_a_byte(path)
     assert f"{path} is damaged" in refusal("score", checkpoint, write_jsonl(tmp_path / "d.jsonl", [{"text": "ab"}]))
 
 

@@ -1,0 +1,86 @@
+import os
+import signal
+import subprocess
+from functools import partial
+
+import pytest
+
+from hdtrain.checkpoint.manifest import damage
+from tests.support.commands import ROOT, hdtrain, metrics, small_run, torchrun_command
+from tests.support.processes import PATIENCE, Ranks, wait_until
+from tests.support.sabotage import BUILD, EXPERT_BIAS, STEP, WRITE, Before, assert_same_run, names, send
+
+SETTINGS = ("+stage=hd2", "train.steps=3", *EXPERT_BIAS)
+
+
+def test_signals_to_one_rank_stop_both_and_the_run_goes_on_bitwise(tmp_path, corpus):
+    def run(name, *hooks):
+        arguments = small_run(tmp_path / name, corpus, *SETTINGS, "parallel.ep=2", "train.precision=bf16")
+        return Ranks(2, arguments, tmp_path / "log", hooks).succeed()
+
+    run("undisturbed")
+    for step, number in enumerate((signal.SIGTERM, signal.SIGINT, signal.SIGUSR1), 1):
+        again = Before(WRITE, 1, partial(send, signal.SIGTERM, signal.SIGINT))
+        said = run("stopped", Before(STEP, 1, partial(send, number, number), rank=step % 2), again)
+        assert f"Stopped. The same command goes on from {tmp_path}/stopped/hd1/step_000000{step}." in said
+        assert len(metrics(tmp_path / "stopped/hd1")) == step and not (tmp_path / "stopped/hd2").exists()
+    assert "hd1: finished" in run("stopped")
+    assert_same_run(tmp_path / "stopped", tmp_path / "undisturbed")
+
+
+@pytest.mark.parametrize(
+    ("method", "call", "saved", "last_word"),
+    [
+        (STEP, 2, ["hd1/step_0000002"], "Stopped"),
+        (WRITE, 1, ["hd1/step_0000003"], "Stopped"),  # between the stages
+        (BUILD, 2, ["hd1/step_0000003", "hd2/step_0000001"], "Stopped"),
+        (STEP, 6, ["hd1/step_0000003", "hd2/step_0000003"], "Done"),
+    ],
+)
+def test_the_stop_file(method, call, saved, last_word, tmp_path, corpus, monkeypatch):
+    monkeypatch.setenv("HDTRAIN_STOP_FILE", str(tmp_path / "stop"))
+    Before(method, call, (tmp_path / "stop").touch)(monkeypatch.setattr)
+    handler = signal.getsignal(signal.SIGINT)
+    assert last_word in hdtrain("train", *small_run(tmp_path, corpus, *SETTINGS)).err.splitlines()[-1]
+    assert sorted(tmp_path.glob("hd*/step_*")) == [tmp_path / name for name in saved]
+    assert signal.getsignal(signal.SIGINT) == handler
+
+
+def test_a_stop_file_that_is_there_at_the_start_is_named(tmp_path, corpus, monkeypatch):
+    monkeypatch.setenv("HDTRAIN_STOP_FILE", str(tmp_path / "stop"))
+    (tmp_path / "stop").touch()
+    said = hdtrain("train", *small_run(tmp_path, corpus, *SETTINGS)).err
+    assert f"once {tmp_path / 'stop'} is removed" in said and not list(tmp_path.glob("hd*"))
+
+
+def test_ctrl_c_before_training_simply_stops(tmp_path, corpus):
+    interrupt = Before(BUILD, 1, partial(send, signal.SIGINT))
+    ranks = Ranks(1, small_run(tmp_path, corpus, *SETTINGS), tmp_path / "log", [interrupt])
+    assert ranks.wait() == [130] and "Traceback" not in ranks.err
+
+
+SLOW_SAVE = """
+import sys
+from functools import partial
+from hdtrain.cli.main import main
+from tests.support.sabotage import WRITE, Before, stall
+Before(WRITE, 1, partial(stall, seconds=33))()
+sys.exit(main(["train", *sys.argv[1:]]))
+"""
+
+
+def test_a_save_longer_than_torchruns_default_patience_survives_term(tmp_path, corpus):
+    (tmp_path / "slow.py").write_text(SLOW_SAVE)
+    run = small_run(tmp_path, corpus, *SETTINGS, "train.steps=100000")
+    command = torchrun_command(1, "--shutdown-timeout=600", tmp_path / "slow.py", *run)
+    environment = os.environ | {"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"}
+    lines = tmp_path / "hd1/metrics.jsonl"
+    with subprocess.Popen(command, env=environment, stderr=subprocess.PIPE, text=True) as launcher:
+        try:
+            wait_until(lambda: launcher.poll() is not None or (lines.exists() and lines.stat().st_size))
+        finally:
+            launcher.terminate()
+        said = launcher.communicate(timeout=PATIENCE)[1]
+    assert "--shutdown-timeout" in said and "Stopped. The same command goes on" in said, said
+    (name,) = names(tmp_path / "hd1")
+    assert int(name.removeprefix("step_")) == len(metrics(tmp_path / "hd1")) and damage(tmp_path / "hd1" / name) is None

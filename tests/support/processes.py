@@ -1,0 +1,84 @@
+"""Real ranks with no launcher, forked from a server that has imported torch, so that a start costs almost nothing."""
+
+import atexit
+import multiprocessing
+import os
+import socket
+import sys
+import time
+from pathlib import Path
+
+import torch
+
+from hdtrain.cli.main import main
+
+PATIENCE = 600  # seconds
+
+_server = multiprocessing.get_context("forkserver")
+_server.set_forkserver_preload(["hdtrain.training.run", "hdtrain.cli.train", __name__])
+
+
+def _rank_main(arguments, environment, log, hooks):
+    os.environ.clear()
+    os.environ.update(environment)
+    os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), 2)
+    torch.set_num_threads(1)
+    atexit._clear()
+    for hook in hooks:
+        hook()
+    try:
+        status = main(arguments)
+    except Exception:
+        sys.excepthook(*sys.exc_info())
+        status = 1
+    atexit._run_exitfuncs()  # as an interpreter would; a forked process does not
+    sys.exit(status)
+
+
+class Ranks:
+    """`hdtrain train` on `count` ranks. Each of `hooks` is called in each rank first."""
+
+    def __init__(self, count, arguments, log, hooks=(), env=None):
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            port = probe.getsockname()[1]
+        self._log = Path(log)
+        self._log.write_text("")
+        shared = {"WORLD_SIZE": count, "LOCAL_WORLD_SIZE": count, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
+        self.processes = []
+        for rank in range(count):
+            own = shared | {"RANK": rank, "LOCAL_RANK": rank, "OMP_NUM_THREADS": ""} | (env or {})
+            environment = dict(os.environ) | {name: str(value) for name, value in own.items()}
+            command = ["train", *map(str, arguments)]
+            self.processes.append(_server.Process(target=_rank_main, args=(command, environment, log, hooks)))
+            self.processes[-1].start()
+
+    @property
+    def err(self):
+        return self._log.read_text()
+
+    def wait(self):
+        """The exit status of each rank: minus the signal's number if one ended it."""
+        deadline = time.monotonic() + PATIENCE
+        for process in self.processes:
+            process.join(max(0, deadline - time.monotonic()))
+        statuses = [process.exitcode for process in self.processes]
+        self.kill()
+        return statuses
+
+    def kill(self):
+        for process in self.processes:
+            process.kill()
+            process.join()
+
+    def succeed(self):
+        statuses = self.wait()
+        assert set(statuses) == {0}, f"{statuses}\n{self.err}"
+        return self.err
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + PATIENCE
+    while not condition():
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.02)
