@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass
 from itertools import accumulate
 from typing import Any
 
-from hdtrain.data.packing import Packed, Split
+from hdtrain.data.packing import Sequences, Split
 from hdtrain.data.sample import Sample
 
 log = logging.getLogger(__name__)
@@ -32,7 +32,7 @@ class Blend:
         self._drawn = position.get("drawn", 0)
         # Sources that this stage leaves out keep their place for a later one.
         self._cursors = {name: _Cursor(**cursor) for name, cursor in position.get("sources", {}).items()}
-        self._shards: dict[str, Packed] = {}
+        self._shards: dict[str, Sequences] = {}
         for split in splits:
             name = split.corpus.fingerprint
             if self._drawn and name not in self._cursors:
@@ -50,7 +50,7 @@ class Blend:
         drawn = [self._draw() for _ in range(count)]
         return [shard[index] for shard, index in drawn[rank::ranks]]
 
-    def _draw(self) -> tuple[Packed, int]:
+    def _draw(self) -> tuple[Sequences, int]:
         self._drawn += 1
         split = self._splits[bisect(self._bounds, self._drawn * _GOLDEN_64 % 2**64 / 2**64)]
         name = split.corpus.fingerprint

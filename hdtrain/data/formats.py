@@ -36,7 +36,7 @@ Record = tuple[str, Any]  # a place such as "line 3", and what JSON would hold t
 _Pieces = Iterator[tuple[int, str]]
 
 TOO_LARGE = f"the record has more than {RECORD_CHARACTERS:,} characters. Split it."
-_INVALID_BYTES = "these bytes are not text. Save the file as UTF-8."
+_INVALID_BYTES = "these bytes are not text (invalid, or NUL). Save the file as UTF-8."
 
 
 def records(

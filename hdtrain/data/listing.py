@@ -42,13 +42,13 @@ class Listing:
             file.with_suffix("") if file.suffix.lower() in COMPRESSED_SUFFIXES else file for file in self.files
         )
         if doubled := [file for file, count in unpacked.items() if count > 1]:
-            log.warning("Read both packed and unpacked, so perhaps twice: %s.", _some(doubled))
+            log.warning("Read both packed and unpacked, so perhaps twice: %s.", some_of(doubled))
 
     def _found(self) -> int:
         return len(self.files) + len(self._left_out.get(_TWICE, ()))
 
     def _account(self) -> list[str]:
-        return [f"Left out, {reason}: {_some(paths)}." for reason, paths in self._left_out.items()]
+        return [f"Left out, {reason}: {some_of(paths)}." for reason, paths in self._left_out.items()]
 
     def _nothing_in(self, name: str) -> str:
         return " ".join([f"{name} holds no file that ends in {', '.join(SUFFIXES)}.", *self._account()])
@@ -127,5 +127,5 @@ def _is_output(file: Path) -> bool:
     return file.suffix in OUTPUT_SUFFIXES and not file.is_dir()
 
 
-def _some(paths: Sequence[Path]) -> str:
+def some_of(paths: Sequence[Path]) -> str:
     return ", ".join(map(str, paths[:3])) + (f" and {len(paths) - 3:,} more" if len(paths) > 3 else "")

@@ -21,7 +21,7 @@ PIECE_CHARACTERS = 2**16
 NOT_TEXT = re.compile("[\ud800-\udfff]")
 
 # Invalid bytes decode to half a surrogate pair, so that the record that holds them can be named.
-codecs.register_error("hdtrain.mark", lambda error: ("\udcff", error.end))  # type: ignore[attr-defined]
+codecs.register_error("hdtrain.mark", lambda error: ("\udcff", error.end))
 
 _ENCODINGS = (
     (rb"\xff\xfe\0\0|\0\0\xfe\xff", "utf-32"),
@@ -124,7 +124,7 @@ class Content:
 def opened(path: Path, on_read: Callable[[int], object]) -> Iterator[Content]:
     """`on_read` is told of the bytes that come from the disk."""
     try:
-        source = io.BufferedReader(_Counted(path, on_read), 2**16)
+        source: io.BufferedReader = io.BufferedReader(_Counted(path, on_read), 2**16)
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from error
     with source:

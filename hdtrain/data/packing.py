@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from hdtrain.data.conversations import Conversations, PackedConversations
 from hdtrain.data.corpus import Corpus
 from hdtrain.data.sample import Sample, pack
 
@@ -37,6 +38,15 @@ class Packed:
         return pack(pieces, self._length)
 
 
+Sequences = Packed | PackedConversations
+
+
+def sequences(corpus: Corpus, spans: np.ndarray, length: int, seed: list[int]) -> Sequences:
+    if isinstance(corpus, Conversations):
+        return PackedConversations(corpus, spans, length, seed)
+    return Packed(corpus, spans, length, seed)
+
+
 @dataclass(frozen=True)
 class Split:
     """A corpus with some documents set aside for validation. No seed enters, so all runs hold out the same text."""
@@ -47,8 +57,8 @@ class Split:
 
     @classmethod
     def of(cls, corpus: Corpus, fraction: float) -> "Split":
-        """Evenly spaced documents; where there are too few to spare one, the end of each."""
-        if fraction and corpus.documents < FEWEST_FOR_WHOLE_DOCUMENTS:
+        """Evenly spaced documents; where there are too few to spare one, the end of each. Conversations stay whole."""
+        if fraction and corpus.documents < FEWEST_FOR_WHOLE_DOCUMENTS and not isinstance(corpus, Conversations):
             documents = np.arange(corpus.documents)
             spans = corpus.spans(documents)
             lengths = spans[:, 1] - spans[:, 0]
@@ -66,7 +76,7 @@ class Split:
     def shards(self) -> int:
         return min(max(1, self.corpus.size // SHARD_TOKENS), self.corpus.documents)
 
-    def shard(self, number: int, length: int, seed: int) -> Packed:
+    def shard(self, number: int, length: int, seed: int) -> Sequences:
         """The `number`th shard to be read, counted through the epochs. A shard is every `shards`th document."""
         epoch, at = divmod(number, self.shards)
         first = np.random.RandomState([seed, epoch]).permutation(self.shards)[at]
@@ -74,4 +84,4 @@ class Split:
         spans = self.corpus.spans(documents)
         _, here, held = np.intersect1d(documents, self.held_documents, return_indices=True)
         spans[here, 1] = self.held_spans[held, 0]
-        return Packed(self.corpus, spans, length, [seed, epoch, at])
+        return sequences(self.corpus, spans, length, [seed, epoch, at])

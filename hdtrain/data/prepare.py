@@ -14,6 +14,7 @@ import numpy as np
 from tqdm import tqdm
 
 from hdtrain.data.indexed import Metadata, Tokens, writing
+from hdtrain.data.listing import some_of
 from hdtrain.data.records import Document, DocumentParser, Item, Reader, builtin_documents
 from hdtrain.data.tokenizer import Tokenizer
 from hdtrain.errors import require
@@ -141,15 +142,21 @@ def prepare(
     log.info("Tokenising %s%s", name, f" (files: {len(sizes):,}; {sum(sizes) / 1e6:,.1f} MB)" if files else "")
     progress = _Progress(sum(sizes))
     reader.on_read = progress.advance
+    unfilled: list[Path] = []
 
     def items(metadata: Metadata) -> Iterator[Any]:
         if files is None:
             yield from filter(None, builtin_documents())
         for file, done in zip(files or (), np.cumsum(sizes).tolist(), strict=True):
+            filled = False
             for item in encoder.read(file, reader):
-                metadata.empty += not item
                 if item:
+                    filled = True
                     yield item
+                else:
+                    metadata.empty += 1
+            if not filled:
+                unfilled.append(file)
             progress.reach(done)  # Parquet's other columns are never read
 
     with progress.bar, writing(prefix, encoder.vocab) as writer:
@@ -157,6 +164,8 @@ def prepare(
         writer.write(_in_parallel(encoder.encode, _batches(items(metadata)), workers or default_workers()))
         metadata.skipped, metadata.unfinished_files = reader.skipped, reader.unfinished_files
         require(metadata.tokens, f"{name} holds no text{metadata.losses()}.")
+        if unfilled:
+            log.warning("No document came from %s.", some_of(unfilled))
         if tokenizer := encoder.tokenizer:
             metadata.tokenizer, metadata.eos_id = tokenizer_name, tokenizer.eos_id
             metadata.vocabulary = tokenizer.vocabulary_fingerprint

@@ -11,10 +11,13 @@ import numpy as np
 from hdtrain.config.schema import Config
 from hdtrain.data.blend import Blend
 from hdtrain.data.cache import cached_prefix
+from hdtrain.data.chat import ChatEncoder
+from hdtrain.data.chat_template import with_template
+from hdtrain.data.conversations import Conversations
 from hdtrain.data.corpus import Corpus
-from hdtrain.data.packing import MOST_HELD_OUT, Packed, Split
-from hdtrain.data.prepare import TextEncoder
-from hdtrain.data.records import DocumentParser
+from hdtrain.data.packing import MOST_HELD_OUT, Split, sequences
+from hdtrain.data.prepare import Encoder, TextEncoder
+from hdtrain.data.records import BUILTIN, DocumentParser
 from hdtrain.data.sample import Sample
 from hdtrain.data.sources import Source, parse_sources
 from hdtrain.data.tokenizer import Tokenizer
@@ -27,7 +30,15 @@ def stage_sources(config: Config) -> tuple[list[Source], list[Source]]:
     """The training and validation sources. Fails if one is missing."""
     data, run_dir = config.data, Path(config.run.dir).expanduser()
     train = parse_sources("data.train", data.train, run_dir)
-    return train, parse_sources("data.valid", data.valid, run_dir) if data.valid else []
+    valid = parse_sources("data.valid", data.valid, run_dir) if data.valid else []
+    for source in train + valid:
+        require(
+            not data.chat or (source.name != BUILTIN and source.indexed_prefix is None),
+            f"{config.stage.name} reads conversations, but {source.name} holds plain text or tokens. "
+            'Set data.train, and data.valid if you use it, to JSONL files of {"messages": […]}.',
+        )
+    require(data.chat or not data.chat_template, "data.chat_template is set, but only +stage=sft reads conversations.")
+    return train, valid
 
 
 def _warn_of_overlap(train: Sequence[Source], valid: Sequence[Source]) -> None:
@@ -45,15 +56,20 @@ def _shares(sources: Sequence[Source], tokens: Sequence[int]) -> list[float]:
 
 
 class StageData:
-    """Tokenises what is not yet cached."""
+    """Tokenises what is not yet cached. `tokenizer` is the one to save with the model: it has the chat template."""
 
     def __init__(self, config: Config, tokenizer: Tokenizer | None) -> None:
-        self._config, self.tokenizer = config, tokenizer
+        data, vocab = config.data, config.model.vocab
         train, valid = stage_sources(config)
-        self._splits = [Split.of(self._open(source), 0 if valid else config.data.valid_fraction) for source in train]
-        for split in self._splits:
-            require(split.training_tokens, f"Validation takes all of {split.corpus.name}. Lower data.valid_fraction.")
-        self._shares = _shares(train, [split.training_tokens for split in self._splits])
+        self._encoder: Encoder
+        if data.chat:
+            self._encoder = ChatEncoder(with_template(tokenizer, data.chat_template), vocab)
+        else:
+            self._encoder = TextEncoder(tokenizer, DocumentParser(data.text_field, vocab, "data.text_field="))
+        self._config, self.tokenizer = config, self._encoder.tokenizer
+        self._splits = [Split.of(self._open(source), 0 if valid else data.valid_fraction) for source in train]
+        self._epochs = [self._epoch_tokens(split) for split in self._splits]
+        self._shares = _shares(train, self._epochs)
         if valid:
             _warn_of_overlap(train, valid)
             corpora = [self._open(source) for source in valid]
@@ -72,13 +88,23 @@ class StageData:
             corpus.check_tokenizer(self.tokenizer)
             return corpus
         cache = Path(data.cache_dir or Path(self._config.run.dir) / ".cache").expanduser()
-        encoder = TextEncoder(self.tokenizer, DocumentParser(data.text_field, vocab, "data.text_field="))
-        return Corpus(cached_prefix(source, encoder, cache, skip_bad_records=data.skip_bad_records), source.name, vocab)
+        prefix = cached_prefix(source, self._encoder, cache, skip_bad_records=data.skip_bad_records)
+        return (Conversations if data.chat else Corpus)(prefix, source.name, vocab)
+
+    def _epoch_tokens(self, split: Split) -> int:
+        """What one pass takes of the budget. For conversations that includes the padding."""
+        name, length = split.corpus.name, self._config.data.seq_len
+        require(split.training_tokens, f"Validation takes all of {name}. Lower data.valid_fraction.")
+        if not isinstance(split.corpus, Conversations):
+            return split.training_tokens
+        count = len(split.shard(0, length, self._config.train.seed))
+        require(count, f"No answer in {name} begins within data.seq_len={length} tokens. Raise it.")
+        return count * split.shards * length
 
     def _sample(self, held: Sequence[tuple[Corpus, np.ndarray]], shares: Sequence[float]) -> list[Sample]:
         data, samples = self._config.data, []
         for (corpus, spans), share in zip(held, shares, strict=True):
-            packed = Packed(corpus, spans, data.seq_len, seed=[0])
+            packed = sequences(corpus, spans, data.seq_len, seed=[0])
             count = math.ceil(round(share * data.valid_sequences, 6))
             samples += [packed[index] for index in range(min(count, len(packed)))]
         return samples
@@ -88,9 +114,26 @@ class StageData:
 
     def describe(self) -> Iterator[str]:
         budget = self._config.steps * self._config.step_tokens
-        for split, share in zip(self._splits, self._shares, strict=True):
+        for split, share, epoch in zip(self._splits, self._shares, self._epochs, strict=True):
+            corpus, unit = split.corpus, "conversations" if self._config.data.chat else "documents"
             yield (
-                f"{split.corpus.name}: {split.training_tokens:,} tokens in {split.corpus.documents:,} documents, "
-                f"{share:.1%} of the stage, {share * budget / split.training_tokens:.3g} epochs"
-                + (split.corpus.metadata.losses() if split.corpus.metadata else "")
+                f"{corpus.name}: {split.training_tokens:,} tokens in {corpus.documents:,} {unit}, "
+                f"{share:.1%} of the stage, {share * budget / epoch:.3g} epochs"
+                + (corpus.metadata.losses() if corpus.metadata else "")
             )
+            if isinstance(corpus, Conversations):
+                yield from self._describe_conversations(corpus, epoch)
+
+    def _describe_conversations(self, corpus: Conversations, epoch: int) -> Iterator[str]:
+        length = self._config.data.seq_len
+        yield f"{corpus.name}: packed and padded, an epoch is about {epoch:,} tokens"
+        cut, unanswered = corpus.overlong(length)
+        if cut or unanswered:
+            yield (
+                f"{corpus.name}: longer than data.seq_len={length}, {cut:,} conversations lose their end, "
+                f"and {unanswered:,} are left out as no answer begins by then"
+            )
+        end = int(corpus.spans(np.array([0]))[0, 1])
+        last, eos = int(corpus.read(end - 1, end)[0]), self.tokenizer and self.tokenizer.eos_id
+        if last != eos:
+            yield f"{corpus.name}: answers end with the id {last}, so stop generation there: eos_token is {eos}"

@@ -15,6 +15,7 @@ from hdtrain.errors import UserError, require
 from hdtrain.hub import TOKENIZER_FILES, local_folder
 
 BYTES = "bytes"
+_CHAT_TEMPLATE = "chat_template.jinja"
 
 
 class Tokenizer:
@@ -26,8 +27,13 @@ class Tokenizer:
         self._backend.no_truncation()
         self._backend.no_padding()
         self._backend.encode_special_tokens = True  # "<|endoftext|>" in a user's text stays text
-        eos = json.loads(files["tokenizer_config.json"]).get("eos_token")
-        eos = eos["content"] if isinstance(eos, dict) else eos
+        settings = json.loads(files["tokenizer_config.json"])
+        named = {key: value.get("content") if isinstance(value, dict) else value for key, value in settings.items()}
+        # Such as {"eos_token": "</s>"}.
+        self.named_tokens = {
+            key: name for key, name in named.items() if key.endswith("_token") and isinstance(name, str)
+        }
+        eos = self.named_tokens.get("eos_token")
         self.eos_id: int | None = self._backend.token_to_id(eos) if eos else None
         self.size: int = max(self._backend.get_vocab().values()) + 1
 
@@ -40,6 +46,18 @@ class Tokenizer:
         folder.mkdir(parents=True, exist_ok=True)
         for name, content in self.files.items():
             (folder / name).write_bytes(content)
+
+    @property
+    def chat_template(self) -> str | None:
+        return self.files[_CHAT_TEMPLATE].decode() if _CHAT_TEMPLATE in self.files else None
+
+    def with_chat_template(self, template: str) -> "Tokenizer":
+        return Tokenizer(self.files | {_CHAT_TEMPLATE: template.encode()})
+
+    @cached_property
+    def special_tokens(self) -> dict[str, int]:
+        added = self._backend.get_added_tokens_decoder()
+        return {token.content: index for index, token in added.items() if token.special}
 
     def encode(self, texts: Sequence[str], *, end: bool = False) -> list[list[int]]:
         """Adds what the tokenizer adds by itself, such as a start token; `end` also closes each document."""

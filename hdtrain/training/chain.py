@@ -43,7 +43,12 @@ def resolve_chain(overrides: Sequence[str], config_dir: Path | None = None) -> C
         except UserError as error:
             raise UserError(f"init.checkpoint: {error}") from error
         inherited = _inherited(base)
-        target = compose(overrides, inherited=inherited, config_dir=config_dir)
+        own_streams = [f"stage.streams={base.streams}"] if target.stage.keep_streams else []
+        target = compose([*overrides, *own_streams], inherited=inherited, config_dir=config_dir)
+    require(
+        base or not target.stage.keep_streams,
+        f"{target.stage.name} continues a trained model. Name it, such as init.checkpoint=runs/default/hd4.",
+    )
     check_config(target)
     known = options("stage", config_dir)
     for name in target.stages:
