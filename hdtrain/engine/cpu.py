@@ -13,6 +13,7 @@ import torch.distributed as dist
 # Imported before anything is patched: Megatron names torch.cuda.Stream in annotations.
 from megatron.core import parallel_state
 from megatron.core.tensor_parallel import random
+from torch.utils._device import _device_constructors
 
 _CPU = torch.device("cpu")
 
@@ -66,6 +67,8 @@ def _adapt_device() -> None:
     }
     for name, replacement in replacements.items():
         setattr(torch.cuda, name, replacement)
+    # torch caches which functions `with torch.device(…)` applies to, and must find the originals.
+    _device_constructors()
     for name in ("tensor", "zeros", "ones", "empty", "empty_like"):
         setattr(torch, name, _on_cpu(getattr(torch, name)))
 
