@@ -64,12 +64,12 @@ def compose(
     try:
         with hydra.initialize_config_dir(str(CONFIG_DIR), version_base="1.3"):
             composed = hydra.compose("train", overrides)
-        return _typed(composed)
+        return _typed(composed, {key_of(item) for item in overrides})
     except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
         raise UserError(_explain(error)) from error
 
 
-def _typed(composed: DictConfig) -> Config:
+def _typed(composed: DictConfig, typed_keys: set[str]) -> Config:
     for name, keys in composed.stages.items():
         require(isinstance(keys, DictConfig), f"stages.{name} must hold keys, such as stages.{name}.optim.lr.")
         for key in flatten(OmegaConf.to_container(keys)):
@@ -78,8 +78,11 @@ def _typed(composed: DictConfig) -> Config:
                 not key.startswith(("run.", "init.", "stages.", "stage.name", "stage.streams")),
                 f"stages.{name}.{key} cannot be set for one stage.",
             )
-    if composed.stage.name in composed.stages:
-        composed = OmegaConf.merge(composed, composed.stages[composed.stage.name])  # type: ignore[assignment]
+    if (name := composed.stage.name) in composed.stages:
+        for key, value in flatten(as_literal(OmegaConf.to_container(composed.stages[name], resolve=True))).items():
+            # A stage's own value wins, except one from a file against a key on the command line.
+            if key not in typed_keys or f"stages.{name}.{key}" in typed_keys:
+                OmegaConf.update(composed, key, value, merge=False)
     for key, _, rule in settings(Config()):
         # YAML reads a bare on or off as a boolean.
         if "on" in rule.choices and (value := OmegaConf.select(composed, key)) in ("True", "False"):

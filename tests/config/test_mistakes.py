@@ -65,6 +65,15 @@ def test_which_override_reaches_which_stage():
     assert [config.stage.tokens == 1e6 for config in stages] == [False, False, True]
 
 
+def test_the_command_line_wins_over_a_stage_in_a_file(tmp_path):
+    (tmp_path / "experiment").mkdir()
+    (tmp_path / "experiment/mine.yaml").write_text(
+        "# @package _global_\nstages: {hd2: {stage: {tokens: 5}, optim: {lr: 0.5}, parallel: {overlap: on}}}"
+    )
+    config = compose(["+stage=hd2", "experiment=mine", "stage.tokens=7"], config_dir=tmp_path)
+    assert (config.stage.tokens, config.optim.lr, config.parallel.overlap) == (7, 0.5, "on")
+
+
 def test_an_experiment_file_of_the_user(tmp_path):
     (tmp_path / "experiment").mkdir()
     (tmp_path / "experiment/mine.yaml").write_text("# @package _global_\noptim: {warmup: 0.5}\nhd: {layout: full}\n")
