@@ -12,6 +12,9 @@ logging.getLogger("megatron").setLevel(logging.ERROR)
 
 with warnings.catch_warnings():
     warnings.simplefilter("ignore")
+    from hdtrain.engine import libraries
+
+    libraries.hide_unusable()
     if not torch.cuda.is_available():
         from hdtrain.engine import cpu
 

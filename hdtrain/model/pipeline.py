@@ -17,13 +17,14 @@ from hdtrain.model.batch import Batch
 from hdtrain.model.model import HiddenDecodingModel
 from hdtrain.model.parts import Parts
 from hdtrain.model.placement import TensorSource, fill
+from hdtrain.model.te_parts import TEParts
 
 
 def build_chunks(
     plan: Plan, execution: Execution, seq_len: int, weights: TensorSource | None
 ) -> list[HiddenDecodingModel]:
     """Call inside `world.layout`. Without `weights` they are zero, for an optimizer's state to replace."""
-    parts, parallel = Parts(plan, execution), execution.parallel
+    parts, parallel = (TEParts if execution.uses_transformer_engine else Parts)(plan, execution), execution.parallel
     spans = split_layers(plan, parallel, seq_len)[parallel_state.get_pipeline_model_parallel_rank() :: parallel.pp]
     chunks = [HiddenDecodingModel(parts, span, at if parallel.vpp > 1 else None) for at, span in enumerate(spans)]
     for chunk in chunks:
