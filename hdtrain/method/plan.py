@@ -25,10 +25,6 @@ class LayerPlan:
     shared_kv: bool  # of earlier tokens, only stream 0 is seen
 
     @property
-    def needed_streams(self) -> int:
-        return len(self.needed)
-
-    @property
     def cross_stream(self) -> bool:
         return self.kind != "intra"
 
