@@ -48,6 +48,12 @@ class ChatEncoder:
         for examples in reader.read(path, ("messages", "tools"), self._parse, plain_text=False):
             yield from examples
 
+    def prompt_ids(self, messages: Sequence[Any]) -> list[int]:
+        """The tokens that ask for the next answer, as fine-tuning has them. Raises BadRecord."""
+        checked = self._marked([_message(number, message) for number, message in enumerate(messages, 1)])
+        text = self._aliased(self._template.prompt(checked))
+        return self._real_ids[self._backend.encode(text, add_special_tokens=False).ids].tolist()
+
     def _parse(self, record: Any) -> list[_Example]:
         try:
             messages, tools = self._marked([_messages(record), _tools(record)])

@@ -54,6 +54,10 @@ class ChatTemplate:
         self._marked = bool(re.search(r"\{%[-+]?\s*generation\s*[-+]?%\}", self._source))
         self._special = re.compile(f"(?<!{LITERAL})(?:{any_of(tokenizer.special_tokens)})")
 
+    def prompt(self, messages: Sequence[Message], tools: Any = None) -> str:
+        """The text that asks for the next answer."""
+        return self._render(messages, tools, add_generation_prompt=True)[0]
+
     def examples(self, messages: Sequence[Message], tools: Any) -> list[Rendered]:
         """One, unless the template rewrites earlier turns."""
         if not self._marked:
@@ -98,7 +102,7 @@ class ChatTemplate:
         if end_of_turn := self._special.search(closing):
             text = text.removesuffix(closing[end_of_turn.end() :])
         if before and "add_generation_prompt" in self._source:
-            prompt = self._render(before, tools, add_generation_prompt=True)[0]
+            prompt = self.prompt(before, tools)
             if text.startswith(prompt):
                 return text, len(prompt)
         return text, len(os.path.commonprefix([text, opening]))  # noqa: RUF071  (text, not paths)

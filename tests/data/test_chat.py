@@ -9,6 +9,7 @@ import torch
 import transformers
 
 from hdtrain.data.chat import ChatEncoder
+from hdtrain.data.chat_template import with_template
 from hdtrain.data.records import Reader
 from hdtrain.data.tokenizer import Tokenizer, load_tokenizer
 from hdtrain.errors import UserError
@@ -128,9 +129,10 @@ def test_a_template_that_drops_earlier_reasoning_gives_an_example_for_each_turn(
     messages = conversation("a", "<think>b</think>c", "d", "<think>e</think>f")
     examples = encode(pair[0], template(answer), messages)
     assert [learnt(pair[1], *example) for example in examples] == [f"{m['content']}<|end|>" for m in messages[1::2]]
+    encoder = ChatEncoder(pair[0].with_chat_template(template(answer)), pair[0].size)
     for (ids, mask), turn in zip(examples, (1, 3), strict=True):
         live = pair[1].apply_chat_template(messages[:turn], chat_template=template(answer), add_generation_prompt=True)
-        assert ids[: mask.index(1)] == live["input_ids"]
+        assert ids[: mask.index(1)] == live["input_ids"] == encoder.prompt_ids(messages[:turn])
 
 
 def test_tool_calls_are_learnt_and_their_results_are_not(pair, encode):
@@ -199,6 +201,14 @@ def test_a_real_template_without_marks(encode):
         assert [part.lstrip() for part in learnt(theirs, ids, mask).split("<|im_end|>")] == [
             part.lstrip() for part in "".join(answers).split("<|im_end|>")
         ]
+
+
+@pytest.mark.hub
+def test_a_template_is_taken_from_another_model_only_with_its_tokens():
+    borrowed = with_template(load_tokenizer("HuggingFaceTB/SmolLM2-135M"), INSTRUCT)
+    assert borrowed.chat_template == transformers.AutoTokenizer.from_pretrained(INSTRUCT).chat_template
+    with pytest.raises(UserError, match=re.escape("tokens that the model lacks: <|im_end|>, <|im_start|>")):
+        with_template(load_tokenizer("bytes"), INSTRUCT)
 
 
 BYTE_TEMPLATE = "{% for m in messages %}{{ m.role[0] }}:{{ m.content }}{{ eos_token }}{% endfor %}"
