@@ -1,10 +1,8 @@
 """A trained model on disk, whatever its format: what MODEL and init.checkpoint name."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-
-from torch.utils._device import _device_constructors
 
 from hdtrain.checkpoint.manifest import MANIFEST, TOKENIZER, checkpoints, damage
 from hdtrain.checkpoint.reader import WEIGHTS, Checkpoint, Section
@@ -13,14 +11,11 @@ from hdtrain.config.model import HDConfig, ModelConfig
 from hdtrain.data.tokenizer import Tokenizer, load_tokenizer
 from hdtrain.errors import UserError, require
 from hdtrain.hf.config import model_config, read_json
-from hdtrain.hf.export_config import MODEL_TYPE, read_stream_config
+from hdtrain.hf.export_config import DEFAULT_CONTEXT, MODEL_TYPE, read_stream_config
 from hdtrain.hf.tokens import carry_generation_config, quietly
 from hdtrain.hf.weights import SafetensorsWeights
 from hdtrain.hub import TOKENIZER_FILES, local_folder
 from hdtrain.method.plan import Plan, make_plan
-
-# The meta device acts on the functions in this set, where the CPU adaptation has left its wrappers.
-_device_constructors().update([getattr(function, "__wrapped__", function) for function in _device_constructors()])
 
 
 @dataclass(frozen=True)
@@ -36,6 +31,16 @@ class StoredModel:
     @property
     def plan(self) -> Plan:
         return make_plan(self.model, self.hd, self.streams)
+
+    @property
+    def trained_length(self) -> int | None:
+        return self.checkpoint.manifest.config.data.seq_len if self.checkpoint else None
+
+    @property
+    def served(self) -> ModelConfig:
+        """The model, with its context raised if it was trained on longer sequences: tools cut their input there."""
+        longer = (self.trained_length or 0) > (self.model.max_length or DEFAULT_CONTEXT)
+        return replace(self.model, max_length=self.trained_length) if longer else self.model
 
     @cached_property
     def folder(self) -> Path:

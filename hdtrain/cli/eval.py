@@ -1,6 +1,7 @@
 """Measures models on your files and on tasks of lm-evaluation-harness, and prints one table."""
 
 import argparse
+import gc
 import json
 from pathlib import Path
 
@@ -13,7 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("models", nargs="+", metavar="MODEL", help="stage, checkpoint or Hugging Face folders, or hub names")
     add("--json", type=Path, metavar="FILE", help="also write the results to this new file")
-    add("--context", type=int, metavar="TOKENS", help="the most that a model sees at once (default for files: 2048)")
+    add("--context", type=int, metavar="TOKENS", help="the most that a model sees at once (for files: up to 2048)")
     add = parser.add_argument_group("your files: loss, perplexity and bits per byte").add_argument
     add("--data", action="append", default=[], metavar="PATH", help="a file, folder or glob; may be repeated")
     add("--text-field", default="text", metavar="NAME", help="the field that holds the text")
@@ -59,6 +60,7 @@ def run(options: argparse.Namespace) -> None:
         for name, stored in models.items():
             for suite in suites:
                 results[name] = results.get(name, {}) | suite.run(stored)
+                gc.collect()  # one model in memory at a time
     finally:
         # Hours of results outlive a failure in a later model.
         if results:

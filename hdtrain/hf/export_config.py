@@ -16,7 +16,7 @@ from hdtrain.method.plan import Plan, make_plan
 FORMAT_VERSION = 1
 MODEL_TYPE = "hidden_decoding"
 MODULE = "modeling_hidden_decoding"
-_DEFAULT_CONTEXT = 2048  # Transformers needs a number where a model states none
+DEFAULT_CONTEXT = 2048  # Transformers needs a number where a model states none
 
 
 def inference_plan(model: ModelConfig, hd: HDConfig, streams: int) -> Plan:
@@ -41,7 +41,7 @@ def _backbone_settings(model: ModelConfig) -> dict[str, Any]:
         "num_key_value_heads": model.kv_heads,
         "head_dim": model.head_dim,
         "hidden_act": "silu",
-        "max_position_embeddings": model.max_length or _DEFAULT_CONTEXT,
+        "max_position_embeddings": model.max_length or DEFAULT_CONTEXT,
         "rms_norm_eps": model.norm_eps,
         "initializer_range": model.init_std,
         "tie_word_embeddings": model.tied_head,

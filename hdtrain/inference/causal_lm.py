@@ -25,7 +25,8 @@ def default_dtype(device: torch.device) -> torch.dtype:
 def read_tensors(stored: StoredModel, device: torch.device, dtype: torch.dtype) -> dict[str, Tensor]:
     stored.verify()
     weights, shapes = Cast(stored.weights, dtype), tensor_shapes(stored.model, stored.streams)
-    return {key: weights.whole(key, shape).to(device) for key, shape in shapes.items()}
+    # A copy, as a block of a safetensors file is an unaligned view of that file.
+    return {key: weights.whole(key, shape).to(device, copy=True) for key, shape in shapes.items()}
 
 
 def assemble(config: dict[str, Any], tensors: Mapping[str, Tensor]) -> Any:
@@ -42,7 +43,7 @@ def assemble(config: dict[str, Any], tensors: Mapping[str, Tensor]) -> Any:
 
 def causal_lm(stored: StoredModel, device: torch.device | None = None, dtype: torch.dtype | None = None) -> Any:
     """It knows the model's special tokens, but not a base model's sampling defaults: callers choose their own."""
-    config, device = stream_config(stored.model, stored.hd, stored.streams), device or default_device()
+    config, device = stream_config(stored.served, stored.hd, stored.streams), device or default_device()
     model = assemble(config, read_tensors(stored, device, dtype or default_dtype(device)))
     settings = generation_settings(stored.tokenizer)
     for name in SPECIAL_IDS:

@@ -33,7 +33,8 @@ class FileSuite:
         context: int | None,
         stride: int | None,
     ) -> None:
-        self.context = context or min(CONTEXT, *(stored.model.max_length or CONTEXT for stored in models))
+        limits = (stored.served.max_length or stored.trained_length or CONTEXT for stored in models)
+        self.context = context or min(CONTEXT, *limits)
         self.stride = stride or self.context // 2
         require(
             self.stride < self.context, f"--stride is {self.stride}, but must be below the context, {self.context}."

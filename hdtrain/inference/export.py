@@ -46,7 +46,7 @@ def export(
     )
     check_destination(out, overwrite)
     stored = open_model(os.fspath(model))
-    config = export_config(stored.model, stored.hd, stored.streams)
+    config = export_config(stored.served, stored.hd, stored.streams)
     require(out.resolve() != stored.folder.resolve(), f"{out} is the model itself. Name another folder.")
     stored.verify()
     if stored.tokenizer is None:

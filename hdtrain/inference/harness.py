@@ -3,7 +3,9 @@
 import difflib
 import logging
 import os
+import sys
 from collections.abc import Sequence
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +13,7 @@ from hdtrain.errors import UserError, require
 from hdtrain.hf.export_config import inference_plan
 from hdtrain.inference.comparison import Results
 from hdtrain.inference.model import Model
-from hdtrain.inference.prompts import require_chat_template
+from hdtrain.inference.prompts import chat_encoder
 from hdtrain.stored import StoredModel
 
 log = logging.getLogger(__name__)
@@ -38,7 +40,7 @@ class TaskSuite:
             inference_plan(stored.model, stored.hd, stored.streams)
             require(stored.tokenizer, f"{stored.name} has no tokenizer, so it cannot read the text of a task.")
             if chat:
-                require_chat_template(stored, Model(stored).tokenizer)
+                chat_encoder(stored)
         # Else `datasets` reports every load, of local files too, to a download counter.
         os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")
         try:
@@ -80,9 +82,10 @@ class TaskSuite:
         model = Model(stored)
         wrapped = InMemory(model.module, tokenizer=model.tokenizer, **self.model_settings)
         try:
-            report = simple_evaluate(
-                wrapped, tasks=list(self.tasks), task_manager=self.manager, log_samples=False, **self.task_settings
-            )
+            with redirect_stdout(sys.stderr):  # stdout is for the table
+                report = simple_evaluate(
+                    wrapped, tasks=list(self.tasks), task_manager=self.manager, log_samples=False, **self.task_settings
+                )
         except (ValueError, OSError) as error:  # how it reports a task that is unsafe, malformed or out of reach
             raise UserError(f"The harness failed: {' '.join(str(error).split())}") from error
         results = {task: _metrics(values) for task, values in report["results"].items()}

@@ -15,7 +15,7 @@ from hdtrain.hf.export import DTYPES
 from hdtrain.hf.tokens import transformers_tokenizer
 from hdtrain.inference.causal_lm import causal_lm, logprobs
 from hdtrain.inference.completion import Completion, Transcript
-from hdtrain.inference.prompts import Prompt, document_ids, prompt_ids
+from hdtrain.inference.prompts import Prompt, document_ids, encode_prompts
 from hdtrain.stored import StoredModel, open_model
 
 log = logging.getLogger(__name__)
@@ -86,9 +86,8 @@ class Model:
         self, prompts: Sequence[Prompt], decoding: Decoding, on_text: Callable[[int, str], object] | None = None
     ) -> Iterator[Completion]:
         """In order, each as soon as its batch ends."""
-        require(not isinstance(prompts, str), "Give a list of prompts, not one string.")
-        encoded = [prompt_ids(prompt, index, self.stored, self.tokenizer) for index, prompt in enumerate(prompts)]
-        longest, context = max(map(len, encoded), default=0) + decoding.max_new_tokens, self.stored.model.max_length
+        encoded = encode_prompts(prompts, self.stored)
+        longest, context = max(map(len, encoded), default=0) + decoding.max_new_tokens, self.stored.served.max_length
         if context and longest > context:
             log.warning(
                 "A prompt and its continuation may reach %d tokens; the model was made for %d.", longest, context

@@ -4,8 +4,10 @@ import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from hdtrain.data.chat import ChatEncoder
 from hdtrain.data.opening import NOT_TEXT
 from hdtrain.data.prepare import token_ids
+from hdtrain.data.records import BadRecord
 from hdtrain.errors import UserError, require
 from hdtrain.stored import StoredModel
 
@@ -26,23 +28,23 @@ def document_ids(document: Any, stored: StoredModel) -> list[int]:
     return ids
 
 
-def require_chat_template(stored: StoredModel, tokenizer: Any) -> None:
-    require(
-        tokenizer is not None and tokenizer.chat_template,
-        f"{stored.name} has no chat template, so it cannot read a conversation. Give it plain text.",
-    )
+def chat_encoder(stored: StoredModel) -> ChatEncoder:
+    if stored.tokenizer is None or not stored.tokenizer.chat_template:
+        raise UserError(f"{stored.name} has no chat template, so it cannot read a conversation. Give it plain text.")
+    return ChatEncoder(stored.tokenizer, stored.model.vocab)
 
 
-def prompt_ids(prompt: Prompt, index: int, stored: StoredModel, tokenizer: Any) -> list[int]:
-    """`tokenizer` is Transformers' for `stored`."""
-    from jinja2 import TemplateError
-
-    if isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping):
-        require_chat_template(stored, tokenizer)
-        try:
-            prompt = tokenizer.apply_chat_template(list(prompt), add_generation_prompt=True, return_dict=False)
-        except (TemplateError, TypeError, ValueError) as error:
-            raise UserError(f"The chat template refuses prompt {index + 1}: {error}") from error
-    ids = document_ids(prompt, stored)
-    require(ids, f"Prompt {index + 1} is empty. The model needs at least one token to continue.")
-    return ids
+def encode_prompts(prompts: Sequence[Prompt], stored: StoredModel) -> list[list[int]]:
+    """A conversation gets the tokens that fine-tuning gives it."""
+    require(not isinstance(prompts, str), "Give a list of prompts, not one string.")
+    chat, encoded = None, []
+    for number, prompt in enumerate(prompts, 1):
+        if isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping):
+            chat = chat or chat_encoder(stored)
+            try:
+                prompt = chat.prompt_ids(prompt)
+            except BadRecord as error:
+                raise UserError(f"Prompt {number}: {error}") from error
+        encoded.append(document_ids(prompt, stored))
+        require(encoded[-1], f"Prompt {number} is empty. The model needs at least one token to continue.")
+    return encoded

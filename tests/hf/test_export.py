@@ -180,16 +180,16 @@ def test_one_stream_exports_as_its_family_and_more_keep_its_names(family, tmp_pa
 
 
 def test_changed_settings_and_the_base_models_ids_reach_a_plain_export(tmp_path, documents):
-    save_random_model(tmp_path / "base", "qwen2", bos_token_id=7, eos_token_id=[8, 9])
+    save_random_model(tmp_path / "base", "qwen2", bos_token_id=7, eos_token_id=[8, 9], max_position_embeddings=24)
     load_tokenizer("bytes").save(tmp_path / "base")
     changes = ["model.rope.theta=300", "model.rope.scaling=linear", "model.rope.factor=2", "model.window=4"]
     run = [f"init.checkpoint={tmp_path / 'base'}", f"run.dir={tmp_path}", "train.steps=0", "data.valid_sequences=0"]
-    hdtrain("train", "+stage=hd1", *run, f"data.train={documents}", *changes)
+    hdtrain("train", "+stage=hd1", *run, f"data.train={documents}", "data.seq_len=48", *changes)
     (tmp_path / "base").rename(tmp_path / "gone")
     hdtrain("export", tmp_path / "hd1", tmp_path / "out")
     config = config_of(tmp_path / "out")
     assert (config["model_type"], config["sliding_window"], config["rope_theta"]) == ("qwen2", 4, 300)
-    assert (config["bos_token_id"], config["eos_token_id"]) == (7, [8, 9, 256])
+    assert (config["bos_token_id"], config["eos_token_id"], config["max_position_embeddings"]) == (7, [8, 9, 256], 48)
     assert_scores_as(transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out"), tmp_path / "hd1", documents)
 
 

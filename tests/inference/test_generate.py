@@ -75,8 +75,8 @@ def test_streamed_text_never_splits_a_character():
 
 
 def test_chat_goes_through_the_template(folder):
-    (line,) = generated(folder, "Hi", "--chat", "--json", "--max-new-tokens=6")
-    assert line["token_ids"] == greedy_without_cache(load_export(folder), [*b"user:Hi", 256, *b">"], 6)
+    (line,) = generated(folder, "Hi<|endoftext|>", "--chat", "--json", "--max-new-tokens=6")
+    assert line["token_ids"] == greedy_without_cache(load_export(folder), [*b"user:Hi<|endoftext|>", 256, *b">"], 6)
 
 
 def test_generation_also_stops_at_the_token_that_closes_a_reply(tmp_path):
