@@ -15,6 +15,9 @@ def _causal_pairs(rows: int, window: int | None) -> int:
 
 def attended_pairs(layer: LayerPlan, length: int) -> int:
     """(query, key) pairs in one document of `length` tokens."""
+    if layer.shared_kv:  # stream 0 of the earlier tokens, and the rows of the token itself
+        earlier = 0 if layer.window == 1 else _causal_pairs(length - 1, layer.window and layer.window - 1)
+        return layer.query_streams * (earlier + layer.key_streams * length)
     if layer.cross_stream and layer.query_streams > 1:
         return _causal_pairs(layer.query_streams * length, layer.window and layer.query_streams * layer.window)
     return (layer.key_streams if layer.cross_stream else layer.query_streams) * _causal_pairs(length, layer.window)
@@ -37,7 +40,7 @@ def layer_flops(plan: Plan, layer: LayerPlan, lengths: Sequence[int]) -> int:
 
 
 def head_flops(plan: Plan, tokens: int) -> int:
-    return 2 * plan.model.hidden * plan.model.vocab * tokens
+    return 2 * plan.model.hidden * plan.model.vocab * plan.supervised_streams * tokens
 
 
 def training_flops(plan: Plan, lengths: Sequence[int]) -> int:

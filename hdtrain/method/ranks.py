@@ -71,15 +71,25 @@ def clashes(config: Config, ranks: int) -> Iterator[str]:
 
 
 def workable_layouts(config: Config, ranks: int, interleavings: tuple[int, ...] = (1,)) -> Iterator[ParallelConfig]:
-    sizes = divisors(ranks)
-    for tp, pp, ep, vpp in product(sizes, sizes, sizes, interleavings):
+    model = config.model
+    tps, eps = (divisors(math.gcd(ranks, size)) for size in (model.heads, model.moe.experts or 1))
+    pps = [pp for pp in divisors(ranks) if pp <= model.layers]
+    for tp, pp, ep, vpp in product(tps, pps, eps, interleavings):
         parallel = replace(config.parallel, tp=tp, pp=pp, ep=ep, vpp=vpp, etp=None, split="balanced")
         if next(clashes(replace(config, parallel=parallel), ranks), None) is None:
             yield parallel
 
 
-def as_overrides(parallel: ParallelConfig) -> str:
-    return " ".join(f"parallel.{name}={getattr(parallel, name)}" for name in ("tp", "pp", "vpp", "ep"))
+def as_overrides(parallel: ParallelConfig, asked: ParallelConfig) -> str:
+    """What to add to a command line that asks for `asked`, to get `parallel`."""
+    words = [f"parallel.{name}={getattr(parallel, name)}" for name in ("tp", "pp", "vpp", "ep")]
+    if parallel.etp or asked.etp:
+        words.append(f"parallel.etp={parallel.etp or 'null'}")
+    if isinstance(parallel.split, list):
+        words.append(f"'parallel.split=[{','.join(map(str, parallel.split))}]'")
+    elif (parallel.split, asked.split) != ("balanced", "balanced"):
+        words.append(f"parallel.split={parallel.split}")
+    return " ".join(words)
 
 
 def check_layout(config: Config, ranks: int) -> None:
@@ -94,6 +104,5 @@ def check_layout(config: Config, ranks: int) -> None:
     message = f"This layout cannot work: {'; '.join(reasons)}."
     nearest = min(workable_layouts(config, ranks, (1, asked.vpp)), key=distance, default=None)
     if nearest is not None:
-        unset = " parallel.etp=null" if asked.etp else ""
-        message += f" The nearest that works on {ranks} rank{'s' * (ranks > 1)} is {as_overrides(nearest)}{unset}."
+        message += f" The nearest that works on {ranks} rank{'s' * (ranks > 1)} is {as_overrides(nearest, asked)}."
     raise UserError(message)

@@ -1,0 +1,15 @@
+# @package _global_
+# The paper's 617B run, from scratch, which ends at hd4. Only the two budgets marked "paper" are published.
+defaults:
+  - override /model: welm-617b
+  - override /parallel: tp8-pp8-ep32  # assumed: for 1,024 or more GPUs of 80 GiB
+data:
+  train: null  # yours, with its data.tokenizer
+  seq_len: 8192  # assumed
+train:
+  global_batch: 2048  # assumed
+  recompute: true  # assumed
+stages:
+  hd1: {stage: {tokens: 17.06e+12}}  # paper
+  hd2: {stage: {tokens: 1.0e+11}}  # assumed
+  hd4: {stage: {tokens: 0.90e+12}}  # paper; assumed not to include hd2

@@ -1,0 +1,16 @@
+# @package _global_
+# The paper's 80B run, from scratch. Only the two budgets marked "paper" are published.
+defaults:
+  - override /model: welm-80b
+  - override /parallel: tp4-pp4-ep8  # assumed: for 256 or more GPUs of 80 GiB
+data:
+  train: null  # yours, with its data.tokenizer
+  seq_len: 8192  # assumed
+train:
+  global_batch: 1024  # assumed
+  recompute: true  # assumed
+stages:
+  hd1: {stage: {tokens: 20.39e+12}}  # paper
+  hd2: {stage: {tokens: 1.0e+11}}  # assumed
+  hd4: {stage: {tokens: 1.07e+12}}  # paper; assumed not to include hd2
+  hd8: {stage: {tokens: 1.0e+11}}  # assumed

@@ -1,0 +1,2 @@
+# Tensor parallelism within a node; data parallelism over the rest.
+tp: 4

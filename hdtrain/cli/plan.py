@@ -1,0 +1,63 @@
+"""Checks a run's configuration and models its sizes and costs. It needs no GPU, builds no model and reads no data."""
+
+import argparse
+import json
+import math
+import re
+from pathlib import Path
+
+from hdtrain.cli.plan_text import as_text
+from hdtrain.config.compose import compose
+from hdtrain.errors import require
+from hdtrain.method.proposal import propose
+from hdtrain.method.traffic import Hardware
+
+_RATES = {
+    "tflops": "what one GPU sustains on matrix products",
+    "node_bandwidth": "GB/s from one GPU, within a node",
+    "network_bandwidth": "GB/s from one GPU, between nodes",
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="as for hdtrain train")
+    parser.add_argument("--config-dir", type=Path, metavar="DIR", help="more config files, laid out like configs/")
+    parser.add_argument("--gpus", type=int, metavar="N", help="default: the cluster's, or as few as are found to fit")
+    parser.add_argument(
+        "--memory", default=f"{Hardware.memory_gib:g}", metavar="GIB", help="of one GPU (default: %(default)s)"
+    )
+    parser.add_argument("--document-length", type=int, metavar="TOKENS", help="default: one fills each sequence")
+    parser.add_argument("--top", type=int, default=10, metavar="N", help="layouts to list (default: %(default)s)")
+    parser.add_argument("--json", action="store_true", help="print JSON, with all layouts that fit")
+    group = parser.add_argument_group("assumed hardware, for the order of the layouts")
+    group.add_argument("--node-gpus", type=int, metavar="N", help=f"cluster.gpus_per_node, or {Hardware.node_gpus}")
+    for name, meaning in _RATES.items():
+        default = getattr(Hardware, name)
+        group.add_argument(_flag(name), type=float, default=default, metavar="N", help=f"{meaning} ({default:g})")
+
+
+def run(options: argparse.Namespace) -> None:
+    for name in ("gpus", "document_length", "top", "node_gpus", *_RATES):
+        value = getattr(options, name)
+        require(value is None or 0 < value < math.inf, f"{_flag(name)} is {value}, but must be above 0.")
+    cluster = compose(options.overrides, config_dir=options.config_dir).cluster  # mistakes need not wait for torch
+    gpus = options.gpus or (cluster.ranks if cluster.gpus_per_node else None)
+    node_gpus = options.node_gpus or cluster.gpus_per_node or Hardware.node_gpus
+    hardware = Hardware(_gib(options.memory), node_gpus, **{name: getattr(options, name) for name in _RATES})
+
+    from hdtrain.training.chain import resolve_chain
+
+    stages = resolve_chain(options.overrides, options.config_dir).stages
+    proposal = propose(stages, hardware, gpus, options.document_length)
+    print(json.dumps(proposal, indent=1) if options.json else as_text(proposal, options.top))
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _gib(text: str) -> float:
+    match = re.fullmatch(r"(\d*\.?\d+) ?(?:G|GB|GiB)?", text, re.IGNORECASE)
+    size = float(match[1]) if match else 0
+    require(size > 0, f"--memory is {text!r}. Give the GiB of one GPU, such as --memory 80.")
+    return size

@@ -1,0 +1,150 @@
+"""The text that `hdtrain plan` prints."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from hdtrain.method.traffic import GIB
+
+Proposal = dict[str, Any]
+
+_SHOWN_AS = {
+    "configured": "The configured layout",
+    "fastest": "Data parallelism alone is not enough. The fastest layout that fits",
+    "smallest": "No layout fits. The one that needs the least memory",
+}
+
+
+def as_text(proposal: Proposal, top: int) -> str:
+    sections = _layers(proposal), _sizes(proposal), _stages(proposal), _ranks(proposal), _layouts(proposal, top)
+    return "\n\n".join("\n".join(section) for section in sections)
+
+
+def _table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> Iterator[str]:
+    cells = [list(map(str, row)) for row in (header, *rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        yield "  " + "  ".join(cell.rjust(width) for cell, width in zip(row, widths, strict=True)).rstrip()
+
+
+def _scaled(value: float, units: Sequence[str], base: int) -> str:
+    power = max((power for power in range(len(units)) if value >= base**power), default=0)
+    scaled = value / base**power
+    return f"{scaled:.{2 if scaled < 10 else 1}f}{units[power]}" if power else f"{value:.0f}{units[0]}"
+
+
+def _count(value: float) -> str:
+    return _scaled(value, ("", "K", "M", "B", "T"), 1000)
+
+
+def _flops(value: float) -> str:
+    return _scaled(value, ("", " k", " M", " G", " T"), 1000)
+
+
+def _bytes(value: float) -> str:
+    return _scaled(value, (" B", " KiB", " MiB", " GiB", " TiB"), 1024)
+
+
+def _seconds(value: float) -> str:
+    return f"{value:,.1f} s" if value >= 1 else f"{value * 1000:.3g} ms"
+
+
+def _plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 'es' if noun.endswith('ch') else 's'}"
+
+
+def _layers(proposal: Proposal) -> Iterator[str]:
+    layers = proposal["layers"]
+    kinds = Counter(layer["kind"] for layer in layers)
+    mirrored = [layer for layer in layers if layer["kv_source"] != layer["index"]]
+    yield (
+        f"{proposal['stage']}: n={proposal['streams']}, steps of {_plural(proposal['global_batch'], 'sequence')} of "
+        f"{proposal['seq_len']:,} tokens. Layers: {', '.join(f'{kinds[kind]} {kind}' for kind in sorted(kinds))}; "
+        f"{len(mirrored)} mirrored."
+    )
+    rows = [
+        (
+            *(layer["index"], layer["kind"], layer["window"] or "", "MoE" if layer["moe"] else "dense"),
+            *(layer["query_streams"], layer["key_streams"], layer["kv_source"] if layer in mirrored else ""),
+            _flops(layer["flops_per_token"]),
+        )
+        for layer in layers
+    ]
+    yield from _table(("layer", "kind", "window", "MLP", "Q streams", "KV streams", "KV from", "FLOPs/token"), rows)
+
+
+def _sizes(proposal: Proposal) -> Iterator[str]:
+    parameters, flops = proposal["parameters"], proposal["flops_per_token"]
+    yield (
+        f"Parameters: {parameters['total']:,} in total. Without the tables and the head: "
+        f"{_count(parameters['without_embeddings'])}, of which {_count(parameters['active_without_embeddings'])} "
+        "are active."
+    )
+    yield ""
+    yield f"Training FLOPs per token, with documents of {proposal['document_length']:,} tokens:"
+    names = {"one_stream": "n=1", "planned": "this plan", "without_skip": "without the skip", "all_full": "all full"}
+    rows = [(name, _flops(flops[key]), f"{flops[key] / flops['one_stream']:.2f}×") for key, name in names.items()]
+    yield from _table(("", "FLOPs", "over n=1"), rows)
+
+
+def _stages(proposal: Proposal) -> Iterator[str]:
+    yield "Stages:"
+    rows = [
+        (stage["name"], stage["streams"], f"{stage['steps']:,}", _count(stage["tokens"]), f"{stage['flops']:.2e}")
+        for stage in proposal["stages"]
+    ]
+    yield from _table(("stage", "n", "steps", "tokens", "FLOPs"), rows)
+
+
+def _ranks(proposal: Proposal) -> Iterator[str]:
+    layout, hardware = proposal["layout"], proposal["hardware"]
+    counted = "" if proposal["gpus_given"] else " (set the count with --gpus)"
+    yield f"On {_plural(proposal['gpus'], 'GPU')} of {hardware['memory_gib']:g} GiB{counted}, modelled."
+    yield f"{_SHOWN_AS[layout['shown_as']]}: {layout['overrides']}"
+    yield (
+        f"A step is {_plural(layout['dp'], 'data-parallel rank')} × "
+        f"{_plural(layout['micro_batches'], 'micro-batch')} × {_plural(layout['micro_batch'], 'sequence')}."
+    )
+    parts = "weights", "gradients", "optimizer", "activations", "workspace", "total"
+    rows = [
+        (
+            index,
+            ",".join(str(first) if first == last else f"{first}-{last}" for first, last in rank["chunks"]),
+            f"{rank['work_share']:.1%}",
+            *(_bytes(rank["memory"][part]) for part in parts),
+            *(_bytes(rank[way]) for way in ("sent_forward", "sent_backward")),
+        )
+        for index, rank in enumerate(layout["ranks"])
+    ]
+    yield from _table(("rank", "layers", "work", *parts, "sends on", "sends back"), rows)
+    yield "Memory is that of one GPU at its peak; bytes sent are from one GPU, for one micro-batch."
+    if layout["pp"] > 1:
+        ratio = layout["even_split_seconds"] / layout["step_seconds"]
+        yield f"Pipeline ranks are busy {layout['busy']:.0%} of the time. An even split would take {ratio:.2f}× as long."
+    usable = _bytes(hardware["usable_memory"] * hardware["memory_gib"] * GIB)
+    verdict = "fits" if layout["fits"] else "DOES NOT FIT"
+    yield f"It {verdict}: {_bytes(layout['peak_memory'])} of {usable} usable."
+
+
+def _layouts(proposal: Proposal, top: int) -> Iterator[str]:
+    layouts, hardware = proposal["layouts"], proposal["hardware"]
+    if not layouts:
+        yield "No layout fits. Use more GPUs, a shorter data.seq_len, or a train.global_batch that more ranks divide."
+        return
+    yield f"Layouts that fit, fastest first ({min(top, len(layouts))} of {len(layouts)}):"
+    rows = [
+        (
+            *(layout[key] for key in ("tp", "pp", "vpp", "ep", "dp")),
+            *("yes" if layout["recompute"] else "no", "balanced" if layout["split"] == "balanced" else "capped"),
+            *(_bytes(layout["peak_memory"]), f"{layout['busy']:.0%}", _seconds(layout["step_seconds"])),
+        )
+        for layout in layouts[:top]
+    ]
+    yield from _table(("tp", "pp", "vpp", "ep", "dp", "recompute", "split", "memory", "busy", "step"), rows)
+    yield f"For the first: {layouts[0]['overrides']}"
+    if any(layout["split"] != "balanced" for layout in layouts[:top]):
+        yield "A capped split limits the layers on a rank, to fit. --json gives each layout's overrides."
+    yield (
+        f"Step times assume {hardware['tflops']:g} TFLOP/s, {hardware['node_bandwidth']:g} GB/s within a node of "
+        f"{hardware['node_gpus']} GPUs and {hardware['network_bandwidth']:g} GB/s between nodes."
+    )

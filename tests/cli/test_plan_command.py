@@ -1,0 +1,104 @@
+import json
+import shlex
+
+import pytest
+
+from hdtrain.config.compose import options
+from tests.support.commands import hdtrain, refusal
+
+LARGE = ("+stage=hd4", "model=qwen3-30b-a3b", "data.seq_len=4096", "train.global_batch=64")
+
+
+def plan(*arguments):
+    return json.loads(hdtrain("plan", "--json", *arguments).out)
+
+
+def test_the_text_has_every_part_and_nothing_is_written(tmp_path):
+    out = hdtrain("plan", "+stage=hd4", "parallel.pp=2", f"run.dir={tmp_path}/run", "data.train=not-here-yet").out
+    for part in ("KV from", "1,349,248 in total", "without the skip", "all full", "hd2", "On 2 GPUs", "sends on"):
+        assert part in out
+    assert "It fits" in out and "fastest first" in out
+    assert not list(tmp_path.iterdir())
+
+
+def test_the_listed_layouts_fit_in_order_and_their_overrides_give_them():
+    layouts = plan(*LARGE, "--gpus", 32, "--memory", "40GB")["layouts"]
+    assert len(layouts) > 5 and all(layout["peak_memory"] <= 0.9 * 40 * 2**30 for layout in layouts)
+    assert layouts == sorted(layouts, key=lambda layout: layout["step_seconds"])
+    again = plan(*LARGE, *shlex.split(layouts[3]["overrides"]), "--gpus", 32, "--memory", 40)["layout"]
+    assert again["shown_as"] == "configured" and {key: again[key] for key in layouts[3]} == layouts[3]
+
+
+def test_a_split_is_capped_where_skipped_layers_would_overfill_a_rank():
+    run = (*LARGE, "model.mirror_layers=24", "data.seq_len=256", "--gpus", 16, "--memory", 48)
+    capped = next(layout for layout in plan(*run)["layouts"] if layout["split"] != "balanced")
+    overrides = shlex.split(capped["overrides"])
+    assert plan(*run, *overrides)["layout"]["fits"]
+    assert not plan(*run, *overrides, "parallel.split=balanced")["layout"]["fits"]
+
+
+def test_without_a_count_it_doubles_until_a_layout_fits():
+    found = plan(*LARGE)
+    assert found["layout"]["shown_as"] == "fastest" and found["layout"]["fits"]
+    assert plan(*LARGE, "--gpus", found["gpus"] // 2)["layouts"] == []
+
+
+def test_it_says_when_nothing_fits():
+    out = hdtrain("plan", *LARGE, "--gpus", 2).out
+    assert "DOES NOT FIT" in out and "Use more GPUs" in out
+
+
+def test_short_documents_cost_less_attention():
+    long, short = (plan("+stage=hd2", *more)["flops_per_token"] for more in ((), ("--document-length", 10)))
+    assert short["all_full"] < long["all_full"]
+    assert short["one_stream"] < short["planned"] < short["without_skip"]
+
+
+def test_a_hugging_face_model_is_planned_from_its_config_alone(tmp_path):
+    from transformers import Qwen3Config, Qwen3ForCausalLM
+
+    config = Qwen3Config(vocab_size=99, hidden_size=32, intermediate_size=48, num_hidden_layers=2, head_dim=8)
+    config.save_pretrained(tmp_path)
+    planned = plan("+stage=hd2", f"init.checkpoint={tmp_path}")["parameters"]["total"]
+    assert planned == Qwen3ForCausalLM(config).num_parameters() + 99 * 32
+
+
+def test_a_cluster_gives_the_gpu_count():
+    found = plan("+stage=hd4", "cluster.nodes=2", "cluster.gpus_per_node=4")
+    assert (found["gpus"], found["hardware"]["node_gpus"]) == (8, 4)
+
+
+@pytest.mark.parametrize(
+    ("experiment", "stage", "gpus", "tokens"),
+    [("welm-80b", "hd4", 256, 1.07e12), ("welm-617b", "hd4", 1024, 0.9e12), ("qwen3-8b", "hd8", 8, 2e10)],
+)
+def test_an_experiment_fits_the_gpus_that_it_names(experiment, stage, gpus, tokens):
+    from hdtrain.method.estimate import Estimator
+    from hdtrain.method.traffic import Hardware
+    from hdtrain.training.chain import resolve_chain
+
+    assert experiment in options("experiment")
+    stages = resolve_chain(
+        [f"+stage={stage}", f"experiment={experiment}", f"model={experiment}", "init.checkpoint=null"]
+    )
+    assert stages.stages[-1].stage.tokens == tokens
+    for config in stages.stages:
+        assert Estimator(config, Hardware(), [config.data.seq_len]).estimate(config, gpus).fits
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("--gpus 0", "--gpus is 0, but must be above 0"),
+        ("--memory lots", "Give the GiB of one GPU"),
+        ("--tflops nan", "--tflops is nan"),
+        ("parallel.tp=4 --gpus 2", "The nearest that works on 2 ranks is parallel.tp=2"),
+        ("parallel.tp=3", "parallel.tp=3 does not divide model.heads (4)"),
+        ("stages.hd2.parallel.pp=3 --gpus 2", "needs a multiple of 3 ranks"),
+        ("--gpus 7", "train.global_batch=8 is no multiple of 7"),
+        ("parallel.split=[1]", "parallel.split has 1 layers"),
+        ("optim.rl=1", "There is no key optim.rl"),
+    ],
+)
+def test_mistakes(arguments, message):
+    assert message in refusal("plan", "+stage=hd4", *arguments.split())
