@@ -132,6 +132,7 @@ class CheckpointWriter:
         log.info("Saved %s", final)
 
     def _prune(self) -> None:
+        shutil.rmtree(self._partial, ignore_errors=True)  # a killed run may have left one
         for old in checkpoints(self._folder)[: -self._keep]:
             # Renamed first, so that a kill during the removal leaves nothing that passes for a checkpoint.
             shutil.rmtree(old.rename(self._partial), ignore_errors=True)

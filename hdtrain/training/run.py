@@ -16,6 +16,7 @@ from hdtrain.config.schema import Config
 from hdtrain.data.records import BUILTIN
 from hdtrain.data.stage import StageData, stage_sources
 from hdtrain.data.tokenizer import BYTES, Tokenizer, load_tokenizer
+from hdtrain.doctor.startup import check_kernels
 from hdtrain.engine import world
 from hdtrain.engine.settings import execution_of
 from hdtrain.errors import require
@@ -91,6 +92,7 @@ def _run_stages(chain: Chain, to_run: Sequence[Config], stop: StopRequest) -> bo
         if any(on_any_rank(stop.arrived())):
             return False
         with world.layout(config.parallel):
+            check_kernels(config)
             if not Stage(config, _source(chain), data).run(stop):
                 return False
     return True

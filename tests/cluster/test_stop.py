@@ -11,11 +11,12 @@ from tests.support.processes import PATIENCE, Ranks, wait_until
 from tests.support.sabotage import BUILD, EXPERT_BIAS, STEP, WRITE, Before, assert_same_run, names, send
 
 SETTINGS = ("+stage=hd2", "train.steps=3", *EXPERT_BIAS)
+AS_ON_CUDA = ("train.precision=bf16", "parallel.overlap=on")
 
 
 def test_signals_to_one_rank_stop_both_and_the_run_goes_on_bitwise(tmp_path, corpus):
     def run(name, *hooks):
-        arguments = small_run(tmp_path / name, corpus, *SETTINGS, "parallel.ep=2", "train.precision=bf16")
+        arguments = small_run(tmp_path / name, corpus, *SETTINGS, *AS_ON_CUDA, "parallel.ep=2")
         return Ranks(2, arguments, tmp_path / "log", hooks).succeed()
 
     run("undisturbed")

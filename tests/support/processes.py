@@ -24,6 +24,7 @@ def _rank_main(arguments, environment, log, hooks):
     os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), 2)
     torch.set_num_threads(1)
     atexit._clear()
+    multiprocessing.set_start_method("fork", force=True)  # the default, under which a kill leaks no semaphore
     for hook in hooks:
         hook()
     try:

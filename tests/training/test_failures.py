@@ -29,14 +29,14 @@ SETTINGS = ("+stage=hd1", "train.steps=4", *EXPERT_BIAS)
 EVERY_STEP = ("checkpoint.every=1", "checkpoint.keep=99")
 
 
-def test_a_non_finite_gradient_on_one_rank_skips_the_step_on_all(tmp_path, corpus):
-    run = small_run(tmp_path, corpus, *SETTINGS, "parallel.pp=2", "train.steps=2", *EVERY_STEP)
-    said = Ranks(2, run, tmp_path / "log", [partial(scale_gradients, {2: math.nan}, rank=0)]).succeed()
+@pytest.mark.parametrize("layout", ["parallel.pp=2", "parallel.overlap=on"])
+def test_a_non_finite_gradient_on_one_rank_skips_the_step_on_all(layout, tmp_path, corpus):
+    run = small_run(tmp_path, corpus, *SETTINGS, layout, "train.steps=3", *EVERY_STEP)
+    said = Ranks(2, run, tmp_path / "log", [partial(scale_gradients, {2: math.nan, 3: math.inf}, rank=0)]).succeed()
     assert said.count("hd1 step 2 is skipped") == 1
-    assert [(line.get("skipped"), line["grad_norm"] is None) for line in metrics(tmp_path / "hd1")] == [
-        (None, False),
-        (True, True),
-    ]
+    lines = metrics(tmp_path / "hd1")
+    assert [line.get("skipped") for line in lines] == [None, True, True] and lines[1]["grad_norm"] is None
+    assert all(line["loss"] > 0 for line in lines)
     for section in (None, EXP_AVG, EXP_AVG_SQ):
         first, second = (dict(saved_tensors(tmp_path / "hd1" / name, section)) for name in names(tmp_path / "hd1"))
         torch.testing.assert_close(second, first, atol=0, rtol=0)
@@ -128,9 +128,9 @@ def test_torchrun_ends_with_the_real_cause(tmp_path, corpus):
     assert "Connection closed" not in outcome.err and "SIGKILL" not in outcome.err, outcome.err
 
 
-@pytest.mark.parametrize("flag", ["--local-rank=0", "--local_rank=0"])
+@pytest.mark.parametrize("flag", ["--local-rank=0", "--local_rank=0", "--local-rank 0"])
 def test_the_flag_of_the_old_launcher_is_accepted(flag, tmp_path, corpus):
-    assert "Done" in hdtrain("train", flag, *small_run(tmp_path, corpus, *SETTINGS, "train.steps=0")).err
+    assert "Done" in hdtrain("train", *flag.split(), *small_run(tmp_path, corpus, *SETTINGS, "train.steps=0")).err
 
 
 def test_ranks_that_start_in_different_seconds_share_one_folder(tmp_path, corpus):
