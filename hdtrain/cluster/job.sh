@@ -13,7 +13,7 @@
 attempt=$(mktemp --directory "${attempts_folder:-$PWD}/.job-${SLURM_JOB_ID:?run this with sbatch}-XXXXXX") || exit
 export HDTRAIN_STOP_FILE=$attempt/stop HDTRAIN_DONE_FILE=$attempt/done
 terminated=false
-trap 'rm -rf "$attempt"' EXIT
+trap 'trap "" TERM USR1; rm -rf "$attempt"' EXIT
 trap 'touch "$HDTRAIN_STOP_FILE"' USR1
 trap 'terminated=true; touch "$HDTRAIN_STOP_FILE"' TERM
 
@@ -31,10 +31,23 @@ patiently() {
     "$@"
 }
 
+# job_field NAME, as squeue --Format has it.
+job_field() {
+    local value
+    unset "${!SQUEUE_@}"
+    value=$(squeue --noheader --jobs="$SLURM_JOB_ID" --Format="$1:40") && echo "${value// /}"
+}
+
+# scontrol would also revive a job that its owner has just cancelled.
+requeue() {
+    local state
+    state=$(job_field State) && { [[ $state != RUNNING ]] || scontrol requeue "$SLURM_JOB_ID"; }
+}
+
 # run_ranks [SRUN_OPTION…] COMMAND…, which never returns.
 run_ranks() {
     set +eu
-    local nodes status srun state preempted
+    local nodes status srun state
     nodes=$(scontrol show hostnames "$SLURM_JOB_NODELIST")
     [[ $(patiently scontrol show node "${nodes%%$'\n'*}") =~ NodeAddr=([^[:space:]]+) ]] || exit 1
     # The port is below those that the kernel hands out, and differs between jobs that share a node.
@@ -58,14 +71,13 @@ run_ranks() {
         say "has finished its stage."
         exit 0
     fi
-    unset "${!SQUEUE_@}"
-    read -r state preempted < <(patiently squeue --noheader --jobs="$SLURM_JOB_ID" --Format=State:40,PreemptTime:40)
+    state=$(patiently job_field State)
     if [[ $state != RUNNING ]]; then
-        say "is being cancelled, timed out or requeued by Slurm."
-    elif [[ $preempted == *[0-9]* ]]; then
+        say "ends, as its state is ${state:-unknown}."
+    elif [[ $(patiently job_field PreemptTime) == *[0-9]* ]]; then
         # Whatever the status: ranks that have nothing to save yet simply die of TERM.
         say "was preempted, and requeues."
-        patiently scontrol requeue "$SLURM_JOB_ID"
+        patiently requeue
     elif ((status != 0)); then
         say "failed with status $status. Put the cause right, and submit the same command again."
         exit "$status"
@@ -73,7 +85,7 @@ run_ranks() {
         say "has saved and ends. The same command submits the rest."
     else
         say "has saved, and requeues."
-        patiently scontrol requeue "$SLURM_JOB_ID"
+        patiently requeue
     fi
     exit 75 # EX_TEMPFAIL
 }
