@@ -25,13 +25,17 @@ class Documents:
 
     @cached_property
     def cu_seqlens(self) -> torch.Tensor:
-        return torch.tensor(self.offsets, dtype=torch.int32).to(self.device, non_blocking=True)
+        return self._to_device(torch.tensor(self.offsets, dtype=torch.int32))
 
     @cached_property
     def positions(self) -> torch.Tensor:
         """[total]: each token's index within its document."""
         starts = torch.tensor(self.offsets[:-1]).repeat_interleave(torch.tensor(self.lengths))
-        return (torch.arange(self.total) - starts).to(self.device, non_blocking=True)
+        return self._to_device(torch.arange(self.total) - starts)
+
+    def _to_device(self, tensor: torch.Tensor) -> torch.Tensor:
+        # A copy from memory that is not pinned may wait for the device.
+        return tensor.pin_memory().to(self.device, non_blocking=True) if self.device.type == "cuda" else tensor
 
     def spans(self) -> Iterator[tuple[int, int]]:
         return pairwise(self.offsets)

@@ -1,0 +1,65 @@
+"""An attention backend's output and gradients against a dense mask in float64."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hdkernels import Documents, stream_attention
+from hdkernels.reference import dense_attention
+from hdtrain.doctor.finding import Finding, compare, crashed
+from hdtrain.engine import world
+
+# Rounding gives about a quarter of these. A window that is one row too wide exceeds them.
+LIMITS = {torch.float32: 1e-5, torch.bfloat16: 2e-2}
+LENGTHS = (1, 67, 140, 32)  # one spans several of a kernel's blocks, and none fills its last
+STREAMS, WINDOW, KV_HEADS = 3, 5, 2
+
+
+@dataclass(frozen=True)
+class Form:
+    """What a layer asks of its backend."""
+
+    cross_stream: bool
+    windowed: bool
+    staircase: bool = False
+
+    def __str__(self) -> str:
+        if not self.cross_stream:
+            return "windowed intra" if self.windowed else "intra"
+        return ("local" if self.windowed else "full") + (" staircase" if self.staircase else "")
+
+
+FORMS = tuple(
+    Form(cross_stream, windowed, staircase)
+    for cross_stream, staircase in ((False, False), (True, False), (True, True))
+    for windowed in (False, True)
+)
+
+
+def check_backend(name: str, backend: Any, form: Form, dtype: torch.dtype, head_dim: int, group: int = 3) -> Finding:
+    """`group` is the number of Q heads for each KV head."""
+    generator, documents = torch.Generator().manual_seed(0), Documents(LENGTHS, world.device())
+
+    def random(*shape: int) -> Tensor:
+        return torch.randn(documents.total, *shape, generator=generator).to(world.device(), dtype)
+
+    q, grad = (random(1 if form.staircase else STREAMS, KV_HEADS * group, head_dim) for _ in range(2))
+    # As in the model, K and V are views of a wider projection.
+    k, v = random(STREAMS, 2 * KV_HEADS, head_dim).chunk(2, dim=2)
+
+    def results(attention: Callable[..., Tensor], dtype: torch.dtype) -> dict[str, Tensor]:
+        inputs = [tensor.detach().to(dtype).requires_grad_() for tensor in (q, k, v)]
+        out = attention(*inputs, documents, cross_stream=form.cross_stream, window=WINDOW if form.windowed else None)
+        tensors = (out.detach(), *torch.autograd.grad(out, inputs, grad.to(dtype)))
+        return dict(zip(("the output", "dq", "dk", "dv"), tensors, strict=True))
+
+    subject = f"{name} attention, {form}, head size {head_dim}, {str(dtype).removeprefix('torch.')}"
+    expected = results(dense_attention, torch.float64)
+    try:
+        return compare(subject, results(partial(stream_attention, backend=backend), dtype), expected, LIMITS[dtype])
+    except Exception as error:  # whatever a library raises is a finding
+        return crashed(subject, error)

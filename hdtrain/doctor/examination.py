@@ -1,0 +1,66 @@
+"""All that `hdtrain doctor` looks at."""
+
+import platform
+from collections.abc import Iterator, Sequence
+from importlib import metadata
+
+import torch
+
+from hdkernels.selection import NAMES, available_backends, obstacle
+from hdtrain.doctor.attention import FORMS, check_backend
+from hdtrain.doctor.finding import Finding, crashed
+from hdtrain.doctor.training import check_training
+from hdtrain.engine import libraries, speed, world
+from hdtrain.engine.settings import DTYPES, Execution
+
+PACKAGES = ("hdtrain", "torch", "megatron-core", "transformer-engine", "flash-attn", "flash-attn-3", "apex")
+
+
+def versions() -> dict[str, str]:
+    found = {"device": speed.device_name(), "Python": platform.python_version()}
+    if world.device().type == "cuda":
+        found["compute capability"] = ".".join(map(str, torch.cuda.get_device_capability()))
+        found["CUDA"], found["cuDNN"] = str(torch.version.cuda), str(torch.backends.cudnn.version())
+        found["NCCL"] = ".".join(map(str, torch.cuda.nccl.version()))
+    for package in PACKAGES:
+        try:
+            found[package] = metadata.version(package)
+        except metadata.PackageNotFoundError:
+            found[package] = "not installed"
+    return found | {"torch": torch.__version__}  # which, unlike its package, names the CUDA build
+
+
+def obstacles(head_dim: int) -> dict[str, str | None]:
+    """Each optional part, with the reason why it cannot run or None."""
+    apex = None if libraries.has_apex_accumulation() else "it needs a CUDA device and apex's CUDA extensions"
+    return {
+        **{f"{name} attention": obstacle(name, world.device(), torch.bfloat16, head_dim) for name in NAMES},
+        "Transformer Engine layers": libraries.transformer_engine_obstacle(),
+        "FP8": libraries.fp8_obstacle(),
+        "apex accumulation fusion": apex,
+    }
+
+
+def findings(head_dims: Sequence[int]) -> Iterator[Finding]:
+    """For each backend, precision and head size its worst layer kind; then a training step in each way there is."""
+    precisions = ["bf16"] if world.device().type == "cuda" else ["fp32", "bf16"]
+    for dtype in (DTYPES[precision] for precision in precisions):
+        for head_dim in head_dims:
+            for name, backend in available_backends(world.device(), dtype, head_dim).items():
+                forms = [form for form in FORMS if not (form.staircase and name == "te")]
+                checked = (check_backend(name, backend, form, dtype, head_dim) for form in forms)
+                yield max(checked, key=lambda finding: finding.error)
+
+    executions = [Execution(precisions[0], transformer_engine="off")]
+    if libraries.transformer_engine_obstacle() is None:
+        executions.append(Execution("bf16", transformer_engine="on"))
+    if libraries.fp8_obstacle() is None:
+        executions.append(Execution("bf16", transformer_engine="on", fp8=True))
+    with world.layout(executions[0].parallel):
+        for execution in executions:
+            try:
+                step, adam = check_training(execution)
+            except Exception as error:  # whatever a library raises is a finding
+                yield crashed(f"a training step on {execution.summary}", error)
+            else:
+                yield from (step, adam) if execution is executions[0] else (step,)

@@ -1,0 +1,88 @@
+import pytest
+import torch
+
+from hdkernels import torch_cpu
+from hdtrain.config.compose import compose
+from hdtrain.doctor import startup
+from hdtrain.doctor.attention import FORMS, check_backend
+from hdtrain.engine.optimizer import Optimizer
+from hdtrain.engine.settings import Execution
+from hdtrain.errors import UserError
+from hdtrain.method.plan import make_plan
+from tests.support.commands import hdtrain, refusal, small_run
+
+FORWARD, BACKWARD = torch_cpu.forward, torch_cpu.backward
+
+
+def widen_the_window(patch):
+    patch.setattr(torch_cpu, "forward", lambda *a: FORWARD(*a[:-1], a[-1] and a[-1] + 1))
+    patch.setattr(torch_cpu, "backward", lambda *a: BACKWARD(*a[:-1], a[-1] and a[-1] + 1))
+
+
+def ignore_the_merged_lse(patch):
+    def backward(grad, q, k, v, out, lse, *rest):
+        return BACKWARD(grad, q, k, v, *FORWARD(q, k, v, *rest), *rest)
+
+    patch.setattr(torch_cpu, "backward", backward)
+
+
+def return_nan(patch):
+    patch.setattr(torch_cpu, "backward", lambda *a: [torch.nan * grad for grad in BACKWARD(*a)])
+
+
+def crash(patch):
+    patch.setattr(torch_cpu, "forward", lambda *a: 1 / 0)
+
+
+def test_a_sound_installation_passes():
+    out = hdtrain("doctor", "--head-dim", 16).out
+    assert torch.__version__ in out and "flash2 attention           no: it needs a CUDA device" in out
+    assert out.count("  ok  ") == 4 and "FAILED" not in out and "AdamW of torch" in out
+
+
+def test_a_mismatch_is_named_and_gives_a_status_of_one(monkeypatch):
+    ignore_the_merged_lse(monkeypatch)
+    outcome = hdtrain("doctor", "--head-dim", 16, check=False)
+    assert outcome.status == 1 and "2 of the checks failed" in outcome.err
+    assert outcome.out.count("FAILED  torch attention") == outcome.out.count("staircase") == 2
+
+
+@pytest.mark.parametrize(
+    ("fault", "shows"),
+    [
+        (widen_the_window, lambda form: form.windowed),
+        (ignore_the_merged_lse, lambda form: form.staircase),
+        (return_nan, lambda form: True),
+        (crash, lambda form: True),
+    ],
+)
+def test_each_fault_is_found_in_bf16_where_it_matters(monkeypatch, fault, shows):
+    fault(monkeypatch)
+    failed = [form for form in FORMS if not check_backend("torch", torch_cpu, form, torch.bfloat16, 8, 1).passed]
+    assert failed == list(filter(shows, FORMS))
+
+
+def wrong_step_count(patch):
+    set_steps_taken = Optimizer.set_steps_taken
+    patch.setattr(Optimizer, "set_steps_taken", lambda optimizer, steps: set_steps_taken(optimizer, 0))
+
+
+@pytest.mark.parametrize(
+    ("fault", "named"), [(widen_the_window, "torch attention, local"), (wrong_step_count, "AdamW")]
+)
+def test_the_start_up_check_stops_training(one_rank, monkeypatch, fault, named):
+    config = compose(["+stage=hd4", "model.head_dim=8"])
+    fault(monkeypatch)
+    with pytest.raises(UserError, match=f"start-up check failed.*{named}"):
+        startup.verify(make_plan(config.model, config.hd, 4), Execution())
+
+
+def test_training_logs_the_backend_of_each_layer_kind_once(tmp_path, corpus):
+    layout = ["hd.layout=[intra,local,intra,full,intra,full]", "model.window=null", "hd.window=4"]
+    run = small_run(tmp_path, corpus, *layout, "model.mirror_layers=0", "train.progressive=false", "train.steps=1")
+    line = "attention: torch for 3 intra, torch for 1 local, torch for 1 full, torch for 1 full staircase"
+    assert hdtrain("train", "+stage=hd2", *run).err.count(line) == 1
+
+
+def test_a_head_size_that_no_kernel_takes_is_refused():
+    assert "--head-dim is 12" in refusal("doctor", "--head-dim", 12)

@@ -1,0 +1,94 @@
+"""One launch of two ranks for the tests of overlap and of Transformer Engine. Its stand-in must precede Megatron."""
+
+import json
+import sys
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from unittest.mock import patch
+
+from tests.gpu import stand_in_te
+from tests.gpu.stand_in_te import state
+
+LAYOUTS = {
+    "dp2-overlap": {"overlap": "on"},
+    "tp2": {"tp": 2},
+    "tp2-ep2": {"tp": 2, "ep": 2},
+    "pp2-vpp2": {"pp": 2, "vpp": 2},
+}
+
+OVERLAP_RUN = ["+stage=hd2", "train.progressive=false", "train.steps=3", "train.valid_every=2", "checkpoint.every=2"]
+OVERLAP_CASES = {
+    "tied head, accumulation": ["model.tied_head=true", "train.micro_batch=1"],
+    "expert parallel, recomputed, bf16": [
+        "parallel.ep=2",
+        "train.recompute=true",
+        "train.precision=bf16",
+        "optim.clip=0",
+    ],
+    "interleaved pipeline": ["parallel.pp=2", "parallel.vpp=2", "model.tied_head=true"],
+    "pipeline": ["parallel.pp=2"],
+    "tables without a gradient": ["hd.layout=[intra,intra,intra,intra,intra,intra]"],
+}
+
+
+def train_with_and_without_overlap(folder, corpus):
+    from megatron.core.distributed.param_and_grad_buffer import _ParamAndGradBucketGroup as Buckets
+
+    from hdtrain.engine import optimizer, world
+    from tests.support.commands import hdtrain, small_run
+
+    optimizer.BUCKET_ELEMENTS = 2000  # many buckets, as in a real model
+    for at, overrides in enumerate(OVERLAP_CASES.values()):
+        for mode in ("on", "off"):
+            run, switches = folder / f"{at}-{mode}", [f"parallel.overlap={mode}", "train.transformer_engine=off"]
+            with patch.object(
+                Buckets, "finish_param_sync", autospec=True, side_effect=Buckets.finish_param_sync
+            ) as wait:
+                hdtrain("train", *small_run(run, corpus, *OVERLAP_RUN, *overrides, *switches))
+            world.on_first_rank(partial((run / "waits").write_text, str(wait.call_count)))
+
+
+def main(source, version, folder, corpus):
+    stand_in_te.install(Path(source), version)
+
+    from hdtrain.config.schema import ParallelConfig
+    from hdtrain.doctor.training import check_training
+    from hdtrain.engine import libraries, settings, world
+    from hdtrain.model import parts
+    from tests.support.commands import hdtrain, small_run
+
+    def without_triton(*arguments):
+        config = settings.transformer_config(*arguments)
+        config.moe_permute_fusion = config.bias_activation_fusion = False
+        return config
+
+    libraries.transformer_engine_obstacle, parts.transformer_config = lambda: None, without_triton
+
+    stop, world.stop = world.stop, lambda: None  # ranks cannot meet twice through one store
+
+    def check(execution):
+        state.fp8_products = state.fused_accumulations = state.rotations = 0
+        with world.layout(execution.parallel):
+            findings = [{"passed": finding.passed, "text": str(finding)} for finding in check_training(execution)]
+        return {"findings": findings, **{name: count for name, count in vars(state).items() if type(count) is int}}
+
+    results = {name: check(settings.Execution("fp32", ParallelConfig(**layout))) for name, layout in LAYOUTS.items()}
+    bf16 = settings.Execution("bf16", ParallelConfig(tp=2, ep=2))
+    results |= {"bf16": check(bf16), "fp8": check(replace(bf16, fp8=True, recompute=True))}
+    with patch.object(stand_in_te.RMSNorm, "forward", lambda norm, x: x * norm.weight):
+        results["broken"] = check(replace(bf16, fp8=True))
+    world.on_first_rank(lambda: (Path(folder) / "results.json").write_text(json.dumps(results)))
+
+    common = ["train.steps=2", "model.output_gate=true", "data.valid_sequences=2"]
+    for name, first, second in (("on-off", "on", "off"), ("off-on", "off", "on")):
+        for stage, mode in (("hd1", first), ("hd2", second)):
+            run = small_run(Path(folder) / name, corpus, *common, f"train.transformer_engine={mode}")
+            hdtrain("train", f"+stage={stage}", *run)
+    hdtrain("train", "+stage=hd2", *small_run(Path(folder) / "fp8", corpus, *common, "train.precision=fp8"))
+    train_with_and_without_overlap(Path(folder), corpus)
+    stop()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
