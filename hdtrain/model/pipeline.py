@@ -48,7 +48,9 @@ def run_schedule(chunks: Sequence[nn.Module], samples: Sequence[Sample], micro_b
             totals.add_(torch.stack([-output[1].sum(dtype=torch.float64), targets]))
             return output[0], targets, None
 
-        return chunk(batch), loss
+        output = chunk(batch)
+        batch.rotations.clear()  # else every micro-batch's tables would last the whole step
+        return output, loss
 
     for chunk in chunks:
         chunk.train(train)
