@@ -39,6 +39,7 @@ job_field() {
 }
 
 # scontrol would also revive a job that its owner has just cancelled.
+# shellcheck disable=SC2317 # `patiently` calls it
 requeue() {
     local state
     state=$(job_field State) && { [[ $state != RUNNING ]] || scontrol requeue "$SLURM_JOB_ID"; }
