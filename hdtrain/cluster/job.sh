@@ -32,6 +32,7 @@ patiently() {
 }
 
 # job_field NAME, as squeue --Format has it.
+# shellcheck disable=SC2317 # `patiently` calls it
 job_field() {
     local value
     unset "${!SQUEUE_@}"
