@@ -43,8 +43,11 @@ def check_stage(config: Config, ranks: int) -> None:
     check_trackers(config)
 
 
-def train(chain: Chain) -> None:
-    """Every rank calls this. It is safe to call again: finished work is not repeated."""
+def train(chain: Chain) -> bool:
+    """Every rank calls this. It is safe to call again: finished work is not repeated.
+
+    Returns whether it was asked to stop, even if that came too late to cut anything short.
+    """
     target = chain.stages[-1]
     with StopRequest() as stop, ExitStack() as held:
         agenda = _checked_agenda(chain)  # a mistake need not wait for other ranks, or for checksums
@@ -57,9 +60,10 @@ def train(chain: Chain) -> None:
             log.info("%s", note)
         if _run_stages(chain, agenda.to_run, stop):
             log.info("Done: the model is in %s", stage_folder(target))
-        else:
-            condition = f", once {stop.file} is removed" if stop.file else ""
-            log.info("Stopped. The same command goes on from %s%s.", _newest(chain) or "the start", condition)
+            return any(on_any_rank(stop.arrived()))
+        condition = f", once {stop.file} is removed" if stop.file else ""
+        log.info("Stopped. The same command goes on from %s%s.", _newest(chain) or "the start", condition)
+        return True
 
 
 def _checked_agenda(chain: Chain) -> Agenda:
