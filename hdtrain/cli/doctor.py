@@ -21,6 +21,7 @@ def run(options: argparse.Namespace) -> None:
     )
 
     from hdtrain.doctor import examination
+    from hdtrain.engine import world
 
     print("Versions")
     for name, version in examination.versions().items():
@@ -33,6 +34,7 @@ def run(options: argparse.Namespace) -> None:
     for finding in examination.findings(options.head_dim):
         print(f"  {'ok' if finding.passed else 'FAILED':8}{finding}", flush=True)
         failed += not finding.passed
+    world.stop()
     require(
         not failed,
         f"{failed} of the checks failed. Reinstall the library at fault for this torch and CUDA, or train without it: "

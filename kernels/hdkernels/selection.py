@@ -35,6 +35,8 @@ def obstacle(name: str, device: torch.device, dtype: torch.dtype, head_dim: int)
         return f"it takes half precision, not {dtype}"
     if head_dim % 8 or head_dim > 256:
         return f"it takes head sizes that are multiples of 8 up to 256, not {head_dim}"
+    if name == "te" and major < 9 and _import_failure("flash2"):
+        return "before Hopper it runs packed documents on flash-attn 2, which cannot be imported"
     return None if name == "torch" else _import_failure(name)
 
 

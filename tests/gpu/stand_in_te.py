@@ -203,3 +203,4 @@ def install(source, version):
     pytorch.optimizers.FusedAdam, pytorch.optimizers.FusedSGD = FusedAdam, torch.optim.SGD
     pytorch.fp8.check_fp8_support = lambda: (True, "")
     pytorch.fp8.FP8GlobalStateManager.is_fp8_enabled = lambda: state.fp8
+    pytorch.fp8.FP8GlobalStateManager.quantization_state.autocast_depth = 0

@@ -62,6 +62,7 @@ def test_a_named_backend_is_kept_except_that_te_passes_the_staircase_on(machine)
     [
         ((9, 0), "flash2", "train.attention is flash2, but it is missing. Choose from: auto, flash3, te, torch"),
         ((10, 0), "flash3", "compute capability 8.0 to 9.0, and this GPU has 10.0"),
+        ((8, 0), "te", "before Hopper it runs packed documents on flash-attn 2"),
         ((7, 5), "auto", "No attention kernel can run"),
     ],
 )
