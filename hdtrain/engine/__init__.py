@@ -8,7 +8,8 @@ import torch
 # Megatron warns at import, and again at every build, about each optional library that is missing.
 warnings.filterwarnings("ignore", module=r"megatron\.")
 warnings.filterwarnings("ignore", message=r"`torch\.distributed\.\w+` is deprecated")  # Megatron's calls, not ours
-logging.getLogger("megatron").setLevel(logging.ERROR)
+for name in ("megatron", "torch.utils.cpp_extension"):
+    logging.getLogger(name).setLevel(logging.ERROR)
 
 with warnings.catch_warnings():
     warnings.simplefilter("ignore")
