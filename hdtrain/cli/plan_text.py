@@ -120,7 +120,7 @@ def _ranks(proposal: Proposal) -> Iterator[str]:
     yield "Memory is that of one GPU at its peak; bytes sent are from one GPU, for one micro-batch."
     if layout["pp"] > 1:
         ratio = layout["even_split_seconds"] / layout["step_seconds"]
-        yield f"Pipeline ranks are busy {layout['busy']:.0%} of the time. An even split would take {ratio:.2f}× as long."
+        yield f"Ranks are busy {layout['busy']:.0%} of the time. An even split would take {ratio:.2f}× as long."
     usable = _bytes(hardware["usable_memory"] * hardware["memory_gib"] * GIB)
     verdict = "fits" if layout["fits"] else "DOES NOT FIT"
     yield f"It {verdict}: {_bytes(layout['peak_memory'])} of {usable} usable."

@@ -4,19 +4,31 @@ import argparse
 from pathlib import Path
 
 from hdtrain.config.compose import compose
+from hdtrain.config.sweep import expand_sweep
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="such as +stage=hd4 optim.lr=1e-4")
     parser.add_argument("--config-dir", type=Path, metavar="DIR", help="more config files, laid out like configs/")
+    parser.add_argument(
+        "--multirun", "-m", action="store_true", help="a run for each combination of KEY=a,b, in sub-folders of run.dir"
+    )
 
 
 def run(options: argparse.Namespace) -> None:
-    compose(options.overrides, config_dir=options.config_dir)  # a mistyped key need not wait for torch
+    # A mistyped key need not wait for torch.
+    if options.multirun:
+        commands = expand_sweep(options.overrides, options.config_dir)
+    else:
+        compose(options.overrides, config_dir=options.config_dir)
 
     from hdtrain.engine import world
     from hdtrain.training.chain import resolve_chain
     from hdtrain.training.run import train
+    from hdtrain.training.sweep import train_sweep
 
-    train(resolve_chain(options.overrides, options.config_dir))
+    if options.multirun:
+        train_sweep(commands, options.config_dir)
+    else:
+        train(resolve_chain(options.overrides, options.config_dir))
     world.stop()

@@ -13,6 +13,7 @@ from hydra.core.override_parser.types import Glob, Transformer
 from hydra.errors import HydraException
 
 from hdtrain.config.compose import compose, options
+from hdtrain.config.convert import as_literal
 from hdtrain.config.overrides import DEFAULT_GROUPS, OPTIONAL_GROUPS, VERBATIM_KEYS, key_of, quoted
 from hdtrain.errors import UserError, require
 
@@ -51,7 +52,8 @@ def expand_sweep(overrides: Sequence[str], config_dir: Path | None = None) -> li
 
 
 def _path(key: str, path: Path) -> str:
-    return f"{key}={quoted(str(path)) if _is_hydra_syntax(str(path)) else path}"
+    text = as_literal(str(path))  # it has been resolved once already
+    return f"{key}={quoted(text) if _is_hydra_syntax(text) else text}"
 
 
 def _is_hydra_syntax(value: str) -> bool:

@@ -40,10 +40,9 @@ def layer_inputs(batch: MicroBatch, layer: LayerPlan) -> float:
     return batch.residual_bytes(layer.input_streams) + layer.mirrored * batch.kv_bytes(layer)
 
 
-def layer_outputs(batch: MicroBatch, layer: LayerPlan) -> float:
-    """Beside a layer that is run again: its output, and the gradients of that and of the K and V in flight."""
-    waiting = sum(map(batch.kv_bytes, batch.plan.in_flight(layer.index + 1)))
-    return 2 * batch.residual_bytes(layer.query_streams) + waiting
+def waiting_gradients(batch: MicroBatch, layer: LayerPlan) -> float:
+    """Beside a layer that is run again: the gradients of the K and V in flight."""
+    return sum(map(batch.kv_bytes, batch.plan.in_flight(layer.index + 1)))
 
 
 def layer_activations(batch: MicroBatch, layer: LayerPlan) -> float:

@@ -189,7 +189,7 @@ class Estimator:
                 kept = activations.layer_activations(batch, layer)
                 workspace = activations.layer_workspace(batch, layer)
                 if recompute:
-                    workspace += kept + activations.layer_outputs(batch, layer)
+                    workspace += kept + activations.waiting_gradients(batch, layer)
                     kept = activations.layer_inputs(batch, layer)
                 held = layer_parameters(self.plan, layer, batch.parallel)
                 seconds = traffic.layer_seconds(batch, layer, self.hardware, recompute)

@@ -3,7 +3,9 @@ import shlex
 
 import pytest
 
-from hdtrain.config.compose import options
+from hdtrain.method.estimate import Estimator
+from hdtrain.method.traffic import Hardware
+from hdtrain.training.chain import resolve_chain
 from tests.support.commands import hdtrain, refusal
 
 LARGE = ("+stage=hd4", "model=qwen3-30b-a3b", "data.seq_len=4096", "train.global_batch=64")
@@ -73,11 +75,6 @@ def test_a_cluster_gives_the_gpu_count():
     [("welm-80b", "hd4", 256, 1.07e12), ("welm-617b", "hd4", 1024, 0.9e12), ("qwen3-8b", "hd8", 8, 2e10)],
 )
 def test_an_experiment_fits_the_gpus_that_it_names(experiment, stage, gpus, tokens):
-    from hdtrain.method.estimate import Estimator
-    from hdtrain.method.traffic import Hardware
-    from hdtrain.training.chain import resolve_chain
-
-    assert experiment in options("experiment")
     stages = resolve_chain(
         [f"+stage={stage}", f"experiment={experiment}", f"model={experiment}", "init.checkpoint=null"]
     )

@@ -1,0 +1,30 @@
+"""Writes one self-contained HTML page that compares runs: loss, expansions, throughput and expert load."""
+
+import argparse
+import logging
+from pathlib import Path
+
+from hdtrain.errors import require
+
+log = logging.getLogger(__name__)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("runs", nargs="+", type=Path, metavar="RUN", help="a run.dir, a stage folder or a sweep")
+    parser.add_argument("--output", type=Path, default=Path("report.html"), metavar="FILE", help="default: %(default)s")
+    parser.add_argument("--title", default="hdtrain report", metavar="TEXT", help="the heading of the page")
+
+
+def run(options: argparse.Namespace) -> None:
+    output = options.output / "report.html" if options.output.is_dir() else options.output
+    # Also keeps a slip of the hand from replacing a run's own files.
+    require(output.suffix.lower() in (".html", ".htm"), f"--output is {output}. Give a name that ends in .html.")
+
+    from hdtrain.report.page import render
+    from hdtrain.report.runs import read_runs
+
+    runs = read_runs([path.expanduser() for path in options.runs])
+    page = render(runs, options.title)
+    output.parent.mkdir(parents=True, exist_ok=True)
+    output.write_text(page, encoding="utf-8", errors="replace")
+    log.info("Wrote %s, with %d run%s.", output, len(runs), "s" * (len(runs) > 1))

@@ -1,0 +1,125 @@
+"""The figures of the report. They hold no text of the user's: the page names the colours."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib.colors import TwoSlopeNorm
+from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter
+
+from hdtrain.report.drawing import panels
+from hdtrain.report.runs import Run, StageRecord
+
+Coloured = Sequence[tuple[Run, str]]
+
+MOST_POINTS = 200  # of one stage's line
+_AXES = {"tokens": "tokens", "flops": "training FLOPs"}
+
+
+def binned(stage: StageRecord, name: str, unit: str) -> tuple[np.ndarray, np.ndarray]:
+    """Means over equal runs of steps, leaving out steps that have no value."""
+    known = np.isfinite(stage.columns[name])
+    x, y = stage.columns[f"total_{unit}"][known], stage.columns[name][known]
+    if len(x) <= MOST_POINTS:
+        return x, y
+    x, y = (np.array([part.mean() for part in np.array_split(values, MOST_POINTS)]) for values in (x, y))
+    return x, y
+
+
+def _curves(panel: Any, runs: Coloured, name: str, unit: str, **style: Any) -> None:
+    for run, colour in runs:
+        for stage in run.stages:
+            x, y = binned(stage, name, unit)
+            panel.plot(x, y, **{"color": colour, "linewidth": 1, "marker": "." if len(x) == 1 else None} | style)
+    panel.set_xlabel(_AXES[unit])
+    panel.xaxis.set_major_formatter(EngFormatter(sep=""))
+    panel.xaxis.set_major_locator(MaxNLocator(6))
+
+
+def _boundaries(panel: Any, runs: Coloured, unit: str) -> None:
+    """A line where each later stage begins, named by its n where there is room."""
+    starts: dict[float, tuple[str, str]] = {}
+    for run, colour in runs:
+        for at, stage in enumerate(run.stages):
+            if at or stage.expansion:
+                label = f"n={stage.manifest.config.stage.streams}" if stage.manifest else ""
+                known_colour, known_label = starts.get(stage.start(unit), (colour, label))
+                starts[stage.start(unit)] = colour if known_colour == colour else "0.5", label * (known_label == label)
+    for start, (colour, _) in starts.items():
+        panel.axvline(start, color=colour, linestyle=":", linewidth=1)
+    room, named = np.ptp(panel.get_xlim()) / 12, -np.inf
+    for start, (_, label) in sorted(starts.items()):
+        if label and start - named > room:
+            panel.text(start, 1.01, label, transform=panel.get_xaxis_transform(), ha="center", size=9, color="0.35")
+            named = start
+
+
+def _settled_losses(stage: StageRecord) -> np.ndarray:
+    """Without the first steps from random weights, which would flatten all that follows."""
+    _, losses = binned(stage, "loss", "tokens")
+    return losses[len(losses) // 5 :] if stage.start("tokens") == 0 and not stage.expansion else losses
+
+
+def training_loss(runs: Coloured) -> Figure:
+    figure, axes = panels(2)
+    losses = np.concatenate([[], *(_settled_losses(stage) for run, _ in runs for stage in run.stages)])
+    for panel, unit in zip(axes, _AXES, strict=True):
+        _curves(panel, runs, "loss", unit)
+        _boundaries(panel, runs, unit)
+        panel.set_ylabel("training loss")
+        if len(losses) > 1 and (margin := 0.06 * np.ptp(losses)):
+            panel.set_ylim(losses.min() - margin, losses.max() + margin)
+    return figure
+
+
+def validation_loss(runs: Coloured) -> Figure:
+    figure, axes = panels(2)
+    for panel, unit in zip(axes, _AXES, strict=True):
+        _curves(panel, runs, "valid_loss", unit, marker="o", ms=3.5)
+        for run, colour in runs:
+            for stage in run.stages:
+                if stage.expansion:
+                    start, (x, y) = stage.start(unit), binned(stage, "valid_loss", unit)
+                    before, after = (stage.expansion[when].get("valid_loss", np.nan) for when in ("before", "after"))
+                    panel.plot([start, start, *x[:1]], [before, after, *y[:1]], color=colour, linewidth=1)
+                    panel.plot(start, before, "o", color=colour, ms=3.5)
+                    panel.plot(start, after, "^", color=colour, ms=7, markerfacecolor="none")
+        _boundaries(panel, runs, unit)
+        panel.set_ylabel("validation loss")
+    return figure
+
+
+def throughput(runs: Coloured) -> Figure:
+    figure, (speed, use) = panels(2)
+    for panel, name, label in ((speed, "tokens_per_second", "tokens per second"), (use, "mfu", "MFU")):
+        _curves(panel, runs, name, "tokens")
+        _boundaries(panel, runs, "tokens")
+        panel.set(ylabel=label, ylim=(0, None))
+    speed.yaxis.set_major_formatter(EngFormatter(sep=""))
+    use.yaxis.set_major_formatter(PercentFormatter(1))
+    return figure
+
+
+def expert_extremes(runs: Coloured) -> Figure:
+    figure, axes = panels(2)
+    for panel, name, label in zip(axes, ("expert_load_max", "expert_load_min"), ("busiest", "idlest"), strict=True):
+        _curves(panel, runs, name, "tokens")
+        _boundaries(panel, runs, "tokens")
+        panel.axhline(1, color="0.4", linewidth=0.8)
+        panel.set_ylabel(f"{label} expert over the mean")
+    return figure
+
+
+def expert_map(shares: list[list[float]]) -> Figure:
+    """`shares` is [MoE layers, experts]."""
+    figure, (panel,) = panels(1, height=2.6)
+    load = np.array(shares) * len(shares[0])
+    scale = TwoSlopeNorm(1, vmin=0, vmax=max(2, load.max()))
+    image = panel.imshow(load, cmap="RdBu_r", norm=scale, aspect="auto", interpolation="nearest")
+    figure.colorbar(image, label="load over the mean")
+    panel.set(xlabel="expert", ylabel="MoE layer")
+    panel.grid(False)
+    for axis in (panel.xaxis, panel.yaxis):
+        axis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    return figure

@@ -1,0 +1,119 @@
+"""What run folders hold. A run may still be training: nothing here writes or locks."""
+
+import json
+import math
+import os
+from array import array
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from hdtrain.checkpoint.manifest import Manifest, checkpoints, newest_manifest
+from hdtrain.errors import UserError, require
+
+METRICS = "metrics.jsonl"
+COLUMNS = (
+    *("step", "tokens", "total_tokens", "flops", "total_flops", "loss", "valid_loss", "valid_bpb", "skipped"),
+    *("tokens_per_second", "mfu", "memory_gib", "expert_load_max", "expert_load_min"),
+)
+
+
+@dataclass(frozen=True)
+class StageRecord:
+    name: str
+    columns: dict[str, np.ndarray]  # a value for each step; NaN where a line has none
+    manifest: Manifest | None  # None before the first checkpoint
+    expansion: dict[str, Any] | None
+    expert_load: dict[str, Any] | None
+
+    @property
+    def steps(self) -> int:
+        return len(self.columns["step"])
+
+    def start(self, unit: str) -> float:
+        """The `tokens` or `flops` spent before the stage."""
+        return self.columns[f"total_{unit}"][0] - self.columns[unit][0] if self.steps else self.end(unit)
+
+    def end(self, unit: str) -> float:
+        if self.steps:
+            return self.columns[f"total_{unit}"][-1]
+        return getattr(self.manifest.progress, f"total_{unit}") if self.manifest else math.inf
+
+    def known(self, name: str) -> np.ndarray:
+        return self.columns[name][np.isfinite(self.columns[name])]
+
+    def validation(self, name: str = "valid_loss") -> float | None:
+        """The newest value."""
+        known = self.known(name)
+        return known[-1] if len(known) else (self.expansion or {}).get("after", {}).get(name)
+
+
+@dataclass(frozen=True)
+class Run:
+    name: str
+    stages: list[StageRecord]
+
+
+def read_runs(paths: Sequence[Path]) -> list[Run]:
+    """Each path is a run, one stage of a run, or a sweep."""
+    found: dict[Path, list[Path]] = {}
+    for path in paths:
+        require(path.is_dir(), f"There is no folder {path}.")
+        runs = _stage_folders(Path(os.path.abspath(path)))
+        require(runs, f"{path} holds no {METRICS}. Name a run.dir, one of its stages, or the run.dir of a sweep.")
+        found |= runs
+    common = os.path.commonpath([folder.parent for folder in found])
+    return [_read_run(str(folder.relative_to(common)), stages) for folder, stages in found.items()]
+
+
+def _stage_folders(path: Path) -> dict[Path, list[Path]]:
+    if (path / METRICS).is_file():
+        return {path: [path]}
+    runs: dict[Path, list[Path]] = {}
+    for file in sorted(path.glob(f"*/{METRICS}")) + sorted(path.glob(f"*/*/{METRICS}")):
+        runs.setdefault(file.parent.parent, []).append(file.parent)
+    return runs
+
+
+def _read_run(name: str, folders: list[Path]) -> Run:
+    stages = [stage for stage in map(_read_stage, folders) if stage.steps or stage.manifest]
+    stages.sort(key=lambda stage: (stage.end("tokens"), stage.manifest.config.stage.streams if stage.manifest else 0))
+    return Run(name, stages)
+
+
+def _read_stage(folder: Path) -> StageRecord:
+    return StageRecord(
+        folder.name,
+        _read_columns(folder / METRICS),
+        newest_manifest(folder) if checkpoints(folder) else None,
+        _read_record(folder / "expansion.json", ("from_streams", "before", "after")),
+        _read_record(folder / "expert_load.json", ("step", "load")),
+    )
+
+
+def _read_columns(path: Path) -> dict[str, np.ndarray]:
+    columns = {name: array("d") for name in COLUMNS}
+    with open(path, "rb") as file:
+        for number, line in enumerate(file, 1):
+            if not line.endswith(b"\n"):  # it is being written
+                break
+            try:
+                values = json.loads(line)
+                for name, column in columns.items():
+                    column.append(math.nan if values.get(name) is None else values[name])
+            except (ValueError, TypeError, AttributeError) as error:
+                raise UserError(f"{path}, line {number}: this is not a line of metrics. Mend or delete it.") from error
+    return {name: np.array(column) for name, column in columns.items()}
+
+
+def _read_record(path: Path, keys: Sequence[str]) -> dict[str, Any] | None:
+    if not path.is_file():
+        return None
+    try:
+        values = json.loads(path.read_bytes())
+        return {key: values[key] for key in keys}
+    except (ValueError, KeyError, TypeError) as error:
+        raise UserError(f"{path} is damaged. Delete it: the report can do without.") from error
