@@ -11,7 +11,7 @@ import torch.distributed as dist
 from megatron.core import parallel_state
 
 from hdtrain.config.schema import ParallelConfig
-from hdtrain.errors import UserError
+from hdtrain.errors import UserError, require
 
 Result = TypeVar("Result")
 
@@ -31,7 +31,9 @@ def start(timeout_minutes: float = 30.0) -> None:
         # One machine needs no open port, and no host name that resolves.
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     if torch.cuda.is_available():
-        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
+        local_rank, gpus = int(os.environ.get("LOCAL_RANK", 0)), torch.cuda.device_count()
+        require(local_rank < gpus, f"Local rank {local_rank} has no GPU: this machine shows {gpus}. Start fewer ranks.")
+        torch.cuda.set_device(local_rank)
     elif local_ranks > 1 and os.environ.get("OMP_NUM_THREADS") == "1" and hasattr(os, "sched_getaffinity"):
         # torchrun's default of one thread a rank would leave cores idle.
         torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // local_ranks))

@@ -16,8 +16,8 @@ class Batch:
 
     def __init__(self, samples: Sequence[Sample]) -> None:
         def joined(name: str) -> Tensor:
-            parts = [torch.from_numpy(getattr(sample, name)) for sample in samples]
-            return torch.cat(parts).to(world.device(), non_blocking=True)
+            on_host = torch.cat([torch.from_numpy(getattr(sample, name)) for sample in samples])
+            return on_host.pin_memory().cuda(non_blocking=True) if world.device().type == "cuda" else on_host
 
         self.sequences = len(samples)
         self.tokens, self.targets, self.real = joined("tokens"), joined("targets"), joined("real")
