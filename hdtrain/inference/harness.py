@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 from hdtrain.errors import UserError, require
 from hdtrain.hf.export_config import inference_plan
@@ -71,7 +72,7 @@ class TaskSuite:
 
     def run(self, stored: StoredModel) -> Results:
         """A group stands for its members."""
-        from lm_eval import simple_evaluate
+        from lm_eval import evaluator
         from lm_eval.models.huggingface import HFLM
 
         class InMemory(HFLM):
@@ -81,9 +82,11 @@ class TaskSuite:
         log.info("%s: running %s", stored.name, ", ".join(self.tasks))
         model = Model(stored)
         wrapped = InMemory(model.module, tokenizer=model.tokenizer, **self.model_settings)
+        # Nothing reads its notes on the machine, for which it would run pip, and git, which prints "fatal: …".
+        notes = dict.fromkeys(("get_git_commit_hash", "add_env_info"), lambda *unused: None)
         try:
-            with redirect_stdout(sys.stderr):  # stdout is for the table
-                report = simple_evaluate(
+            with mock.patch.dict(vars(evaluator), notes), redirect_stdout(sys.stderr):
+                report = evaluator.simple_evaluate(
                     wrapped, tasks=list(self.tasks), task_manager=self.manager, log_samples=False, **self.task_settings
                 )
         except (ValueError, OSError) as error:  # how it reports a task that is unsafe, malformed or out of reach

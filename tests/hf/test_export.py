@@ -198,6 +198,7 @@ def test_changed_settings_and_the_base_models_ids_reach_a_plain_export(tmp_path,
     [
         ({}, "auto", "llama"),
         ({"window": 5}, "auto", "mistral"),
+        ({"qkv_bias": True}, "auto", "qwen2"),
         ({"window": 5, "family": "mistral"}, "local-full", None),
         ({"window": 5, "family": "llama"}, "auto", None),
         ({"q_norm": True, "k_norm": True, "window": 5}, "local-full", "qwen3"),
@@ -216,7 +217,9 @@ def test_one_stream_is_plain_only_where_that_is_exact(changes, layout, family, t
     model, hd = replace(SHAPE, **changes), HDConfig(layout=layout)
     assert (plain_config(inference_plan(model, hd, 1)) or {}).get("model_type") == family
     weights = random_weights(model, 1, 0)
-    exported = load_export(save_stream_model(tmp_path / "out", model, hd, 1, weights))
+    out = save_stream_model(tmp_path / "out", model, hd, 1, weights, load_tokenizer("bytes"))
+    exported, tokenizer = load_export(out), transformers.AutoTokenizer.from_pretrained(out, trust_remote_code=False)
+    assert tokenizer.encode("Naïve  12\n") == list("Naïve  12\n".encode())
     expected, _, _ = reference_logprobs(model, hd, weights)
     torch.testing.assert_close(logprobs(exported, DOCUMENTS[0]), expected[:-1, -1].detach().float(), atol=1e-4, rtol=0)
 

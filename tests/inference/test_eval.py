@@ -24,8 +24,13 @@ def models(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
-def offline_datasets(monkeypatch):
+def local_tasks_only(monkeypatch):
+    """The harness's own tasks take long to list."""
     monkeypatch.setenv("HF_DATASETS_OFFLINE", "1")
+
+    import lm_eval.tasks
+
+    monkeypatch.setattr(lm_eval.tasks, "TaskManager", partial(lm_eval.tasks.TaskManager, include_defaults=False))
 
 
 def evaluated(folder, *arguments):
@@ -41,9 +46,9 @@ def write_task(folder, name, items, **settings):
     return folder
 
 
-def write_choice_task(folder, items):
+def write_choice_task(folder, items, name="own_choice"):
     settings = {"output_type": "multiple_choice", "doc_to_choice": "choices", "metric_list": [{"metric": "acc"}]}
-    return write_task(folder, "own_choice", items, **settings)
+    return write_task(folder, name, items, **settings)
 
 
 def test_windows_count_every_token_once_with_the_context_they_promise():
@@ -95,9 +100,17 @@ def test_the_harness_gets_the_answers_that_the_model_gives(models, tmp_path):
     assert len(out.splitlines()) == 4 and out.count("0.7500 ± 0.2500") >= 2
 
 
-def test_mistakes_are_named(models, tmp_path, monkeypatch):
-    import lm_eval.tasks
+def test_a_group_is_one_result(models, tmp_path):
+    """Both tasks ask one question, and each wants the other answer."""
+    for name, answer in (("one", 0), ("other", 1)):
+        write_choice_task(tmp_path / "tasks", [{"q": "Q", "choices": ["ab", "cd"], "a": answer}] * 2, name)
+    group = {"group": "both", "task": ["one", "other"], "aggregate_metric_list": [{"metric": "acc"}]}
+    (tmp_path / "tasks/both.yaml").write_text(yaml.safe_dump(group))
+    _, (result,) = evaluated(tmp_path, models[0], "--tasks=both", "--include-path", tmp_path / "tasks")
+    assert list(result) == ["both"] and result["both"]["acc"] == 0.5
 
+
+def test_mistakes_are_named(models, tmp_path, monkeypatch):
     model, data = models[0], write_jsonl(tmp_path / "d.jsonl", [{"text": "x"}])
     assert "--data PATH, --tasks" in refusal("eval", model)
     assert "no file or folder" in refusal("eval", model, "--data", tmp_path / "none")
@@ -105,8 +118,6 @@ def test_mistakes_are_named(models, tmp_path, monkeypatch):
     assert "below the context" in refusal("eval", model, "--data", data, "--context=8", "--stride=8")
     assert "exists. Name a new file" in refusal("eval", model, "--data", data, "--json", data)
     assert "no chat template" in refusal("eval", model, "--tasks=mmlu", "--chat")
-    # Without the harness's own tasks, which take long to list.
-    monkeypatch.setattr(lm_eval.tasks, "TaskManager", partial(lm_eval.tasks.TaskManager, include_defaults=False))
     tasks = write_choice_task(tmp_path / "tasks", [])
     assert "Did you mean own_choice" in refusal("eval", model, "--tasks=own_choise", "--include-path", tasks)
     monkeypatch.setitem(sys.modules, "lm_eval.tasks", None)
