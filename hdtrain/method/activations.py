@@ -41,8 +41,8 @@ def layer_inputs(batch: MicroBatch, layer: LayerPlan) -> float:
 
 
 def waiting_gradients(batch: MicroBatch, layer: LayerPlan) -> float:
-    """Beside a layer that is run again: the gradients of the K and V in flight."""
-    return sum(map(batch.kv_bytes, batch.plan.in_flight(layer.index + 1)))
+    """Beside a layer that is run again: the gradients of its output and of the K and V in flight."""
+    return batch.residual_bytes(layer.query_streams) + sum(map(batch.kv_bytes, batch.plan.in_flight(layer.index + 1)))
 
 
 def layer_activations(batch: MicroBatch, layer: LayerPlan) -> float:
@@ -57,7 +57,7 @@ def layer_workspace(batch: MicroBatch, layer: LayerPlan) -> float:
     routed = layer.moe * model.moe.top_k * parallel.expert_tp * batch.residual_bytes(layer.query_streams)
     hidden = batch.tokens * layer.query_streams * _dense_width(batch, layer) // parallel.tp * batch.width
     experts = layer_parameters(batch.plan, layer, parallel).experts * batch.width  # their gradients come as one
-    return 2 * gathered + max(4 * queries + batch.kv_bytes(layer), 4 * routed + experts, 3 * hidden)
+    return 2 * gathered + max(4 * queries + batch.kv_bytes(layer), 4 * routed + experts, 2 * hidden)
 
 
 def dispatcher_bytes(batch: MicroBatch, layer: LayerPlan) -> float:

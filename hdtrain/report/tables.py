@@ -86,11 +86,15 @@ def differences(runs: Sequence[Run]) -> Table:
 
 
 def over_seeds(runs: Sequence[Run]) -> Table:
-    keys, rows = [key for key in differing_keys(runs) if key != "train.seed"], []
-    for group in seed_groups(runs):
+    groups, rows = [group for group in seed_groups(runs) if len(group) > 1], []
+    keys = [key for key in differing_keys([runs[group[0]] for group in groups]) if key != "train.seed"]
+    for group in groups:
         losses = [loss for index in group for stage in runs[index].stages[-1:] if (loss := stage.validation())]
         if len(losses) > 1:
-            name = ", ".join(f"{key}={_setting(settings(runs[group[0]]), key)}" for key in keys) or "all runs"
+            name = (
+                ", ".join(f"{key}={_setting(settings(runs[group[0]]), key)}" for key in keys)
+                or f"as {runs[group[0]].name}"
+            )
             figures = statistics.mean(losses), statistics.stdev(losses), min(losses), max(losses)
             rows.append((group[0], [name, str(len(losses)), *map(_shown, figures)]))
     return Table(("Setting", "Seeds", "Mean", "Standard deviation", "Lowest", "Highest"), rows)

@@ -53,7 +53,12 @@ def test_the_page_stands_alone_and_gives_the_runs_figures(sweep, tmp_path):
     assert page.rows[2][:7] == ["train.seed=2", "hd2", "finished", "768", *expected]
 
     losses = [line["valid_loss"] for line in lines]
-    assert page.rows[4][:4] == ["all runs", "2", f"{statistics.mean(losses):.4f}", f"{statistics.stdev(losses):.4f}"]
+    assert page.rows[4][:4] == [
+        "as train.seed=1",
+        "2",
+        f"{statistics.mean(losses):.4f}",
+        f"{statistics.stdev(losses):.4f}",
+    ]
     assert page.rows[5:8] == [["Run", "train.seed"], ["train.seed=1", "1"], ["train.seed=2", "2"]]
     expansion = json.loads((sweep / "train.seed=2/hd2/expansion.json").read_text())
     jump = expansion["after"]["valid_loss"] - expansion["before"]["valid_loss"]
