@@ -12,6 +12,7 @@ import torch.distributed as dist
 
 # Imported before anything is patched: Megatron names torch.cuda.Stream in annotations.
 from megatron.core import parallel_state
+from megatron.core.distributed import param_and_grad_buffer
 from megatron.core.tensor_parallel import random
 from torch.utils._device import _device_constructors
 
@@ -122,6 +123,21 @@ def _share_groups_of_one() -> None:
     parallel_state.initialize_model_parallel = initialize_with_shared_groups
 
 
+def _spare_lone_ranks() -> None:
+    """DDP reduces and gathers its buffers in place. Alone that changes nothing, yet gloo copies them several times."""
+
+    def sparing(collective: Callable[..., Any]) -> Callable[..., Any]:
+        def run(output: torch.Tensor, tensor: torch.Tensor, *args: Any, group: Any, **kwargs: Any) -> Any:
+            if group.size() == 1 and output.data_ptr() == tensor.data_ptr():
+                output, tensor = output[:1], tensor[:1]  # the caller still wants a handle
+            return collective(output, tensor, *args, group=group, **kwargs)
+
+        return run
+
+    for name in ("dist_reduce_scatter_func", "dist_all_gather_func"):
+        setattr(param_and_grad_buffer, name, sparing(getattr(param_and_grad_buffer, name)))
+
+
 def _keep_freed_memory() -> None:
     """glibc hands each large freed tensor back to the kernel, and the next one then faults in page by page."""
     trim_threshold, mmap_threshold = -1, -3  # from malloc.h
@@ -135,6 +151,7 @@ def adapt() -> None:
     _adapt_device()
     _adapt_collectives()
     _share_groups_of_one()
+    _spare_lone_ranks()
     _keep_freed_memory()
     random._get_cuda_rng_state = lambda *args, **kwargs: torch.get_rng_state()
     random._set_cuda_rng_state = lambda state, *args, **kwargs: torch.set_rng_state(state)

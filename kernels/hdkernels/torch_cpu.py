@@ -1,6 +1,6 @@
 """Torch's fused CPU kernel. It knows neither documents nor windows, so both are cut into blocks here."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
 
 import torch
@@ -8,10 +8,13 @@ from torch import Tensor
 
 from hdkernels.documents import Documents
 
+Block = tuple[slice, slice, Tensor | None]  # query rows, key rows and mask; no mask means plain causal
+
 _kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
 _kernel_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
 
 TILE = 64  # queries per block beyond the first window of a document
+STRIP = 256  # keys per causal block of the backward pass
 
 
 @lru_cache(maxsize=16)
@@ -21,10 +24,8 @@ def _band(window: int, dtype: torch.dtype) -> Tensor:
     return torch.zeros(distance.shape, dtype=dtype).masked_fill_((distance < 0) | (distance >= window), -torch.inf)
 
 
-def _blocks(
-    documents: Documents, window: int | None, dtype: torch.dtype
-) -> Iterator[tuple[slice, slice, Tensor | None]]:
-    """Query rows, key rows and mask of each kernel call. No mask means plain causal."""
+def _blocks(documents: Documents, window: int | None, dtype: torch.dtype) -> Iterator[Block]:
+    """One for each kernel call."""
     for start, end in documents.spans():
         head = slice(start, end if window is None else min(end, start + window))
         yield head, head, None
@@ -33,6 +34,17 @@ def _blocks(
                 count = min(TILE, end - first)
                 mask = _band(window, dtype)[:count, : count + window - 1]
                 yield slice(first, first + count), slice(first - window + 1, first + count), mask
+
+
+def _in_strips(blocks: Iterable[Block]) -> Iterator[Block]:
+    """Cuts causal blocks by keys: the kernel works in squares of 512, and wastes half of each on the diagonal."""
+    for queries, keys, mask in blocks:
+        if mask is None:
+            for first in range(keys.start, keys.stop, STRIP):
+                # Its causal mask starts at the top left, so later queries see the whole strip.
+                yield slice(first, queries.stop), slice(first, min(first + STRIP, keys.stop)), None
+        else:
+            yield queries, keys, mask
 
 
 def _heads_first(rows: Tensor) -> Tensor:
@@ -60,14 +72,12 @@ def backward(
         dq, dk, dv = _kernel_backward(*map(_heads_first, tensors), 0.0, mask is None, attn_mask=mask)
         return _rows_first(dq), _rows_first(dk), _rows_first(dv)
 
-    blocks = list(_blocks(documents, window, q.dtype))
+    blocks = list(_in_strips(_blocks(documents, window, q.dtype)))
     if len(blocks) == 1:
         return run(*blocks[0])
-    dq = q.new_empty(q.shape)
-    # Blocks share keys, so their gradients add up: in float32 at least.
-    dk, dv = (torch.zeros(k.shape, dtype=lse.dtype) for _ in range(2))
+    # Blocks share rows, so their gradients add up: in float32 at least.
+    dq, dk, dv = (torch.zeros(tensor.shape, dtype=lse.dtype) for tensor in (q, k, v))
     for queries, keys, mask in blocks:
-        dq[queries], block_dk, block_dv = run(queries, keys, mask)
-        dk[keys].add_(block_dk)
-        dv[keys].add_(block_dv)
-    return dq, dk.to(k.dtype), dv.to(v.dtype)
+        for total, part in zip((dq[queries], dk[keys], dv[keys]), run(queries, keys, mask), strict=True):
+            total.add_(part)
+    return dq.to(q.dtype), dk.to(k.dtype), dv.to(v.dtype)

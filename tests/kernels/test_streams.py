@@ -5,7 +5,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from hdkernels import Documents, stream_attention
+from hdkernels import Documents, stream_attention, torch_cpu
 from hdkernels.reference import dense_attention
 
 
@@ -42,6 +42,12 @@ def assert_within_bf16_rounding(tensors, documents, settings, backend=None):
 @pytest.mark.parametrize("seed", range(16))
 def test_bf16_stays_within_its_rounding(seed):
     assert_within_bf16_rounding(*case(seed, torch.bfloat16))
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_the_cpu_backward_pass_in_many_strips(seed, monkeypatch):
+    monkeypatch.setattr(torch_cpu, "STRIP", 32)
+    test_output_and_gradients_match_a_dense_mask(seed)
 
 
 def test_a_strided_last_dimension_is_read_correctly():
