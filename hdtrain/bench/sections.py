@@ -42,10 +42,10 @@ def steps_section(config: Config, streams: Sequence[int], rounds: int, plot: Pat
             log.info("Round %d of %d: %s, n=%d: %.3f s", number + 1, rounds, case.variant, case.streams, case.times[-1])
     if plot is not None:
         _plot(cases, plot)
-    header = ("Step", "n", "Seconds", "Slowest round", "Tokens/s", "Share of the rate", "Activations, MiB", "Peak, MiB")
+    header = ("Step", "n", "Seconds", "Range", "Tokens/s", "Share of the rate", "Activations, MiB", "Peak, MiB")
     rows = [
         (
-            *(case.variant, case.streams, f"{case.seconds:.3g}", f"{max(case.times):.3g}"),
+            *(case.variant, case.streams, f"{case.seconds:.3g}", f"{min(case.times):.3g}–{max(case.times):.3g}"),
             f"{config.step_tokens / case.seconds:,.0f}",
             f"{case.flops / case.seconds / _rate(config):.0%}",
             *(f"{size / 2**20:,.0f}" for size in (case.activation_bytes, case.peak_bytes)),

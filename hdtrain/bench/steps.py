@@ -4,6 +4,7 @@ import gc
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from statistics import median
 
 import numpy as np
 import torch
@@ -17,6 +18,7 @@ from hdtrain.method.plan import make_plan
 from hdtrain.training.stage import build_trainer
 
 WARM_UP_TOKENS = 64
+MOST_STEPS_A_ROUND, ROUND_SECONDS = 3, 6.0  # a quick case is timed several times, to even out noise
 OURS, NO_SKIP, ALL_FULL, TRANSFORMERS = "hdtrain", "without the skip", "all full", "Transformers"
 
 
@@ -45,8 +47,7 @@ class Case:
 
     @property
     def seconds(self) -> float:
-        """The fastest round: other load on the machine only ever adds time."""
-        return min(self.times)
+        return median(self.times)
 
     @property
     def flops(self) -> int:
@@ -98,7 +99,10 @@ def measure_memory(case: Case) -> None:
 def measure_time(case: Case) -> None:
     step = _stepper(case)
     step(WARM_UP_TOKENS)
-    case.times.append(speed.seconds(lambda: step(case.config.data.seq_len)))
+    times: list[float] = []
+    while len(times) < MOST_STEPS_A_ROUND and sum(times) < ROUND_SECONDS:
+        times.append(speed.seconds(lambda: step(case.config.data.seq_len)))
+    case.times += times
 
 
 def step_cases(config: Config, streams: Sequence[int]) -> list[Case]:

@@ -23,11 +23,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "words",
         nargs="*",
         metavar="SECTION|KEY=VALUE",
-        help=f"any of {', '.join(TRAINING_SECTIONS)} (the default) and decode; overrides on top of {' '.join(REFERENCE)}",
+        help=f"any of {', '.join(TRAINING_SECTIONS)} (the default) and decode; overrides after {' '.join(REFERENCE)}",
     )
     parser.add_argument("--config-dir", type=Path, metavar="DIR", help="more config files, laid out like configs/")
     parser.add_argument("--streams", type=_counts, default=[1, 2, 4, 8], metavar="N,…", help="default: 1,2,4,8")
-    parser.add_argument("--rounds", type=int, default=3, help="timings of each case; the fastest counts (default: 3)")
+    parser.add_argument("--rounds", type=int, default=3, help="turns of each case; the median counts (default: 3)")
     parser.add_argument("--plot", type=Path, metavar="PNG", help="draw the cost of a step against n")
     decode = parser.add_argument_group("decode")
     decode.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M", help="default: %(default)s")
