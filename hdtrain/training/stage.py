@@ -115,7 +115,8 @@ class Stage:
         self.trainer = build_trainer(config, source)
         if before:
             after = self._validate()
-            event = f"expansion from n={source.streams} to n={config.stage.streams}"
+            old, new = source.streams, config.stage.streams
+            event = f"expansion from n={old} to n={new}" if new > old else f"taking the model over at n={new}"
             for when, result in (("before", before), ("after", after)):
                 log.info("%s: validation loss %s %s: %s", config.stage.name, when, event, describe(result))
             record = json.dumps({"from_streams": source.streams, "before": before, "after": after})
