@@ -36,7 +36,8 @@ def submit(chains: Sequence[Sequence[Job]]) -> list[list[int]]:
     try:
         # The first of each chain is held until all are in, so that nothing has run if one is refused.
         for chain in chains:
-            numbers.append(own := [])
+            own: list[int] = []
+            numbers.append(own)
             for job in chain:
                 own.append(_sbatch(job, f"--dependency=afterok:{own[-1]}" if own else "--hold"))
         queue = queued_jobs()

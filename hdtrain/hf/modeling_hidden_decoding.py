@@ -37,6 +37,8 @@ def rows_per_token(config: HiddenDecodingConfig, layer: int) -> int:
 class LayerCache(DynamicLayer):
     """`keys` and `values` are [batch, heads, rows, head_dim]: views of buffers with room, so a step copies no past."""
 
+    keys: Tensor
+    values: Tensor
     is_croppable = False
 
     def __init__(self, rows_per_token: int, window: int | None) -> None:

@@ -9,11 +9,11 @@ import torch.distributed as dist
 
 from hdtrain.config.compose import compose
 from hdtrain.engine import world
+from hdtrain.engine.settings import execution_of
 from hdtrain.method.plan import make_plan
 from hdtrain.method.ranks import check_layout, micro_batch_size
 from hdtrain.model.pipeline import build_chunks
 from hdtrain.model.placement import pieces_of, placed_buffers
-from hdtrain.engine.settings import execution_of
 from hdtrain.training.step import Trainer
 from tests.support.models import owned_gradients, random_samples, random_weights, whole_tensors
 

@@ -92,7 +92,7 @@ def experts(moe, w, x, counted):
 
 
 def forward(model, hd, n, weights, sample):
-    """For one sequence: the targets' log-probabilities by supervised stream, the summed balance loss and each MoE layer's load."""
+    """For one sequence: log-probabilities by supervised stream, the summed balance loss, each MoE layer's load."""
     tokens, targets, lengths = torch.from_numpy(sample.tokens), torch.from_numpy(sample.targets), sample.lengths
     x = torch.stack([weights[f"embedding.{k}"][token] for token in tokens for k in range(n)])
     real = torch.from_numpy(np.repeat(sample.real, n))
