@@ -1,5 +1,6 @@
 """Megatron's DDP and distributed AdamW, with the state that each rank owns laid open."""
 
+import weakref
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -52,6 +53,10 @@ class Optimizer:
             bucket_size=BUCKET_ELEMENTS,
         )
         self.wrapped = [DistributedDataParallel(config, ddp, chunk) for chunk in chunks]
+        for chunk in self.wrapped:
+            # An MoE layer keeps its last step's graph, whose hooks hold DDP: a cycle through C++, which the collector
+            # misses. Unless it is cut, a dropped model's weights and gradients stay in memory.
+            weakref.finalize(self, vars(chunk).clear)
         config.finalize_model_grads_func = finalize_model_grads
         if config.overlap_data_parallel:
             # Without these, every micro-batch would start a reduction.

@@ -1,3 +1,5 @@
+import gc
+import weakref
 from dataclasses import replace
 
 import pytest
@@ -82,3 +84,12 @@ def test_the_expert_bias_moves_against_the_load_of_the_needed_rows():
     for layer, (router, load) in enumerate(zip(routers, loads, strict=True)):
         expected = weights[f"layers.{layer}.expert_bias"] + 0.01 * torch.sign(load.float().mean() - load)
         torch.testing.assert_close(router.expert_bias, expected)
+
+
+def test_a_dropped_trainer_frees_its_weights():
+    trainer = trainer_of(MODEL, random_weights(MODEL, 2, 0), OptimConfig(), 1)
+    trainer.step(random_samples(0, 2, 16, MODEL.vocab), lr=0.01)
+    parameters = [weakref.ref(parameter) for parameter in trainer.chunks[0].parameters()]
+    del trainer
+    gc.collect()
+    assert all(parameter() is None for parameter in parameters)
