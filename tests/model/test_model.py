@@ -80,7 +80,7 @@ def test_skipped_rows_are_really_not_computed(skip, expected):
     model = replace(model, layers=6, mirror_layers=2)
     hd = replace(hd, layout=["intra", "full", "local", "intra", "intra", "full"], skip=skip)
     built, seen = build(model, hd, 4, random_weights(model, 4, 0)), []
-    for module in [*(layer.mlp for layer in built.layers), built.head]:
+    for module in [*(layer.mlp for layer in built.layers), built.head.norm]:
         module.register_forward_pre_hook(lambda module, inputs: seen.append(inputs[0].shape[1]))
     built(Batch(random_samples(0, 1, 20, model.vocab)))
     assert seen == [*expected, 1]
