@@ -24,6 +24,7 @@ SETTING = [
     *("train.valid_every=0", "checkpoint.every=100", "optim.warmup=0.1"),
 ]
 REFERENCE = "n=1"
+TWO_HALVES = "n=1, in two halves"  # the rate schedule of the progressive arm, without its expansions
 
 
 def _flops(stage: str) -> int:
@@ -41,6 +42,7 @@ def arms() -> dict[str, tuple[str, list[str]]]:
         "n=1 at the FLOPs of n=4": ("hd1", [f"train.steps={round(STEPS * _flops('hd4') / _flops('hd1'))}"]),
         "n=4, physical positions": ("hd4", ["hd.positions=physical"]),
         "n=4, progressive": ("hd4", ["train.progressive=true", f"train.steps={STEPS // 2}"]),
+        TWO_HALVES: ("hd1", [f"train.steps={STEPS // 2}"]),
         "n=4, supervise=all": ("hd4", ["hd.supervise=all"]),
         "n=4, supervise=sum": ("hd4", ["hd.supervise=sum"]),
         "n=4, kv=shared": ("hd4", ["hd.kv=shared"]),
@@ -67,20 +69,26 @@ def run_all(root: Path, workers: int) -> None:
             f"data.cache_dir={root / 'cache'}",
         ]
 
-    bases = [["stage=hd1", "model=study", f"train.steps={BASE_STEPS}", *common(seed, "base")] for seed in SEEDS]
-    continued = [
-        [
-            *(f"stage={stage}", f"init.checkpoint={_folder(root, seed, 'base') / 'hd1'}", *common(seed, arm)),
+    def continued(seed: int, arm: str, start: str, stage: str, overrides: list[str]) -> list[str]:
+        return [
+            *(f"stage={stage}", f"init.checkpoint={_folder(root, seed, start) / 'hd1'}", *common(seed, arm)),
             *(f"train.steps={STEPS}", "train.progressive=false", "optim.lr=2e-3", *overrides),
         ]
-        for arm, (stage, overrides) in arms().items()
-        for seed in SEEDS
-    ]
+
+    phases = {
+        "bases": [["stage=hd1", "model=study", f"train.steps={BASE_STEPS}", *common(seed, "base")] for seed in SEEDS],
+        "first halves": [continued(seed, "first half", "base", *arms()[TWO_HALVES]) for seed in SEEDS],
+        "arms": [
+            continued(seed, arm, "first half" if arm == TWO_HALVES else "base", *settings)
+            for arm, settings in arms().items()
+            for seed in SEEDS
+        ],
+    }
     os.environ["OMP_NUM_THREADS"] = "1"  # a model this small keeps one core busier than two
     with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
-        for runs in (bases, continued):
+        for phase, runs in phases.items():
             for done, _ in enumerate(pool.map(_train, runs), 1):
-                print(f"{done} of {len(runs)} {'bases' if runs is bases else 'arms'} done", file=sys.stderr)
+                print(f"{done} of {len(runs)} {phase} done", file=sys.stderr)
 
 
 def _last_line(stage_folder: Path) -> dict[str, float]:
