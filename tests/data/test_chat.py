@@ -16,6 +16,7 @@ from hdtrain.errors import UserError
 from hdtrain.stored import open_model
 from hdtrain.training.chain import resolve_chain
 from tests.data.support import stage_data
+from tests.support.chats import BYTE_TEMPLATE, conversation, write_chats
 from tests.support.commands import hdtrain, metrics, refusal, write_jsonl
 from tests.support.hf import save_random_model
 
@@ -47,10 +48,6 @@ TEMPLATES = {
     "brackets": template(" ⟦{{ m.content }} {{ eos_token }}⟧", "[INST] {{ m.content }} [/INST]", ""),
     "no special token": template("Assistant: ⟦{{ m.content }}\n\n⟧", "User: {{ m.content }}\n\n", ""),
 }
-
-
-def conversation(*contents):
-    return [{"role": ("user", "assistant")[at % 2], "content": content} for at, content in enumerate(contents)]
 
 
 CONVERSATIONS = [
@@ -209,15 +206,6 @@ def test_a_template_is_taken_from_another_model_only_with_its_tokens():
     assert borrowed.chat_template == transformers.AutoTokenizer.from_pretrained(INSTRUCT).chat_template
     with pytest.raises(UserError, match=re.escape("tokens that the model lacks: <|im_end|>, <|im_start|>")):
         with_template(load_tokenizer("bytes"), INSTRUCT)
-
-
-BYTE_TEMPLATE = "{% for m in messages %}{{ m.role[0] }}:{{ m.content }}{{ eos_token }}{% endfor %}"
-
-
-def write_chats(folder, pairs):
-    (folder / "chat.jinja").write_text(BYTE_TEMPLATE)
-    write_jsonl(folder / "chat.jsonl", [{"messages": conversation(*contents)} for contents in pairs])
-    return [f"data.train={folder}/chat.jsonl", f"data.chat_template={folder}/chat.jinja"]
 
 
 def test_packing_keeps_conversations_whole_and_cuts_only_longer_ones(tmp_path):

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from hdtrain.checkpoint.reader import EXP_AVG, EXP_AVG_SQ, MASTER
+from tests.support.chats import write_chats
 from tests.support.commands import hdtrain, metrics, saved_tensors, small_run, torchrun
 from tests.support.hf import save_random_model
 from tests.support.models import assert_same_tensors
@@ -20,8 +21,10 @@ LAYOUTS = {
     "dp4": (),
     "dp2-pp2-interleaved": ("pp=2", "vpp=2"),
     "tp4": ("tp=4",),
+    "dp2-tp2-ep2": ("tp=2", "ep=2"),
 }
 IMPORT = ("+stage=hd2", "train.steps=0", "data.tokenizer=bytes", "data.valid_sequences=0")
+TUNING = ("data.seq_len=32", "data.valid_fraction=0.2", "train.global_batch=4", "train.steps=3")
 
 
 def layout(name, stage=None):
@@ -42,7 +45,11 @@ def runs(tmp_path_factory, corpus):
     shutil.copytree(folder / "one-bf16", folder / "bf16")
     shutil.copytree(folder / "one", folder / "resumed", ignore=lambda at, names: ["step_0000004"] * at.endswith("hd4"))
     save_random_model(folder / "hf", "mixtral", num_attention_heads=4, save={"max_shard_size": "100KB"})
+    chats = write_chats(folder, [("q" * (at % 7), "answer" * (at % 4)) for at in range(60)])
+    tune = ("train", "+stage=sft", f"init.checkpoint={folder / 'one/hd4'}", *chats, *TUNING)
+    hdtrain(*tune, f"run.dir={folder / 'one-tuned'}")
     commands = [
+        [*tune, f"run.dir={folder / 'tuned'}", *layout("dp2-tp2-ep2")],
         command(
             "grown",
             "+stage=hd4",
@@ -85,6 +92,11 @@ def test_a_stage_of_four_ranks_resumes_in_one_process(runs, tmp_path, corpus):
     shutil.copytree(runs / "grown/hd2", tmp_path / "hd2", ignore=shutil.ignore_patterns("step_0000004"))
     hdtrain("train", "+stage=hd2", *small_run(tmp_path, corpus, *MODEL))
     assert_same_stage(tmp_path / "hd2", runs / "one/hd2")
+
+
+def test_fine_tuning_on_four_ranks_gives_the_run_of_one_process(runs):
+    """Here the ranks have padding, and unequal numbers of tokens with a loss."""
+    assert_same_stage(runs / "tuned/sft", runs / "one-tuned/sft")
 
 
 def test_the_seed_gives_the_same_weights_in_any_layout(runs):
