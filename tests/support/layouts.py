@@ -23,6 +23,8 @@ MODEL = [
     *("model.vocab=37", "model.ffn_hidden=24", "model.mirror_layers=3", "model.window=null", "hd.window=3"),
     *("model.moe.hidden=8", "model.moe.dense_layers=[1]", "model.moe.balance_loss=0.1"),
     *("hd.layout=[intra,local,intra,full,local,intra,full]", "data.seq_len=24", "train.global_batch=4"),
+    # At 1e-8, Adam turns the rounding of a gradient near zero into a visible step, and later steps inherit it.
+    "optim.eps=1e-4",
 ]
 STEPS = 3
 
