@@ -10,11 +10,11 @@ from hdtrain.checkpoint.reader import EXP_AVG, EXP_AVG_SQ, MASTER
 from tests.support.chats import write_chats
 from tests.support.commands import hdtrain, metrics, saved_tensors, small_run, torchrun
 from tests.support.hf import save_random_model
-from tests.support.models import assert_same_tensors
+from tests.support.models import STEADY_ADAM, assert_same_tensors
 
 MODEL = (
     *("model.tied_head=true", "model.moe.router=sigmoid", "model.moe.expert_bias=true", "model.moe.shared_hidden=8"),
-    *("train.steps=4", "checkpoint.every=2"),
+    *("train.steps=4", "checkpoint.every=2", STEADY_ADAM),
 )
 LAYOUTS = {
     "tp2-pp2-ep2": ("tp=2", "pp=2", "ep=2"),

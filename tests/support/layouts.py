@@ -15,7 +15,7 @@ from hdtrain.method.ranks import check_layout, micro_batch_size
 from hdtrain.model.pipeline import build_chunks
 from hdtrain.model.placement import pieces_of, placed_buffers
 from hdtrain.training.step import Trainer
-from tests.support.models import owned_gradients, random_samples, random_weights, whole_tensors
+from tests.support.models import STEADY_ADAM, owned_gradients, random_samples, random_weights, whole_tensors
 
 # n=4, seven layers of all kinds, a mirror, a dense layer among the MoE ones, an odd vocabulary, two KV heads.
 MODEL = [
@@ -23,8 +23,7 @@ MODEL = [
     *("model.vocab=37", "model.ffn_hidden=24", "model.mirror_layers=3", "model.window=null", "hd.window=3"),
     *("model.moe.hidden=8", "model.moe.dense_layers=[1]", "model.moe.balance_loss=0.1"),
     *("hd.layout=[intra,local,intra,full,local,intra,full]", "data.seq_len=24", "train.global_batch=4"),
-    # At 1e-8, Adam turns the rounding of a gradient near zero into a visible step, and later steps inherit it.
-    "optim.eps=1e-4",
+    STEADY_ADAM,
 ]
 STEPS = 3
 

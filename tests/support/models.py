@@ -10,6 +10,9 @@ from hdtrain.data.sample import pack
 from hdtrain.method.tensors import is_trained, tensor_shapes
 from hdtrain.model.placement import pieces_of, placement_of
 
+# At 1e-8, Adam turns the rounding of a gradient near zero into a visible step, and later steps inherit it.
+STEADY_ADAM = "optim.eps=1e-4"
+
 
 def random_case(seed):
     """A model, its method settings and n."""
