@@ -48,7 +48,8 @@ def run_steps(overrides, balance_loss_alone=False):
     with world.layout(config.parallel):
         check_layout(config, dist.get_world_size())
         weights = random_weights(config.model, 4, seed=0)
-        # At full size these weights amplify rounding: the order of a sum alone moves a gradient by 6e-6 in fp32.
+        # At full size these weights amplify rounding: the order of a sum alone moves a gradient by 6e-6 in fp32,
+        # and one process in bf16 is 7% from itself in fp32.
         weights.update({key: value / 4 for key, value in weights.items() if value.dim() == 2 and "layers" in key})
         if balance_loss_alone:
             weights["final_norm"].zero_()  # so no gradient of the next-token loss reaches the layers
