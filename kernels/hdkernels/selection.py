@@ -1,25 +1,39 @@
 """Which backends can run on a device, and in what order to prefer them."""
 
 from functools import cache
-from typing import Any
+from types import ModuleType
+from typing import Any, NamedTuple
 
 import torch
 
-from hdkernels import flash2, flash3, te
+from hdkernels import cudnn, flash2, flash3, flash4, te
 from hdkernels.backend import default_backend
 
-NAMES = ("flash3", "te", "flash2", "torch")
+NAMES = ("flash3", "flash4", "te", "cudnn", "flash2", "torch")
 
-_OPTIONAL = {"flash3": flash3, "te": te, "flash2": flash2}
-_LIBRARIES = {"flash3": "flash-attn 3", "te": "Transformer Engine", "flash2": "flash-attn 2"}
+
+class _Optional(NamedTuple):
+    module: ModuleType
+    library: str
+    oldest: int = 8  # compute capability
+    newest: int | None = None
+
+
+_OPTIONAL = {
+    "flash3": _Optional(flash3, "flash-attn 3", newest=9),
+    "flash4": _Optional(flash4, "flash-attn 4", oldest=9, newest=12),
+    "te": _Optional(te, "Transformer Engine"),
+    "cudnn": _Optional(cudnn, "cuDNN's kernel", oldest=9, newest=10),
+    "flash2": _Optional(flash2, "flash-attn 2"),
+}
 
 
 @cache
 def _import_failure(name: str) -> str | None:
     try:
-        _OPTIONAL[name].library()
+        _OPTIONAL[name].module.library()
     except Exception as error:  # a build for another torch or CUDA fails in many ways
-        return f"{_LIBRARIES[name]} cannot be imported ({error})"
+        return f"{_OPTIONAL[name].library} cannot be imported ({error})"
     return None
 
 
@@ -28,31 +42,39 @@ def obstacle(name: str, device: torch.device, dtype: torch.dtype, head_dim: int)
     if device.type != "cuda":
         return None if name == "torch" else "it needs a CUDA device"
     major, minor = torch.cuda.get_device_capability(device)
-    if major < 8 or (name == "flash3" and major > 9):
-        needed = "8.0 to 9.0" if name == "flash3" else "8.0 or more"
+    oldest, newest = (8, None) if name == "torch" else (_OPTIONAL[name].oldest, _OPTIONAL[name].newest)
+    if not oldest <= major <= (newest or major):
+        needed = f"{oldest}.0 to {newest}.0" if newest else f"{oldest}.0 or more"
         return f"it needs compute capability {needed}, and this GPU has {major}.{minor}"
     if dtype not in (torch.bfloat16, torch.float16):
         return f"it takes half precision, not {dtype}"
     if head_dim % 8 or head_dim > 256:
         return f"it takes head sizes that are multiples of 8 up to 256, not {head_dim}"
+    if major > 9 and head_dim > 128 and (name == "cudnn" or (name == "flash4" and head_dim < 256)):
+        return f"on this GPU it has no kernel for the head size {head_dim}"
     if name == "te" and major < 9 and _import_failure("flash2"):
         return "before Hopper it runs packed documents on flash-attn 2, which cannot be imported"
     return None if name == "torch" else _import_failure(name)
 
 
 def _preference(device: torch.device, head_dim: int) -> tuple[str, ...]:
-    """flash-attn 3 and cuDNN gain by instructions that came with Hopper. cuDNN covers wide heads only in part."""
+    """All but flash-attn 2 gain by instructions that came with Hopper. cuDNN covers wide heads only in part."""
     if device.type != "cuda" or torch.cuda.get_device_capability(device)[0] < 9:
         return "flash2", "torch", "flash3", "te"
-    return NAMES if head_dim <= 128 else ("flash3", "flash2", "torch", "te")
+    return NAMES if head_dim <= 128 else ("flash3", "flash4", "flash2", "torch", "te", "cudnn")
+
+
+def can_run(name: str, *, needs_lse: bool, needs_window: bool) -> bool:
+    return not (needs_lse and name == "te") and not (needs_window and name == "cudnn")
 
 
 def available_backends(
-    device: torch.device, dtype: torch.dtype, head_dim: int, *, needs_lse: bool = False
+    device: torch.device, dtype: torch.dtype, head_dim: int, *, needs_lse: bool = False, needs_window: bool = True
 ) -> dict[str, Any]:
     """The backends that can run, by name, the fastest first. With `needs_lse` each is a `Backend`."""
     return {
-        name: _OPTIONAL.get(name) or default_backend(device)
+        name: _OPTIONAL[name].module if name in _OPTIONAL else default_backend(device)
         for name in _preference(device, head_dim)
-        if not (needs_lse and name == "te") and obstacle(name, device, dtype, head_dim) is None
+        if can_run(name, needs_lse=needs_lse, needs_window=needs_window)
+        and obstacle(name, device, dtype, head_dim) is None
     }

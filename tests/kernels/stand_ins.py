@@ -107,3 +107,37 @@ def torch_backward(*arguments, window_size_left, window_size_right):
     assert rng_state.dtype == torch.uint64
     kernel = Kernel(cu_q, cu_k, max_q, max_k, None, causal, window_size_left, window_size_right)
     return kernel.backward(*arguments[:6], *map(torch.empty_like, arguments[1:4]))[:3]
+
+
+def _cudnn_kernel(tensors, bias, cu_q, cu_k, max_q, max_k, dropout, causal):
+    _all_off(bias, dropout)
+    assert all(tensor.is_contiguous() for tensor in tensors) and max_q > 128
+    return Kernel(cu_q, cu_k, max_q, max_k, None, causal, -1, -1)
+
+
+def cudnn_forward(q, k, v, bias, cu_q, cu_k, max_q, max_k, with_lse, dropout=0.0, causal=False):
+    assert with_lse
+    out, lse = _cudnn_kernel((q, k, v), bias, cu_q, cu_k, max_q, max_k, dropout, causal).forward(q, k, v)
+    seed = torch.zeros((), dtype=torch.int64)
+    return out, lse, cu_q.clone(), cu_k.clone(), max_q, max_k, seed, seed.clone(), torch.empty(0)
+
+
+def cudnn_backward(*arguments):
+    tensors, (seed, offset, *rest) = arguments[:6], arguments[6:]
+    assert seed.dtype == offset.dtype == torch.int64
+    return _cudnn_kernel(tensors, *rest).backward(*tensors, *map(torch.empty_like, tensors[1:4]))[:3]
+
+
+def flash4_forward(q, k, v, return_lse, **settings):
+    assert return_lse
+    return *_flash4_kernel(**settings).forward(q, k, v), None, None, None
+
+
+def flash4_backward(q, k, v, out, dout, lse, deterministic, **settings):
+    assert lse.shape == (q.shape[1], len(q))
+    return _flash4_kernel(**settings).backward(dout, q, k, v, out, lse, *map(torch.empty_like, (q, k, v)))[:3]
+
+
+def _flash4_kernel(causal, window_size_left=-1, window_size_right=-1, **packing):
+    packing = [packing.pop(f"{name}_{side}") for name in ("cu_seqlens", "max_seqlen") for side in "qk"] + [*packing]
+    return Kernel(*packing, None, causal, window_size_left, window_size_right)
