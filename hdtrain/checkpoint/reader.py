@@ -34,6 +34,8 @@ class _IndexUnpickler(pickle.Unpickler):
     """torch reads a checkpoint's index with plain pickle, which runs whatever the file says."""
 
     def find_class(self, module: str, name: str) -> Any:
+        if module == "pathlib._local":  # where Python 3.13, and no other, defines its paths
+            module = "pathlib"
         if name not in _INDEX_CLASSES.get(module, ()):
             raise pickle.UnpicklingError(f"it refers to {module}.{name}, which no checkpoint needs")
         return super().find_class(module, name)

@@ -7,6 +7,7 @@ import tempfile
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import tokenizers
@@ -106,15 +107,21 @@ def load_tokenizer(name: str) -> Tokenizer:
         f"{name} holds no tokenizer: there is no tokenizer.json, nor any other vocabulary file.",
     )
 
-    from transformers import AutoTokenizer
-
     try:
-        loaded = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        loaded = auto_tokenizer(folder)
         with tempfile.TemporaryDirectory() as saved:
             loaded.save_pretrained(saved)
             return Tokenizer.from_saved(Path(saved))
     except Exception as error:  # the library raises bare exceptions for broken files
         raise UserError(f"Cannot load a tokenizer from {name}: {' '.join(str(error).split())}") from error
+
+
+def auto_tokenizer(folder: Path) -> Any:
+    """Transformers' tokenizer for a folder. It runs none of the folder's code."""
+    from transformers import AutoTokenizer
+
+    # With mistral-common installed, a tekken.json would select a class that writes no tokenizer.json.
+    return AutoTokenizer.from_pretrained(folder, trust_remote_code=False, mistral_format=False)
 
 
 def _byte_tokenizer() -> Tokenizer:

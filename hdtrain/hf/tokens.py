@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from hdtrain.data.tokenizer import Tokenizer
+from hdtrain.data.tokenizer import Tokenizer, auto_tokenizer
 from hdtrain.hf.config import read_json
 
 GENERATION_CONFIG = "generation_config.json"
@@ -41,11 +41,9 @@ def carry_generation_config(tokenizer: Tokenizer, folder: Path) -> Tokenizer:
 
 
 def transformers_tokenizer(tokenizer: Tokenizer) -> Any:
-    from transformers import AutoTokenizer
-
     with tempfile.TemporaryDirectory() as folder:
         tokenizer.save(Path(folder))
-        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        return auto_tokenizer(Path(folder))
 
 
 def generation_settings(tokenizer: Tokenizer | None) -> dict[str, Any]:
