@@ -19,8 +19,9 @@ from hdtrain.method.plan import LayerPlan, make_plan
 class Timing:
     backend: str
     kind: str
-    seconds: float
+    seconds: float | None
     flops: int
+    failure: str | None = None
 
 
 def _layers(config: Config) -> dict[str, LayerPlan]:
@@ -51,7 +52,10 @@ def time_attention(config: Config, rounds: int) -> Iterator[Timing]:
             for shape in shapes
         ]
         flops = TRAINING_PASSES * 4 * model.heads * model.head_dim * attended_pairs(layer, length)
-        merges = layer.query_streams < layer.key_streams
-        for name, backend in available_backends(world.device(), dtype, model.head_dim, needs_lse=merges).items():
+        needs = {"needs_lse": layer.query_streams < layer.key_streams, "needs_window": layer.window is not None}
+        for name, backend in available_backends(world.device(), dtype, model.head_dim, **needs).items():
             run = partial(_forward_and_backward, tensors, documents, layer, backend)
-            yield Timing(name, kind, min(speed.seconds(run) for _ in range(rounds + 1)), flops)
+            try:
+                yield Timing(name, kind, min(speed.seconds(run) for _ in range(rounds + 1)), flops)
+            except Exception as error:  # one library's failure must not cost the others' results
+                yield Timing(name, kind, None, flops, f"{type(error).__name__}: {error}")

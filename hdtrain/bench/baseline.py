@@ -1,5 +1,6 @@
 """What a user would write otherwise: the model in Transformers, n tables in front, causal attention over all rows."""
 
+import copy
 from typing import Any
 
 import torch
@@ -39,12 +40,11 @@ class Baseline(nn.Module):
 
     def __init__(self, config: Config) -> None:
         super().__init__()
-        self.backbone, self.clip = _backbone(config), config.optim.clip
-        extra = [nn.Embedding(config.model.vocab, config.model.hidden) for _ in range(config.stage.streams - 1)]
-        for table in extra:
-            table.load_state_dict(self.backbone.get_input_embeddings().state_dict())
-        self.tables = nn.ModuleList([self.backbone.get_input_embeddings(), *extra])
-        self.to(world.device(), execution_of(config).dtype)
+        with world.device():  # a host takes minutes to draw billions of weights
+            self.backbone, self.clip = _backbone(config), config.optim.clip
+        first = self.backbone.get_input_embeddings()
+        self.tables = nn.ModuleList([first, *(copy.deepcopy(first) for _ in range(config.stage.streams - 1))])
+        self.to(execution_of(config).dtype)
         self.optimizer = torch.optim.AdamW(self.parameters(), lr=0.0, fused=True)
 
     def step(self, tokens: Tensor) -> None:

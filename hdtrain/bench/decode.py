@@ -4,10 +4,12 @@ import copy
 import statistics
 import time
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
 
+from hdtrain.bench.results import Section
 from hdtrain.errors import require
 from hdtrain.hf.export_config import inference_plan, plain_config, stream_config
 from hdtrain.hf.names import hf_name
@@ -19,22 +21,24 @@ STREAMS = 4  # what a model of one stream is expanded to
 WARM_UP, STEPS = 2, 16
 
 
-def decode_report(model: str, batch_sizes: Sequence[int], prompt_lengths: Sequence[int]) -> str:
-    """A Markdown table of new tokens per second, over the whole batch, from the median step."""
+def decode_section(model: str, batch_sizes: Sequence[int], prompt_lengths: Sequence[int]) -> Section:
+    """New tokens per second, over the whole batch, from the median step."""
     require(min(*batch_sizes, *prompt_lengths) > 0, "Batch sizes and prompt lengths must be above 0.")
     stored = open_model(model)
     streams = stored.streams if stored.streams > 1 else STREAMS
     models, expanded = _contenders(stored, streams), f"n={streams}"
     rows = [["Prompt", "Batch", *(f"{name}, tokens/s" for name in models), f"{expanded} over n=1"]]
+    measurements = []
     with torch.inference_mode():
         for length in prompt_lengths:
             prompt = torch.randint(stored.model.vocab, (1, length), generator=torch.Generator().manual_seed(0))
             caches = {name: _prefill(module, prompt.to(module.device)) for name, module in models.items()}
             for batch in batch_sizes:
                 speeds = _speeds(models, caches, batch, stored.model.vocab)
+                measurements.append({"model": Path(model).name, "prompt": length, "batch": batch, "tokens/s": speeds})
                 ratio = speeds[expanded] / speeds["n=1"]
                 rows.append([str(length), str(batch), *(f"{speed:.1f}" for speed in speeds.values()), f"{ratio:.0%}"])
-    return markdown_table(rows, labels=0)
+    return Section(markdown_table(rows, labels=0), measurements)
 
 
 def _contenders(stored: StoredModel, streams: int) -> dict[str, Any]:

@@ -1,15 +1,19 @@
 """The benchmark's sections, each measured and then written as Markdown."""
 
 import logging
-from collections.abc import Iterable, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import asdict, replace
 from pathlib import Path
+from typing import Any
+
+import torch
 
 from hdtrain.bench.attention import time_attention
-from hdtrain.bench.steps import ALL_FULL, NO_SKIP, OURS, TRANSFORMERS, Case, measure_memory, measure_time, step_cases
+from hdtrain.bench.results import Section
+from hdtrain.bench.steps import ALL_FULL, NO_SKIP, OURS, PEERS, TRANSFORMERS, Case, measure_memory, measure_time, step_cases
 from hdtrain.config.schema import Config
 from hdtrain.engine import speed
-from hdtrain.engine.settings import execution_of
+from hdtrain.engine.settings import Execution, execution_of
 
 log = logging.getLogger(__name__)
 
@@ -23,24 +27,52 @@ def _rate(config: Config) -> float:
     return peak * 1e12 if peak else speed.matmul_rate(execution_of(config).dtype)
 
 
-def heading(config: Config) -> str:
-    return (
-        f"{speed.device_name()}; {execution_of(config).precision}; {config.train.global_batch} × "
+def setting_section(config: Config, execution: Execution) -> Section:
+    line = (
+        f"{speed.device_name()}; {execution.summary}; {config.train.global_batch} × "
         f"{config.data.seq_len:,} tokens a step; matrix-product rate {_rate(config) / 1e9:,.1f} GFLOP/s"
     )
+    measured = {"flops_per_second": _rate(config), "avoided_attention": sorted(execution.avoided_attention)}
+    return Section(line, [measured])
 
 
-def steps_section(config: Config, streams: Sequence[int], rounds: int, plot: Path | None) -> str:
-    cases = step_cases(config, streams)
-    for case in cases:
+def _attempt(measure: Callable[[Case], None], case: Case) -> None:
+    """A peer that fails, or a case that does not fit the device, must not cost the other results."""
+    try:
+        measure(case)
+    except Exception as error:
+        if case.variant not in PEERS and not isinstance(error, torch.OutOfMemoryError):
+            raise
+        first_line = str(error).strip().partition("\n")[0]
+        case.failure = f"{type(error).__name__}: {first_line}"
+        log.warning("%s, n=%d is left out: %s", case.variant, case.streams, case.failure)
+
+
+def _measured(case: Case) -> dict[str, Any]:
+    return {
+        "step": case.variant,
+        "streams": case.streams,
+        "seq_len": case.config.data.seq_len,
+        "execution": None if case.variant in PEERS else case.execution.summary,
+        "seconds": case.times,
+        **{name: getattr(case, name) for name in ("flops", "activation_bytes", "peak_bytes", "failure")},
+    }
+
+
+def steps_section(
+    config: Config, execution: Execution, streams: Sequence[int], rounds: int, plot: Path | None
+) -> Section:
+    every_case = step_cases(config, execution, streams)
+    for case in every_case:
         log.info("Warming up, and measuring memory: %s, n=%d", case.variant, case.streams)
-        measure_memory(case)
+        _attempt(measure_memory, case)
     # Cases take turns, so that a drift in the machine's speed reaches all alike.
     for number in range(rounds):
-        for case in cases:
-            measure_time(case)
-            log.info("Round %d of %d: %s, n=%d: %.3f s", number + 1, rounds, case.variant, case.streams, case.times[-1])
-    if plot is not None:
+        for case in (case for case in every_case if not case.failure):
+            log.info("Round %d of %d: %s, n=%d", number + 1, rounds, case.variant, case.streams)
+            _attempt(measure_time, case)
+    cases = [case for case in every_case if not case.failure]
+    if plot is not None and cases:
         _plot(cases, plot)
     header = ("Step", "n", "Seconds", "Range", "Tokens/s", "Share of the rate", "Activations, MiB", "Peak, MiB")
     rows = [
@@ -52,7 +84,8 @@ def steps_section(config: Config, streams: Sequence[int], rounds: int, plot: Pat
         )
         for case in cases
     ]
-    return f"{_table(header, rows)}\n\n{_comparisons(cases, config.stage.streams)}"
+    markdown = f"{_table(header, rows)}\n\n{_comparisons(cases, config.stage.streams)}"
+    return Section(markdown, [_measured(case) for case in every_case])
 
 
 def _comparisons(cases: Sequence[Case], n: int) -> str:
@@ -61,13 +94,14 @@ def _comparisons(cases: Sequence[Case], n: int) -> str:
     def ratios(above: tuple[str, int], below: tuple[str, int]) -> tuple[float, float]:
         return by_name[above].seconds / by_name[below].seconds, by_name[above].flops / by_name[below].flops
 
-    pairs = {"n=1 speed over Transformers": ((TRANSFORMERS, 1), (OURS, 1))}
+    pairs = {f"n=1 speed over {peer}": ((peer, 1), (OURS, 1)) for peer in PEERS}
     if n > 1:
         pairs[f"n={n} speed over Transformers"] = (TRANSFORMERS, n), (OURS, n)
         pairs[f"n={n} speed over all full"] = (ALL_FULL, n), (OURS, n)
         pairs[f"n={n} time over n=1"] = (OURS, n), (OURS, 1)
+    pairs = {name: pair for name, pair in pairs.items() if by_name.keys() >= set(pair)}
     rows = [(name, *(f"{ratio:.2f}×" for ratio in ratios(*pair))) for name, pair in pairs.items()]
-    if n > 1:
+    if by_name.keys() >= {(OURS, n), (NO_SKIP, n)}:
         rows.append((f"Time saved by the skip, n={n}", *(f"{1 - r:.0%}" for r in ratios((OURS, n), (NO_SKIP, n)))))
     return _table(("Whole step", "Measured", "By FLOPs alone"), rows)
 
@@ -91,24 +125,27 @@ def _plot(cases: Sequence[Case], path: Path) -> None:
     figure.savefig(path, dpi=110)
 
 
-def attention_section(config: Config, rounds: int) -> str:
+def attention_section(config: Config, rounds: int) -> Section:
+    timings = list(time_attention(config, rounds))
     rows = [
         (
             timing.backend,
             timing.kind,
-            f"{1e3 * timing.seconds:,.1f}",
-            f"{timing.flops / timing.seconds / _rate(config):.0%}",
+            f"{1e3 * timing.seconds:,.1f}" if timing.seconds else "failed",
+            f"{timing.flops / timing.seconds / _rate(config):.0%}" if timing.seconds else "",
         )
-        for timing in time_attention(config, rounds)
+        for timing in timings
     ]
-    return _table(("Backend", f"Attention, n={config.stage.streams}", "Milliseconds", "Share of the rate"), rows)
+    header = ("Backend", f"Attention, n={config.stage.streams}", "Milliseconds", "Share of the rate")
+    return Section(_table(header, rows), [asdict(timing) for timing in timings])
 
 
-def memory_section(config: Config) -> str:
+def memory_section(config: Config, execution: Execution) -> Section:
     lengths = [factor * max(2, config.data.seq_len // 4) for factor in (1, 10)]
-    cases = [Case(OURS, replace(config, data=replace(config.data, seq_len=length))) for length in lengths]
+    configs = [replace(config, data=replace(config.data, seq_len=length)) for length in lengths]
+    cases = [Case(OURS, at_length, execution) for at_length in configs]
     for case in cases:
-        measure_memory(case)
+        _attempt(measure_memory, case)
     rows = [
         (
             f"{case.config.data.seq_len:,}",
@@ -117,5 +154,7 @@ def memory_section(config: Config) -> str:
             f"{case.peak_bytes / 2**20:,.0f}",
         )
         for case in cases
+        if not case.failure
     ]
-    return _table((f"Tokens, n={config.stage.streams}", "Activations, MiB", "Growth", "Peak, MiB"), rows)
+    header = (f"Tokens, n={config.stage.streams}", "Activations, MiB", "Growth", "Peak, MiB")
+    return Section(_table(header, rows), [_measured(case) for case in cases])

@@ -10,36 +10,42 @@ import numpy as np
 import torch
 
 from hdtrain.bench.baseline import Baseline
+from hdtrain.bench.megatron_peer import MegatronPeer
 from hdtrain.config.schema import Config
 from hdtrain.data.sample import pack
 from hdtrain.engine import speed, world
+from hdtrain.engine.settings import Execution
 from hdtrain.method.flops import training_flops
 from hdtrain.method.plan import make_plan
 from hdtrain.training.stage import build_trainer
 
 WARM_UP_TOKENS = 64
 MOST_STEPS_A_ROUND, ROUND_SECONDS = 3, 6.0  # a quick case is timed several times, to even out noise
-OURS, NO_SKIP, ALL_FULL, TRANSFORMERS = "hdtrain", "without the skip", "all full", "Transformers"
+OURS, NO_SKIP, ALL_FULL = "hdtrain", "without the skip", "all full"
+TRANSFORMERS, MEGATRON = PEERS = "Transformers", "Megatron"
 
 
 @dataclass
 class Case:
     variant: str
     config: Config
+    execution: Execution
     times: list[float] = field(default_factory=list)
     peak_bytes: int = 0
     activation_bytes: int = 0
+    failure: str | None = None
 
     @classmethod
-    def of(cls, config: Config, variant: str, streams: int) -> "Case":
+    def of(cls, config: Config, execution: Execution, variant: str, streams: int) -> "Case":
         model, hd = config.model, config.hd
-        if variant in (ALL_FULL, TRANSFORMERS):
+        if variant in (ALL_FULL, *PEERS):
             hd = replace(hd, layout="full")
-        if variant in (NO_SKIP, TRANSFORMERS):
+        if variant in (NO_SKIP, *PEERS):
             hd = replace(hd, skip=False)
-        if variant == TRANSFORMERS:
+        if variant in PEERS:
             model = replace(model, mirror_layers=0)
-        return cls(variant, replace(config, model=model, hd=hd, stage=replace(config.stage, streams=streams)))
+        stage = replace(config.stage, streams=streams)
+        return cls(variant, replace(config, model=model, hd=hd, stage=stage), execution)
 
     @property
     def streams(self) -> int:
@@ -64,10 +70,10 @@ def _stepper(case: Case) -> Callable[[int], object]:
     def tokens(length: int) -> np.ndarray:
         return np.random.RandomState(0).randint(config.model.vocab, size=(config.train.global_batch, length))
 
-    if case.variant == TRANSFORMERS:
-        baseline = Baseline(config)
-        return lambda length: baseline.step(torch.from_numpy(tokens(length)).to(world.device()))
-    trainer = build_trainer(config, None)
+    if case.variant in PEERS:
+        peer = Baseline(config) if case.variant == TRANSFORMERS else MegatronPeer(config, case.execution)
+        return lambda length: peer.step(torch.from_numpy(tokens(length)).to(world.device()))
+    trainer = build_trainer(config, case.execution, None)
     return lambda length: trainer.step([pack([row], length) for row in tokens(length)], lr=0.0)
 
 
@@ -105,11 +111,11 @@ def measure_time(case: Case) -> None:
     case.times += times
 
 
-def step_cases(config: Config, streams: Sequence[int]) -> list[Case]:
+def step_cases(config: Config, execution: Execution, streams: Sequence[int]) -> list[Case]:
     """Variants at every n would take long and say little, so the dear ones run at the n of `config` alone."""
     target = config.stage.streams
-    cases = [Case.of(config, OURS, n) for n in sorted({1, target, *streams})]
+    wanted = [(OURS, n) for n in sorted({1, target, *streams})]
     if target > 1:
-        cases += [Case.of(config, NO_SKIP, n) for n in sorted({target, *streams} - {1})]
-        cases.append(Case.of(config, ALL_FULL, target))
-    return cases + [Case.of(config, TRANSFORMERS, n) for n in sorted({1, target})]
+        wanted += [*((NO_SKIP, n) for n in sorted({target, *streams} - {1})), (ALL_FULL, target)]
+    wanted += [*((TRANSFORMERS, n) for n in sorted({1, target})), (MEGATRON, 1)]
+    return [Case.of(config, execution, variant, n) for variant, n in wanted]

@@ -1,12 +1,16 @@
 """Measures speed and memory on one device, and prints Markdown tables. Run nothing else meanwhile."""
 
 import argparse
+import logging
+import time
 from pathlib import Path
 
 from hdtrain.config.checks import check_config
 from hdtrain.config.compose import compose
 from hdtrain.config.overrides import key_of
 from hdtrain.errors import require
+
+log = logging.getLogger(__name__)
 
 TRAINING_SECTIONS = ("steps", "attention", "memory")
 REFERENCE = ("stage=hd4", "model=reference", "data.seq_len=2048", "train.global_batch=1")
@@ -29,6 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--streams", type=_counts, default=[1, 2, 4, 8], metavar="N,…", help="default: 1,2,4,8")
     parser.add_argument("--rounds", type=int, default=3, help="turns of each case; the median counts (default: 3)")
     parser.add_argument("--plot", type=Path, metavar="PNG", help="draw the cost of a step against n")
+    parser.add_argument("--output", type=Path, metavar="JSON", help="all results (default: hdtrain-bench-TIME.json)")
     decode = parser.add_argument_group("decode")
     decode.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M", help="default: %(default)s")
     decode.add_argument("--batch-sizes", type=_counts, default=[1, 8], metavar="N,…", help="default: 1,8")
@@ -49,21 +54,30 @@ def run(options: argparse.Namespace) -> None:
     )
 
     from hdtrain.bench import sections as bench
+    from hdtrain.bench.decode import decode_section
+    from hdtrain.bench.results import ResultsFile, Section
+    from hdtrain.doctor.startup import checked_execution
     from hdtrain.engine import world
     from hdtrain.method.ranks import check_layout
 
     check_layout(config, ranks=1)
-    if training := [name for name in sections if name != "decode"]:
-        measure = {
-            "steps": lambda: bench.steps_section(config, options.streams, options.rounds, options.plot),
-            "attention": lambda: bench.attention_section(config, options.rounds),
-            "memory": lambda: bench.memory_section(config),
-        }
-        with world.layout(config.parallel):
-            print(bench.heading(config), end="\n\n", flush=True)
-            for name in training:
-                print(measure[name](), end="\n\n", flush=True)
-    if "decode" in sections:
-        from hdtrain.bench.decode import decode_report
+    results = ResultsFile(options.output or Path(time.strftime("hdtrain-bench-%Y%m%d-%H%M%S.json")), config)
 
-        print(decode_report(options.model, options.batch_sizes, options.prompt_lengths))
+    def report(name: str, section: Section) -> None:
+        results.add(name, section)
+        print(section.markdown, end="\n\n", flush=True)
+
+    if training := [name for name in sections if name != "decode"]:
+        with world.layout(config.parallel):
+            execution = checked_execution(config)
+            measure = {
+                "steps": lambda: bench.steps_section(config, execution, options.streams, options.rounds, options.plot),
+                "attention": lambda: bench.attention_section(config, options.rounds),
+                "memory": lambda: bench.memory_section(config, execution),
+            }
+            report("setting", bench.setting_section(config, execution))
+            for name in training:
+                report(name, measure[name]())
+    if "decode" in sections:
+        report("decode", decode_section(options.model, options.batch_sizes, options.prompt_lengths))
+    log.info("All results, with the device and the versions, are in %s", results.path)

@@ -38,5 +38,5 @@ def run(options: argparse.Namespace) -> None:
     require(
         not failed,
         f"{failed} of the checks failed. Reinstall the library at fault for this torch and CUDA, or train without it: "
-        "see train.attention and train.transformer_engine.",
+        "see train.attention, train.fuse and train.transformer_engine.",
     )

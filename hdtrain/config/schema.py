@@ -29,8 +29,9 @@ class TrainConfig:
     seed: int = from_zero(1234)
     precision: str = choice("auto", "fp32", "bf16", "fp8")  # auto is bf16 on CUDA, fp32 on a CPU
     recompute: bool = False
-    attention: str = choice("auto", "torch", "flash2", "flash3", "te")
+    attention: str = choice("auto", "torch", "flash2", "flash3", "flash4", "cudnn", "te")
     transformer_engine: str = choice("auto", "on", "off")  # for linears, norms, RoPE and experts
+    fuse: str = choice("auto", "on", "off")  # compile the element-wise functions; auto is on for CUDA
     startup_check: bool = True  # on CUDA, compare the kernels with a reference before each stage
     peak_tflops: float | None = None  # of one device, for MFU; None measures a large matrix product
     profile_step: int | None = None

@@ -10,12 +10,13 @@ from torch import Tensor
 
 from hdkernels import Documents, stream_attention
 from hdkernels.reference import dense_attention
+from hdkernels.selection import can_run
 from hdtrain.doctor.finding import Finding, compare, crashed
 from hdtrain.engine import world
 
 # Rounding gives about a quarter of these. A window that is one row too wide exceeds them.
 LIMITS = {torch.float32: 1e-5, torch.bfloat16: 2e-2}
-LENGTHS = (1, 67, 140, 32)  # one spans several of a kernel's blocks, and none fills its last
+LENGTHS = (1, 67, 270, 32, 9)  # one spans several of a kernel's blocks, and none fills its last
 STREAMS, WINDOW, KV_HEADS = 3, 5, 2
 
 
@@ -38,6 +39,10 @@ FORMS = tuple(
     for cross_stream, staircase in ((False, False), (True, False), (True, True))
     for windowed in (False, True)
 )
+
+
+def forms_of(name: str) -> list[Form]:
+    return [form for form in FORMS if can_run(name, needs_lse=form.staircase, needs_window=form.windowed)]
 
 
 def check_backend(name: str, backend: Any, form: Form, dtype: torch.dtype, head_dim: int, group: int = 3) -> Finding:

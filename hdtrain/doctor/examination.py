@@ -7,13 +7,17 @@ from importlib import metadata
 import torch
 
 from hdkernels.selection import NAMES, available_backends, obstacle
-from hdtrain.doctor.attention import FORMS, check_backend
+from hdtrain.doctor.attention import check_backend, forms_of
 from hdtrain.doctor.finding import Finding, crashed
 from hdtrain.doctor.training import check_training
 from hdtrain.engine import libraries, speed, world
+from hdtrain.engine.compiler import compiler_obstacle
 from hdtrain.engine.settings import DTYPES, Execution
 
-PACKAGES = ("hdtrain", "torch", "megatron-core", "transformer-engine", "flash-attn", "flash-attn-3", "apex")
+PACKAGES = (
+    *("hdtrain", "torch", "triton", "megatron-core", "transformers"),
+    *("transformer-engine", "flash-attn", "flash-attn-3", "flash-attn-4", "apex"),
+)
 
 
 def versions() -> dict[str, str]:
@@ -35,6 +39,7 @@ def obstacles(head_dim: int) -> dict[str, str | None]:
     apex = None if libraries.has_apex_accumulation() else "it needs a CUDA device and apex's CUDA extensions"
     return {
         **{f"{name} attention": obstacle(name, world.device(), torch.bfloat16, head_dim) for name in NAMES},
+        "train.fuse": compiler_obstacle(world.device()),
         "Transformer Engine layers": libraries.transformer_engine_obstacle(),
         "FP8": libraries.fp8_obstacle(),
         "apex accumulation fusion": apex,
@@ -46,16 +51,18 @@ def findings(head_dims: Sequence[int]) -> Iterator[Finding]:
     precisions = ["bf16"] if world.device().type == "cuda" else ["fp32", "bf16"]
     for dtype in (DTYPES[precision] for precision in precisions):
         for head_dim in head_dims:
-            for name, backend in available_backends(world.device(), dtype, head_dim).items():
-                forms = [form for form in FORMS if not (form.staircase and name == "te")]
-                checked = (check_backend(name, backend, form, dtype, head_dim) for form in forms)
+            for name, backend in available_backends(world.device(), dtype, head_dim, needs_window=False).items():
+                checked = (check_backend(name, backend, form, dtype, head_dim) for form in forms_of(name))
                 yield max(checked, key=lambda finding: finding.error)
 
     executions = [Execution(precisions[0], transformer_engine="off")]
+    fuse = world.device().type == "cuda" and compiler_obstacle(world.device()) is None  # as train.fuse=auto has it
+    if fuse:
+        executions.append(Execution("bf16", transformer_engine="off", fuse=True))
     if libraries.transformer_engine_obstacle() is None:
-        executions.append(Execution("bf16", transformer_engine="on"))
+        executions.append(Execution("bf16", transformer_engine="on", fuse=fuse))
     if libraries.fp8_obstacle() is None:
-        executions.append(Execution("bf16", transformer_engine="on", fp8=True))
+        executions.append(Execution("bf16", transformer_engine="on", fp8=True, fuse=fuse))
     with world.layout(executions[0].parallel):
         for execution in executions:
             try:

@@ -62,7 +62,7 @@ class SpecimenWeights:
     """
 
     def __init__(self, model: ModelConfig) -> None:
-        self._random, self._experts = RandomWeights(model, seed=0), model.moe.experts
+        self._random, self._experts = RandomWeights(model, 0, torch.device("cpu")), model.moe.experts
 
     def read(self, key: str, box: Box) -> Tensor:
         if key.startswith("embedding"):

@@ -1,13 +1,18 @@
-"""Before each stage: say which kernels it will use and, on CUDA, check them."""
+"""Before each stage: settle which kernels it will use and, on CUDA, check them."""
 
 import logging
 from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
 
 from hdtrain.config.schema import Config
 from hdtrain.doctor.attention import Form, check_backend
 from hdtrain.doctor.finding import Finding
+from hdtrain.doctor.specimen import specimen_plan
 from hdtrain.doctor.training import check_training
 from hdtrain.engine import world
+from hdtrain.engine.compiler import compiler_obstacle
 from hdtrain.engine.settings import Execution, execution_of
 from hdtrain.errors import require
 from hdtrain.method.plan import LayerPlan, Plan, make_plan
@@ -17,45 +22,75 @@ log = logging.getLogger(__name__)
 
 REMEDY = (
     "`hdtrain doctor` lists the versions and checks every backend. To train without the library at fault, set "
-    "train.attention=torch or train.transformer_engine=off."
+    "train.attention=torch, train.fuse=off or train.transformer_engine=off."
 )
 
 
-def check_kernels(config: Config) -> None:
-    """Every rank calls this, inside `world.layout`."""
+def require_compiler(stages: Sequence[Config]) -> None:
+    if any(config.train.fuse == "on" for config in stages):
+        reason = compiler_obstacle(world.device())
+        require(reason is None, f"train.fuse is on, but {reason}. Install a C++ compiler, or set train.fuse=off.")
+
+
+def checked_execution(config: Config) -> Execution:
+    """Every rank calls this, inside `world.layout`, and gets the same answer."""
     plan, execution = make_plan(config.model, config.hd, config.stage.streams), execution_of(config)
+    if execution.fuse:
+        world.together(lambda: require_compiler([config]))
+        if reason := next(filter(None, world.together(lambda: compiler_obstacle(world.device()))), None):
+            log.warning("%s runs unfused, and so more slowly: %s. Is a C compiler installed?", config.stage.name, reason)
+            execution = replace(execution, fuse=False)
+    if config.train.startup_check and world.device().type == "cuda":
+        execution = verify(plan, execution)
+        log.info("%s: the kernels agree with their references.", config.stage.name)
     counts = Counter((choose_backend(plan, layer, execution)[0], _form(layer)) for layer in plan.layers)
     choices = ", ".join(f"{name} for {count} {form}" for (name, form), count in counts.items())
     log.info("%s: %s; attention: %s", config.stage.name, execution.summary, choices)
-    if config.train.startup_check and world.device().type == "cuda":
-        verify(plan, execution)
-        log.info("%s: the kernels agree with their references.", config.stage.name)
+    return execution
 
 
-def verify(plan: Plan, execution: Execution) -> None:
-    """Raises on all ranks if any rank's device gives a wrong result."""
-    world.together(lambda: _require_passed(_attention_findings(plan, execution)))
+def verify(plan: Plan, execution: Execution) -> Execution:
+    """`execution`, less the backends that failed. Raises on all ranks if any rank's device still gives a wrong result."""
+    execution = _with_sound_attention([plan, specimen_plan(execution.parallel)], execution)
     try:
         findings = check_training(execution)
     except Exception as error:
         error.add_note(f"This happened in the start-up check, on a small model. {REMEDY}")
         raise
     world.together(lambda: _require_passed(findings))
+    return execution
+
+
+def _with_sound_attention(plans: Sequence[Plan], execution: Execution) -> Execution:
+    failed: dict[str, list[Finding]] = {}
+    while True:
+        execution = replace(execution, avoided_attention=frozenset(failed))
+        of_ranks = world.together(partial(_failed_backends, plans, execution))
+        newly_failed = {name: findings for of_rank in of_ranks for name, findings in of_rank.items()}
+        if not newly_failed:
+            return execution
+        for name, findings in newly_failed.items():
+            # torch's kernel is the last resort, and the reference of the training check.
+            if name in (execution.attention, "torch"):
+                _require_passed(findings)
+            log.warning("Taking the next attention backend, as %s failed the start-up check: %s", name, findings[0])
+        failed |= newly_failed
 
 
 def _form(layer: LayerPlan) -> Form:
     return Form(layer.cross_stream, layer.window is not None, is_staircase(layer))
 
 
-def _attention_findings(plan: Plan, execution: Execution) -> list[Finding]:
-    model, backends = plan.model, {}
-    for layer in plan.layers:
-        name, backend = choose_backend(plan, layer, execution)
-        backends[name, _form(layer)] = backend
-    return [
-        check_backend(name, backend, form, execution.dtype, model.head_dim, model.heads // model.kv_heads)
-        for (name, form), backend in backends.items()
-    ]
+def _failed_backends(plans: Sequence[Plan], execution: Execution) -> dict[str, list[Finding]]:
+    failed: dict[str, list[Finding]] = {}
+    for plan in plans:
+        model = plan.model
+        uses = dict.fromkeys((*choose_backend(plan, layer, execution), _form(layer)) for layer in plan.layers)
+        for name, backend, form in uses:
+            finding = check_backend(name, backend, form, execution.dtype, model.head_dim, model.heads // model.kv_heads)
+            if not finding.passed:
+                failed.setdefault(name, []).append(finding)
+    return failed
 
 
 def _require_passed(findings: list[Finding]) -> None:

@@ -1,4 +1,4 @@
-"""One training step of a small model with the optional libraries, against the same step without them.
+"""One training step of a small model with the fast kernels and libraries, against the same step without them.
 
 The two differ in their micro-batch too, so that accumulation is checked even where no library is installed.
 """
@@ -39,6 +39,8 @@ def check_training(execution: Execution) -> list[Finding]:
         attention="torch",
         transformer_engine="off",
         fused_accumulation=False,
+        fuse=False,
+        grouped_experts=False,
     )
     plan = specimen_plan(execution.parallel)
     (expected, _), (actual, optimizer) = _results(plan, plain, 2), _results(plan, execution, 1)

@@ -81,28 +81,6 @@ def _adapt_device() -> None:
     torch.Tensor.type = tensor_type  # type: ignore[method-assign,assignment]
 
 
-def _adapt_collectives() -> None:
-    """gloo takes split sizes only as lists, and gathers only tensors of one size."""
-    all_to_all_single, all_gather = dist.all_to_all_single, dist.all_gather
-
-    def all_to_all_with_lists(*args: Any, **kwargs: Any) -> Any:
-        for name in ("output_split_sizes", "input_split_sizes"):
-            if hasattr(kwargs.get(name), "tolist"):
-                kwargs[name] = kwargs[name].tolist()
-        return all_to_all_single(*args, **kwargs)
-
-    def uneven_all_gather(outputs: list[torch.Tensor], tensor: torch.Tensor, group: Any = None, **kwargs: Any) -> Any:
-        if all(output.shape == tensor.shape for output in outputs):
-            return all_gather(outputs, tensor, group=group, **kwargs)
-        outputs[dist.get_rank(group)].copy_(tensor)
-        for rank, output in enumerate(outputs):
-            dist.broadcast(output, group=group, group_src=rank)
-        return None
-
-    dist.all_to_all_single = all_to_all_with_lists
-    dist.all_gather = uneven_all_gather  # type: ignore[assignment]
-
-
 def _share_groups_of_one() -> None:
     """Each gloo group has a thread that wakes every 10 ms, and a layout has dozens, most with a single member."""
     initialize, new_group = parallel_state.initialize_model_parallel, dist.new_group
@@ -149,7 +127,6 @@ def _keep_freed_memory() -> None:
 
 def adapt() -> None:
     _adapt_device()
-    _adapt_collectives()
     _share_groups_of_one()
     _spare_lone_ranks()
     _keep_freed_memory()

@@ -25,7 +25,7 @@ def check_attention(name: str, device: torch.device, dtype: torch.dtype, head_di
     reason = obstacle("torch" if name == "auto" else name, device, dtype, head_dim)
     if reason is None:
         return
-    if able := available_backends(device, dtype, head_dim):
+    if able := available_backends(device, dtype, head_dim, needs_window=False):
         raise UserError(f"train.attention is {name}, but {reason}. Choose from: auto, {', '.join(able)}.")
     raise UserError(f"No attention kernel can run this model on this GPU. torch's own cannot, as {reason}.")
 

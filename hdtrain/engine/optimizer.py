@@ -1,6 +1,5 @@
 """Megatron's DDP and distributed AdamW, with the state that each rank owns laid open."""
 
-import weakref
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +10,7 @@ from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from torch import Tensor, nn
 
 from hdtrain.config.schema import OptimConfig
-from hdtrain.engine import libraries
+from hdtrain.engine.accumulation import accumulate_in_place
 
 BUCKET_ELEMENTS: int | None = None  # of one overlapped collective; None is Megatron's choice, 40 million or more
 
@@ -25,15 +24,6 @@ class OwnedState:
     master: Tensor
     exp_avg: Tensor
     exp_avg_sq: Tensor
-
-
-def _fuse_accumulation(chunk: nn.Module) -> None:
-    """Lets linears add their weight's gradient straight into DDP's buffer. Not sooner: without DDP they would fail."""
-    for module in chunk.modules():
-        if hasattr(module, "fuse_wgrad_accumulation"):  # Transformer Engine's
-            module.fuse_wgrad_accumulation = True  # type: ignore[assignment]
-        elif hasattr(module, "gradient_accumulation_fusion") and libraries.has_apex_accumulation():
-            module.gradient_accumulation_fusion = True  # type: ignore[assignment]
 
 
 class Optimizer:
@@ -53,10 +43,6 @@ class Optimizer:
             bucket_size=BUCKET_ELEMENTS,
         )
         self.wrapped = [DistributedDataParallel(config, ddp, chunk) for chunk in chunks]
-        for chunk in self.wrapped:
-            # An MoE layer keeps its last step's graph, whose hooks hold DDP: a cycle through C++, which the collector
-            # misses. Unless it is cut, a dropped model's weights and gradients stay in memory.
-            weakref.finalize(self, vars(chunk).clear)
         config.finalize_model_grads_func = finalize_model_grads
         if config.overlap_data_parallel:
             # Without these, every micro-batch would start a reduction.
@@ -64,7 +50,7 @@ class Optimizer:
             config.no_sync_func = pauses if len(pauses) > 1 else pauses[0]
         if config.fused_accumulation:
             for chunk in chunks:
-                _fuse_accumulation(chunk)
+                accumulate_in_place(chunk)
         self._clip = optim.clip
         self._megatron = get_megatron_optimizer(
             OptimizerConfig(
@@ -78,6 +64,7 @@ class Optimizer:
                 use_distributed_optimizer=True,
             ),
             self.wrapped,
+            use_gloo_process_groups=False,
         )
         # One for the dense weights, and one for experts that have a data-parallel group of their own.
         self._parts = [part for part in self._megatron.chained_optimizers if not part.is_stub_optimizer]

@@ -8,7 +8,7 @@ from megatron.core.transformer.transformer_config import TransformerConfig
 
 from hdtrain.config.model import ModelConfig
 from hdtrain.config.schema import Config, ParallelConfig
-from hdtrain.engine import libraries, world
+from hdtrain.engine import libraries, versions, world
 from hdtrain.errors import require
 from hdtrain.method.plan import Plan
 
@@ -26,7 +26,12 @@ class Execution:
     attention: str = "auto"
     transformer_engine: str = "auto"
     fp8: bool = False  # for the layers' matrix products
-    fused_accumulation: bool = True  # where a library has it
+    fused_accumulation: bool = True  # weight gradients are added to DDP's buffer inside their products
+    fuse: bool = False  # compile the element-wise functions
+    grouped_experts: bool = True  # one product for all experts, where torch has a kernel for it
+    # Backends that `auto` passes over. torch itself does not yet give cuDNN packed documents with shared KV heads, so
+    # that one must pass the start-up check first.
+    avoided_attention: frozenset[str] = frozenset({"cudnn"})
 
     @property
     def dtype(self) -> torch.dtype:
@@ -41,7 +46,7 @@ class Execution:
     @property
     def summary(self) -> str:
         library = "Transformer Engine" if self.uses_transformer_engine else "Megatron"
-        return f"{library}'s linears in {'fp8' if self.fp8 else self.precision}"
+        return f"{library}'s linears in {'fp8' if self.fp8 else self.precision}{', fused' * self.fuse}"
 
 
 @dataclass
@@ -73,7 +78,19 @@ def execution_of(config: Config) -> Execution:
         require(reason is None, f"train.transformer_engine is on, but {reason}. Set it to auto or off.")
     if fp8:
         _check_fp8(config)
-    return Execution(precision, config.parallel, train.recompute, train.attention, train.transformer_engine, fp8)
+    return Execution(
+        precision,
+        config.parallel,
+        train.recompute,
+        train.attention,
+        train.transformer_engine,
+        fp8,
+        fuse=_is_on(train.fuse),
+    )
+
+
+def _is_on(switch: str) -> bool:
+    return switch == "on" or (switch == "auto" and torch.cuda.is_available())
 
 
 def _check_fp8(config: Config) -> None:
@@ -96,14 +113,12 @@ def _check_fp8(config: Config) -> None:
 
 def _overlaps(plan: Plan, execution: Execution) -> bool:
     """Overlap waits for a gradient of every weight, and the tables of streams that no layer reads get none."""
-    asked = execution.parallel.overlap
-    wanted = asked == "on" or (asked == "auto" and torch.cuda.is_available())
-    return wanted and plan.layers[0].input_streams == plan.streams
+    return _is_on(execution.parallel.overlap) and plan.layers[0].input_streams == plan.streams
 
 
 def transformer_config(plan: Plan, execution: Execution) -> EngineConfig:
-    """Only what Megatron's linears, MoE layer, schedules and DDP read: attention and routing are ours."""
-    parallel, model, moe, fused = execution.parallel, plan.model, plan.model.moe, execution.uses_transformer_engine
+    """Only what Megatron's linears, experts, schedules and DDP read: the rest is ours."""
+    parallel, model, moe = execution.parallel, plan.model, plan.model.moe
     config = EngineConfig(
         # Stand-ins that pass Megatron's checks, which would refuse uneven pipelines and TP above the KV heads.
         num_layers=parallel.pp * parallel.vpp,
@@ -116,7 +131,6 @@ def transformer_config(plan: Plan, execution: Execution) -> EngineConfig:
         add_bias_linear=False,
         num_moe_experts=moe.experts or None,
         moe_ffn_hidden_size=moe.hidden if moe.experts else None,
-        moe_shared_expert_intermediate_size=(moe.experts and moe.shared_hidden) or None,
         moe_router_topk=moe.top_k,
         moe_router_pre_softmax=True,
         moe_token_dispatcher_type="alltoall",
@@ -133,16 +147,15 @@ def transformer_config(plan: Plan, execution: Execution) -> EngineConfig:
         expert_tensor_parallel_size=parallel.expert_tp,
         # What crosses a pipeline boundary differs from one boundary to the next.
         variable_seq_lengths=True,
-        deallocate_pipeline_outputs=True,
+        deallocate_pipeline_outputs=parallel.vpp == 1 or versions.WAITS_FOR_SENDS,
         # Batched sends give wrong gradients when two interleaved ranks are each other's next and previous.
         batch_p2p_comm=parallel.vpp == 1,
         overlap_p2p_comm=parallel.vpp > 1,
         overlap_data_parallel=_overlaps(plan, execution),
         fused_accumulation=execution.fused_accumulation,
         normalization="RMSNorm",
-        bias_activation_fusion=fused,
-        moe_grouped_gemm=fused and moe.experts > 0,
-        moe_permute_fusion=fused and moe.experts > 0,
+        bias_activation_fusion=execution.fuse,
+        moe_grouped_gemm=execution.uses_transformer_engine and moe.experts > 0,
         # Each tensor is scaled by its own present maximum, and no cast weight is kept. So FP8 has no state: none to
         # save, and none to go stale in validation or recomputation.
         fp8="hybrid" if execution.fp8 else None,

@@ -11,10 +11,12 @@ import torch.distributed as dist
 from megatron.core import parallel_state
 
 from hdtrain.config.schema import ParallelConfig
+from hdtrain.engine import compiler, network
 from hdtrain.errors import UserError, require
 
 Result = TypeVar("Result")
 
+HOST_GROUPS = ("main", "background")
 _host_groups: dict[str, Any] = {}
 
 
@@ -38,11 +40,18 @@ def start(timeout_minutes: float = 30.0) -> None:
         # torchrun's default of one thread a rank would leave cores idle.
         torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // local_ranks))
     backend, timeout = "nccl" if torch.cuda.is_available() else "gloo", timedelta(minutes=timeout_minutes)
+    compiler.keep_caches_on_this_node()
+    # Each gloo group has a socket for every other rank, and rank 0 may also serve the store.
+    network.allow_sockets((len(HOST_GROUPS) + 1) * ranks)
+    store, rank = dist.HashStore(), 0
     if ranks > 1:
-        dist.init_process_group(backend, timeout=timeout)
-    else:
-        dist.init_process_group(backend, timeout=timeout, store=dist.HashStore(), rank=0, world_size=1)
-    for name in ("main", "background"):
+        store, rank, _ = next(dist.rendezvous("env://", timeout=timeout))
+        # torchrun keeps its store when it restarts the ranks.
+        store = dist.PrefixStore(f"attempt {os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+    if ranks > local_ranks:
+        network.choose_interface(store, rank, ranks)
+    dist.init_process_group(backend, timeout=timeout, store=store, rank=rank, world_size=ranks)
+    for name in HOST_GROUPS:
         _host_groups[name] = dist.new_group(backend="gloo", timeout=timeout)
 
 
@@ -75,6 +84,7 @@ def layout(parallel: ParallelConfig) -> Iterator[None]:
         expert_model_parallel_size=parallel.ep,
         expert_tensor_parallel_size=parallel.expert_tp,
         distributed_timeout_minutes=parallel.timeout_minutes,
+        create_gloo_process_groups=False,  # only Megatron's own checkpoints use them
     )
     own = [group for group in groups if group not in outside]
     try:

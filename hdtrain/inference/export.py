@@ -11,6 +11,7 @@ import psutil
 import torch
 
 from hdtrain.checkpoint.manifest import MANIFEST, checkpoints
+from hdtrain.data.tokenizer import auto_tokenizer
 from hdtrain.errors import require
 from hdtrain.hf.destination import check_destination, staged
 from hdtrain.hf.export import DTYPES, Cast, export_config, write_folder
@@ -67,12 +68,10 @@ def export(
 
 def _check_tokenizer(stored: StoredModel, folder: Path) -> None:
     """Transformers may choose a tokenizer class by the model type, and some classes rebuild their own rules."""
-    from transformers import AutoTokenizer
-
     if stored.tokenizer is not None:
         text = _PASSAGE[:500] + " Naïve 2048 流\n\n  x"
         with quietly():
-            ids = AutoTokenizer.from_pretrained(folder, trust_remote_code=False).encode(text)
+            ids = auto_tokenizer(folder).encode(text)
         require(
             [ids] == stored.tokenizer.encode([text]),
             "Transformers tokenises text differently with the export than training did, so nothing was written. "

@@ -14,8 +14,8 @@ from tqdm import tqdm
 from hdtrain.errors import require
 from hdtrain.inference.score import loaded, score
 from hdtrain.model.core_attention import CoreAttention
+from hdtrain.model.loss import CHUNK_ELEMENTS
 from hdtrain.model.model import HiddenDecodingModel
-from hdtrain.model.vocabulary import CHUNK_ELEMENTS
 from hdtrain.stored import StoredModel
 
 VERSION = 1

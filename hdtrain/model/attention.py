@@ -42,19 +42,19 @@ class Attention(nn.Module):
     def __init__(self, parts: Parts, plan: LayerPlan, rope: Rope) -> None:
         super().__init__()
         model, self.prefix = parts.model, f"layers.{plan.index}."
-        self.plan, self.rope, self.head_dim, self.gated = plan, rope, model.head_dim, model.output_gate
+        self.plan, self.head_dim, self.gated = plan, model.head_dim, model.output_gate
         self.tp_group, self.kv_heads = parts.tp_group, model.kv_heads
         self.readers = parts.plan.fed_by(plan.index)
 
         streams_of = {self.prefix + "q": plan.query_streams}
         if self.gated:
             streams_of[self.prefix + "output_gate"] = plan.query_streams
-        self.k_norms = nn.ModuleList()
+        self.k_rotaries = nn.ModuleList()
         for reader in self.readers:
             streams_of |= {f"layers.{reader.index}.{name}": reader.key_streams for name in "kv"}
-            self.k_norms.append(parts.norm(f"layers.{reader.index}.k_norm") if model.k_norm else nn.Identity())
+            self.k_rotaries.append(parts.rotary_heads(f"layers.{reader.index}.k_norm", rope))
         self.projections = Projections(parts, streams_of)
-        self.q_norm = parts.norm(self.prefix + "q_norm") if model.q_norm else nn.Identity()
+        self.q_rotary = parts.rotary_heads(self.prefix + "q_norm", rope)
         self.core = CoreAttention(parts, plan)
         self.output = parts.row_linear(self.prefix + "o", model.output_bias)
 
@@ -62,12 +62,12 @@ class Attention(nn.Module):
         """x is [tokens / tp, input_streams, hidden]. Also returns the K and V that a later layer will read."""
         plan, projected = self.plan, self.projections(x)
         offered = dict(mirrored)
-        for reader, norm in zip(self.readers, self.k_norms, strict=True):
+        for reader, rotary in zip(self.readers, self.k_rotaries, strict=True):
             k, v = (self._kv_heads(projected[f"layers.{reader.index}.{name}"]) for name in "kv")
-            offered[reader.index] = self.rope.rotate(norm(k), batch, reader.positions), v
+            offered[reader.index] = rotary(k, batch, reader.positions), v
 
         q = projected[self.prefix + "q"].unflatten(-1, (-1, self.head_dim))
-        q = self.rope.rotate(self.q_norm(q), batch, plan.positions)
+        q = self.q_rotary(q, batch, plan.positions)
         k, v = offered.pop(plan.index)
         out = self.core(q, k, v, batch.documents)
         if self.gated:

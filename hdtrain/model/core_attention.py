@@ -18,11 +18,13 @@ def is_staircase(layer: LayerPlan) -> bool:
 
 
 def choose_backend(plan: Plan, layer: LayerPlan, execution: Execution) -> tuple[str, Any]:
-    """The backend named by train.attention, or else the fastest. `te` leaves to that the layers that need an LSE."""
-    check_attention(execution.attention, world.device(), execution.dtype, plan.model.head_dim)
-    needs_lse = is_staircase(layer) or layer.shared_kv
-    able = available_backends(world.device(), execution.dtype, plan.model.head_dim, needs_lse=needs_lse)
-    name = execution.attention if execution.attention in able else next(iter(able))
+    """The backend named by train.attention if it can run this layer, or else the fastest that can."""
+    device, head_dim = world.device(), plan.model.head_dim
+    check_attention(execution.attention, device, execution.dtype, head_dim)
+    needs = {"needs_lse": is_staircase(layer) or layer.shared_kv, "needs_window": layer.window is not None}
+    able = available_backends(device, execution.dtype, head_dim, **needs)
+    fastest = next(name for name in able if name not in execution.avoided_attention)
+    name = execution.attention if execution.attention in able else fastest
     return name, able[name]
 
 

@@ -1,63 +1,63 @@
-"""A rank's experts, for Megatron's `MoELayer` where Transformer Engine's grouped ones are missing.
-
-Megatron's `SequentialMLP` is deprecated, builds a graph of modules for each expert, and keeps twice the activations.
-"""
+"""A rank's experts, as grouped products."""
 
 from typing import Any
 
 import torch
-import torch.nn.functional as F
-from megatron.core import parallel_state
 from torch import Tensor, nn
 
+from hdkernels.grouped import GroupedProducts, Groups, has_grouped_kernel
 from hdtrain.engine import world
+from hdtrain.engine.accumulation import WeightGradient
+from hdtrain.engine.compiler import fused_if
+from hdtrain.engine.settings import Execution
+from hdtrain.model.swiglu import weighted_swiglu, weighted_swiglu_backward
 
 
 class Experts(nn.Module):
-    def __init__(self, count: int, config: Any, **unused: Any) -> None:
+    def __init__(self, count: int, hidden: int, width: int, execution: Execution) -> None:
         super().__init__()
-        width = config.moe_ffn_hidden_size // parallel_state.get_expert_tensor_parallel_world_size()
-        like = {"dtype": config.params_dtype, "device": world.device()}
-        self.gate_up = nn.Parameter(torch.empty(count, 2 * width, config.hidden_size, **like))
-        self.down = nn.Parameter(torch.empty(count, config.hidden_size, width, **like))
+        device, dtype, self.fuse = world.device(), execution.dtype, execution.fuse
+        self.gate_up = nn.Parameter(torch.empty(count, 2 * width, hidden, dtype=dtype, device=device))
+        self.down = nn.Parameter(torch.empty(count, hidden, width, dtype=dtype, device=device))
+        at_once = execution.grouped_experts and has_grouped_kernel(device, dtype, (count, hidden, width))
+        self.products = GroupedProducts(at_once, triton=execution.fuse)
 
-    def forward(self, rows: Tensor, counts: Tensor, weights: Tensor, **unused: Any) -> tuple[Tensor, None]:
-        """`rows`, [rows, hidden], are sorted by expert; `weights`, [rows], are the router's."""
-        return _SwiGLUByExpert.apply(rows, weights[:, None], self.gate_up, self.down, counts.tolist()), None
+    def forward(self, rows: Tensor, weights: Tensor, groups: Groups) -> Tensor:
+        """`rows`, [rows, hidden], are sorted by expert; `weights`, [rows, 1], are the router's."""
+        return _GroupedSwiGLU.apply(rows, weights, self.gate_up, self.down, groups, self.products, self.fuse)
+
+    def matrices(self) -> list[tuple[Tensor, Tensor]]:
+        """Gate with up, and down. Each pair holds an equal share of the experts, in their order."""
+        return [(self.gate_up, self.down)]
 
 
-class _SwiGLUByExpert(torch.autograd.Function):
-    """Each expert's products go straight into their part of one tensor, and the activation is recomputed."""
-
+class _GroupedSwiGLU(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor, counts: list[int]) -> Tensor:
-        inner, out = rows.new_empty(len(rows), gate_up.shape[1]), torch.empty_like(rows)
-        parts = zip(*(tensor.split(counts) for tensor in (rows, weights, inner, out)), strict=True)
-        for expert, (x, weight, projected, y) in enumerate(parts):
-            gate, up = torch.mm(x, gate_up[expert].T, out=projected).chunk(2, dim=1)
-            torch.mm(F.silu(gate).mul_(up).mul_(weight), down[expert].T, out=y)
-        ctx.save_for_backward(rows, weights, inner, gate_up, down)
-        ctx.counts = counts
-        return out
+    def forward(
+        ctx: Any,
+        rows: Tensor,
+        weights: Tensor,
+        gate_up: Tensor,
+        down: Tensor,
+        groups: Groups,
+        products: GroupedProducts,
+        fuse: bool,
+    ) -> Tensor:
+        inner = products.multiply(rows, gate_up.mT, groups)
+        ctx.save_for_backward(rows, weights, inner)
+        ctx.call = gate_up, down, groups, products, fuse
+        return products.multiply(fused_if(fuse, weighted_swiglu)(inner, weights), down.mT, groups)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        rows, weights, inner, gate_up, down = ctx.saved_tensors
-        drows, dweights, dgate_up, ddown = (tensor.new_empty(tensor.shape) for tensor in (rows, weights, gate_up, down))
-        tensors = (rows, weights, inner, grad, drows, dweights)
-        parts = zip(*(tensor.split(ctx.counts) for tensor in tensors), strict=True)
-        for expert, (x, weight, projected, dy, dx, dweight) in enumerate(parts):
-            gate, up = projected.chunk(2, dim=1)
-            activated = F.silu(gate)
-            hidden, dhidden = activated * up, dy @ down[expert]
-            torch.sum(hidden * dhidden, dim=1, keepdim=True, dtype=dweight.dtype, out=dweight)
-            torch.mm(dy.T, hidden.mul_(weight), out=ddown[expert])
+        rows, weights, inner = ctx.saved_tensors
+        gate_up, down, groups, products, fuse = ctx.call
+        grad, dgate_up, ddown = grad.contiguous(), WeightGradient(gate_up), WeightGradient(down)
 
-            dprojected = torch.empty_like(projected)
-            dgate, dup = dprojected.chunk(2, dim=1)
-            torch.mul(dhidden.mul_(weight), activated, out=dup)
-            torch.ops.aten.silu_backward.grad_input(dhidden.mul_(up), gate, grad_input=dgate)
-            torch.mm(dprojected.T, x, out=dgate_up[expert])
-            torch.mm(dprojected, gate_up[expert], out=dx)
-        return drows, dweights, dgate_up, ddown, None
+        activation_backward = fused_if(fuse, weighted_swiglu_backward)
+        dinner, dweights, hidden = activation_backward(products.multiply(grad, down, groups), inner, weights)
+        products.add_weight_gradients(hidden, grad, ddown.total, groups)
+        products.add_weight_gradients(rows, dinner, dgate_up.total, groups)
+        drows = products.multiply(dinner, gate_up, groups)
+        return drows, dweights, dgate_up.for_autograd(), ddown.for_autograd(), None, None, None

@@ -16,17 +16,18 @@ from hdtrain.model.rope import Rope
 class Layer(nn.Module):
     def __init__(self, parts: Parts, plan: LayerPlan, rope: Rope) -> None:
         super().__init__()
-        self.plan = plan
-        self.attention_norm = parts.norm(f"layers.{plan.index}.attention_norm")
+        self.plan, prefix = plan, f"layers.{plan.index}."
+        self.attention_norm = parts.residual_norm(prefix + "attention_norm")
         self.attention = Attention(parts, plan, rope)
-        self.mlp_norm = parts.norm(f"layers.{plan.index}.mlp_norm")
-        self.mlp = MixtureOfExperts(parts, plan) if plan.moe else DenseMLP(parts, plan)
+        self.mlp_norm = parts.residual_norm(prefix + "mlp_norm")
+        self.mlp = MixtureOfExperts(parts, plan) if plan.moe else DenseMLP(parts, prefix + "mlp.")
 
     def forward(self, x: Tensor, batch: Batch, mirrored: KeysValues) -> tuple[Tensor, KeysValues]:
         """[tokens / tp, input_streams, hidden] → [tokens / tp, query_streams, hidden]."""
-        attended, offered = self.attention(self.attention_norm(x), batch, mirrored)
-        x = final_streams(x, self.plan.query_streams) + attended
-        return x + self.mlp(self.mlp_norm(x), batch), offered
+        x, normed = self.attention_norm(x)
+        attended, offered = self.attention(normed, batch, mirrored)
+        x, normed = self.mlp_norm(final_streams(x, self.plan.query_streams), attended)
+        return x + self.mlp(normed, batch), offered
 
     def recomputed(self, x: Tensor, batch: Batch, mirrored: KeysValues) -> tuple[Tensor, KeysValues]:
         """`forward`, keeping only its inputs for the backward pass. Megatron's checkpoint sees flat tensors only."""

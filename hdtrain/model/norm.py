@@ -18,6 +18,17 @@ class RMSNorm(nn.Module):
         return _FewPasses.apply(x, self.weight, self.eps)
 
 
+class ResidualNorm(nn.Module):
+    def __init__(self, norm: nn.Module) -> None:
+        super().__init__()
+        self.norm = norm
+
+    def forward(self, x: Tensor, update: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """The residual with `update` added, and its norm."""
+        x = x if update is None else x + update
+        return x, self.norm(x)
+
+
 class _FewPasses(torch.autograd.Function):
     """torch fuses this on CUDA only. On a CPU its backward pass takes twice the passes over memory of this one."""
 

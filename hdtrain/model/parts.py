@@ -1,8 +1,7 @@
 """Megatron's parallel linears and a norm, each told which blocks of the model it holds."""
 
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from megatron.core import parallel_state
@@ -11,21 +10,13 @@ from torch import Tensor, nn
 
 from hdtrain.engine import world
 from hdtrain.engine.settings import Execution, transformer_config
-from hdtrain.engine.versions import builder
 from hdtrain.method.plan import Plan
 from hdtrain.method.tensors import tensor_shapes
 from hdtrain.model.experts import Experts
-from hdtrain.model.norm import RMSNorm
+from hdtrain.model.fused_norms import FusedResidualNorm, FusedRotaryHeads
+from hdtrain.model.norm import ResidualNorm, RMSNorm
 from hdtrain.model.placement import block, place
-from hdtrain.model.rope import Rope
-
-
-class ExpertWeights(NamedTuple):
-    """Two parameters that hold the experts `names`, one after the other."""
-
-    names: Sequence[str]
-    gate_up: Tensor
-    down: Tensor
+from hdtrain.model.rope import Rope, RotaryHeads
 
 
 class Parts:
@@ -56,6 +47,18 @@ class Parts:
 
     def norm(self, key: str) -> nn.Module:
         return RMSNorm(self.parameter(key), self.model.norm_eps)
+
+    def residual_norm(self, key: str) -> nn.Module:
+        if self.execution.fuse:
+            return FusedResidualNorm(self.parameter(key), self.model.norm_eps)
+        return ResidualNorm(self.norm(key))
+
+    def rotary_heads(self, norm_key: str, rope: Rope) -> nn.Module:
+        """With the norm `norm_key`, if the model has that tensor."""
+        has_norm = norm_key in self.shapes
+        if self.execution.fuse:
+            return FusedRotaryHeads(self.parameter(norm_key) if has_norm else None, self.model.norm_eps, rope)
+        return RotaryHeads(self.norm(norm_key) if has_norm else nn.Identity(), rope)
 
     def rope(self) -> Rope:
         return Rope(self.model, self.plan.streams, world.device())
@@ -93,16 +96,13 @@ class Parts:
             self.replicate(linear.bias, f"{key}_bias")
         return linear
 
-    def experts(self) -> Any:
-        """How `MoELayer` builds this rank's experts."""
-        return builder(Experts)
+    def experts(self, count: int) -> Any:
+        """A module like `Experts`, for this rank's `count`."""
+        return Experts(count, self.model.hidden, self.expert_width, self.execution)
 
-    def expert_weights(self, experts: Any, names: Sequence[str]) -> list[ExpertWeights]:
-        return [ExpertWeights(names, experts.gate_up, experts.down)]
-
-    def product_precision(self) -> AbstractContextManager:
-        """The context in which an MLP runs."""
-        return nullcontext()
+    @property
+    def expert_width(self) -> int:
+        return self.model.moe.hidden // self.execution.parallel.expert_tp
 
 
 def final_streams(rows: Tensor, streams: int) -> Tensor:

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from hdtrain.config.model import ModelConfig
 from hdtrain.model.batch import Batch
@@ -62,9 +62,28 @@ class Rope:
             batch.rotations[rule, streams] = F.pad(torch.cat([cos, cos], -1), (0, self._unrotated), value=1), sin
         return batch.rotations[rule, streams]
 
+    def row_tables(self, batch: Batch, rule: str, streams: int) -> tuple[Tensor, ...]:
+        """cos and sin in float32, with a line for each row: [tokens · streams, 1, rotary_dims / 2]."""
+        key = f"{rule} by row", streams
+        if key not in batch.rotations:
+            angles = self.angles(batch, rule, streams).expand(-1, streams, -1, -1).flatten(0, 1)
+            batch.rotations[key] = self.amplitude * angles.cos(), self.amplitude * angles.sin()
+        return batch.rotations[key]
+
     def rotate(self, x: Tensor, batch: Batch, rule: str) -> Tensor:
         """x is [tokens, streams, heads, d]. Dimension i pairs with i + rotary_dims / 2; later ones pass through."""
         return _Rotation.apply(x, *self._tables(batch, rule, x.shape[1], x.dtype))
+
+
+class RotaryHeads(nn.Module):
+    """What Q or K goes through between its projection and attention."""
+
+    def __init__(self, norm: nn.Module, rope: Rope) -> None:
+        super().__init__()
+        self.norm, self.rope = norm, rope
+
+    def forward(self, x: Tensor, batch: Batch, rule: str) -> Tensor:
+        return self.rope.rotate(self.norm(x), batch, rule)
 
 
 def _rotated(x: Tensor, cos: Tensor, sin: Tensor, sign: int) -> Tensor:

@@ -1,6 +1,6 @@
-"""The router of Megatron's `MoELayer`.
+"""Which experts each row goes to.
 
-Megatron's own always renormalises sigmoid scores, counts rows that the loss does not depend on, and balances each
+Megatron's router always renormalises sigmoid scores, counts rows that the loss does not depend on, and balances each
 micro-batch, so that its gradient changes with the micro-batch size.
 """
 
@@ -8,10 +8,11 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
 from torch import Tensor, nn
 
+from hdkernels.products import add_weight_gradient, float32_product
 from hdtrain.engine import world
+from hdtrain.engine.accumulation import WeightGradient
 from hdtrain.method.plan import LayerPlan
 from hdtrain.model.batch import Batch
 from hdtrain.model.parts import Parts
@@ -29,8 +30,25 @@ class _WithLoss(torch.autograd.Function):
         return grad, grad.new_ones((), dtype=torch.float32)
 
 
+class _Logits(torch.autograd.Function):
+    """In float32, as rounding them would change the choices. The rows are not copied to float32 for that."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(rows)
+        ctx.weight = weight
+        return float32_product(rows, weight.T)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
+        (rows,) = ctx.saved_tensors
+        grad, dweight = grad.to(rows.dtype), WeightGradient(ctx.weight)
+        add_weight_gradient(rows, grad, dweight.total)
+        return grad @ ctx.weight, dweight.for_autograd()
+
+
 class Router(nn.Module):
-    batch: Batch  # set for each call, as MoELayer has no argument to carry it
     expert_bias: Tensor | None
 
     def __init__(self, parts: Parts, plan: LayerPlan) -> None:
@@ -47,32 +65,29 @@ class Router(nn.Module):
         self.load = torch.zeros(self.moe.experts, dtype=torch.int64, device=world.device())
         self.imbalance = torch.zeros((), device=world.device())
 
-    def set_layer_number(self, layer_number: int) -> None:
-        """Part of Megatron's interface; the plan already says which layer this is."""
-
-    def forward(self, x: Tensor, *unused: Any, **also_unused: Any) -> tuple[Tensor, Tensor]:
-        """[tokens / tp, streams, hidden] → each expert's weight, and whether it is chosen: both [rows, experts]."""
-        moe, logits = self.moe, F.linear(x.float(), self.weight.float())
+    def forward(self, x: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+        """[tokens / tp, streams, hidden] → the weights of each row's experts, and their indices: both [rows, top_k]."""
+        moe, logits = self.moe, _Logits.apply(x.flatten(0, 1), self.weight).unflatten(0, x.shape[:2])
         scores = logits.softmax(-1) if moe.router == "softmax" else logits.sigmoid()
         ranking = scores if self.expert_bias is None else scores + self.expert_bias
         top = ranking.detach().topk(moe.top_k, sorted=False).indices
-        chosen = torch.zeros_like(scores, dtype=torch.bool).scatter_(-1, top, True)
-        weights = scores * chosen
+        weights = scores.gather(-1, top)
         if moe.renormalize:
             weights = weights / weights.sum(-1, keepdim=True).clamp(min=1e-20)
         # Recomputation runs each layer twice, only once with gradients.
         if self.training and torch.is_grad_enabled():
-            weights = self._account(weights, scores, chosen)
-        return (weights * moe.scale).flatten(0, 1), chosen.flatten(0, 1)
+            weights = self._account(weights, scores, top, batch)
+        return (weights * moe.scale).flatten(0, 1), top.flatten(0, 1)
 
-    def _account(self, weights: Tensor, scores: Tensor, chosen: Tensor) -> Tensor:
+    def _account(self, weights: Tensor, scores: Tensor, top: Tensor, batch: Batch) -> Tensor:
         """Counts the load, and attaches the balance loss: experts · Σ share of choices · mean score.
 
         It is taken for each sequence and weighted by the sequence's targets, like the next-token loss.
         """
-        batch, moe = self.batch, self.moe
+        moe = self.moe
         mine = slice(self.tp_group.rank() * len(scores), (self.tp_group.rank() + 1) * len(scores))
         counted, sequence = (batch.real[mine, None] & self.needed)[..., None], batch.sequence_index[mine]
+        chosen = torch.zeros_like(scores, dtype=torch.bool).scatter_(-1, top, True)
         choices = (chosen & counted).sum(1)
         self.load += choices.sum(0)
         if not moe.balance_loss:
@@ -83,10 +98,10 @@ class Router(nn.Module):
             dist.all_reduce(counts, group=self.tp_group)
         rows = (counts.sum(1, keepdim=True) / moe.top_k).clamp(min=1)
         targets = batch.supervised.view(batch.sequences, -1).sum(1, keepdim=True)
-        price = counts * (moe.experts * targets / (moe.top_k * rows * rows))
+        balance_weights = counts * (moe.experts * targets / (moe.top_k * rows * rows))
         if moe.router == "sigmoid":
             scores = scores / scores.sum(-1, keepdim=True).clamp(min=1e-20)
-        imbalance = ((scores * counted).sum(1) * price[sequence]).sum()
+        imbalance = ((scores * counted).sum(1) * balance_weights[sequence]).sum()
         self.imbalance += imbalance.detach()
         return _WithLoss.apply(weights, moe.balance_loss * imbalance)
 

@@ -13,22 +13,25 @@ from hdtrain.model.placement import Box, TensorSource
 
 
 class RandomWeights:
-    """A fresh model of one stream. Each tensor depends on the seed and its own name alone, never on the layout."""
+    """A fresh model of one stream. Each tensor depends on the seed and its own name, never on the layout.
 
-    def __init__(self, model: ModelConfig, seed: int) -> None:
-        self._model, self._seed = model, seed
+    It is drawn on `device`, as a host takes minutes for billions of weights. So it also depends on the kind of device.
+    """
+
+    def __init__(self, model: ModelConfig, seed: int, device: torch.device) -> None:
+        self._model, self._seed, self._device = model, seed, device
         self._shapes = tensor_shapes(model, streams=1)
 
     def read(self, key: str, box: Box) -> Tensor:
         shape = self._shapes[key]
         if len(shape) == 1:
-            return torch.full(shape, 1.0 if key.endswith("norm") else 0.0)[box]
+            return torch.full(shape, 1.0 if key.endswith("norm") else 0.0, device=self._device)[box]
         std = self._model.init_std
         if key.endswith((".o", ".down")):
             std /= (2 * self._model.layers) ** 0.5  # keeps the residual's variance independent of the depth
         digest = hashlib.sha256(f"{self._seed}/{key}".encode()).digest()
-        generator = torch.Generator().manual_seed(int.from_bytes(digest[:7]))
-        return torch.empty(shape).normal_(std=std, generator=generator)[box]
+        generator = torch.Generator(self._device).manual_seed(int.from_bytes(digest[:7]))
+        return torch.empty(shape, device=self._device).normal_(std=std, generator=generator)[box]
 
 
 @dataclass(frozen=True)

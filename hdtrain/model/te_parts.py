@@ -1,20 +1,21 @@
 """The pieces of `Parts` from Transformer Engine, through Megatron's wrappers."""
 
 from collections.abc import Sequence
-from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from megatron.core import fp8_utils
 from megatron.core.extensions import transformer_engine as te
 from megatron.core.transformer.moe.experts import TEGroupedMLP
+from megatron.core.transformer.moe.moe_utils import get_default_pg_collection
 from torch import Tensor, nn
 
+from hdkernels.grouped import Groups, has_grouped_kernel
 from hdtrain.engine import world
 from hdtrain.engine.settings import FP8_MULTIPLE
-from hdtrain.engine.versions import builder, grouped_linears
+from hdtrain.engine.versions import grouped_linears
 from hdtrain.model.batch import Batch
-from hdtrain.model.parts import ExpertWeights, Parts
+from hdtrain.model.parts import Parts
 from hdtrain.model.rope import Rope
 
 
@@ -35,35 +36,46 @@ class TEParts(Parts):
     def row_linear(self, key: str, bias: bool) -> nn.Module:
         return self._in_fp8_if_it_fits(super().row_linear(key, bias))
 
-    def experts(self) -> Any:
-        linears = grouped_linears(te.TEColumnParallelGroupedLinear, te.TERowParallelGroupedLinear)
-        return builder(TEGroupedMLP, submodules=linears)
-
-    def expert_weights(self, experts: Any, names: Sequence[str]) -> list[ExpertWeights]:
-        return [
-            ExpertWeights(
-                [name], getattr(experts.linear_fc1, f"weight{at}"), getattr(experts.linear_fc2, f"weight{at}")
-            )
-            for at, name in enumerate(names)
-        ]
-
-    def product_precision(self) -> AbstractContextManager:
-        return fp8_utils.get_fp8_context(self.config)
+    def experts(self, count: int) -> Any:
+        """Transformer Engine needs each expert's row count on the host. `auto` does not add a wait just for that."""
+        execution, shape = self.execution, (count, self.model.hidden, self.expert_width)
+        wanted = execution.transformer_engine == "on" or execution.fp8 or execution.parallel.ep > 1
+        if wanted or not has_grouped_kernel(world.device(), execution.dtype, shape):
+            return TEExperts(count, self.config)
+        return super().experts(count)
 
     def _in_fp8_if_it_fits(self, linear: Any) -> nn.Module:
         """An output gate's few columns can leave a width that FP8 does not take. That product stays in bf16."""
         fits = not any(size % FP8_MULTIPLE for size in linear.weight.shape)
-        return _InFp8(self, linear) if self.config.fp8 and fits else linear
+        return _InFp8(self.config, linear) if self.config.fp8 and fits else linear
 
 
 class _InFp8(nn.Module):
-    def __init__(self, parts: Parts, linear: nn.Module) -> None:
+    def __init__(self, config: Any, linear: nn.Module) -> None:
         super().__init__()
-        self.linear, self.precision = linear, parts.product_precision
+        self.config, self.linear = config, linear
 
     def forward(self, x: Tensor) -> tuple[Tensor, None]:
-        with self.precision():
+        with fp8_utils.get_fp8_context(self.config):
             return self.linear(x)
+
+
+class TEExperts(nn.Module):
+    """As `Experts`."""
+
+    def __init__(self, count: int, config: Any) -> None:
+        super().__init__()
+        self.count, self.config = count, config
+        linears = grouped_linears(te.TEColumnParallelGroupedLinear, te.TERowParallelGroupedLinear)
+        self.mlp = TEGroupedMLP(count, config, linears, pg_collection=get_default_pg_collection())
+
+    def forward(self, rows: Tensor, weights: Tensor, groups: Groups) -> Tensor:
+        with fp8_utils.get_fp8_context(self.config):
+            return self.mlp(rows, torch.tensor(groups.sizes), weights.flatten())[0]
+
+    def matrices(self) -> list[tuple[Tensor, Tensor]]:
+        first, second = self.mlp.linear_fc1, self.mlp.linear_fc2
+        return [(getattr(first, f"weight{at}"), getattr(second, f"weight{at}")) for at in range(self.count)]
 
 
 class FusedRope(Rope):

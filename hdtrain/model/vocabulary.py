@@ -1,71 +1,95 @@
-"""The two ends of the model, split by vocabulary: n embedding tables, and the output head with its loss."""
+"""The two ends of the model, split by vocabulary: n embedding tables, and the output head."""
 
 from typing import Any
 
 import torch
-import torch.distributed as dist
-from megatron.core.tensor_parallel import VocabParallelEmbedding, gather_from_sequence_parallel_region
+from megatron.core.tensor_parallel import (
+    gather_from_sequence_parallel_region,
+    reduce_scatter_to_sequence_parallel_region,
+)
 from torch import Tensor, nn
 
-from hdtrain.data.sample import NO_TARGET
 from hdtrain.engine import world
+from hdtrain.engine.accumulation import WeightGradient
+from hdtrain.method.parameters import words_per_rank
 from hdtrain.model.batch import Batch
+from hdtrain.model.loss import CrossEntropy
 from hdtrain.model.parts import Parts, final_streams
 from hdtrain.model.placement import Block, place
 
-# Logits exist for this many (token, word) pairs at a time.
-CHUNK_ELEMENTS = {"cpu": 2**24, "cuda": 2**28}
+
+def _vocab_range(parts: Parts) -> slice:
+    """The ids of this rank. Rows beyond them are padding, which is never saved or given probability."""
+    rows, vocab = words_per_rank(parts.model, parts.tp), parts.model.vocab
+    return slice(min(parts.tp_rank * rows, vocab), min((parts.tp_rank + 1) * rows, vocab))
 
 
-def _words_per_rank(parts: Parts) -> int:
-    """Padded to a multiple of 8 for the matrix units. The padding is never read, saved or given probability."""
-    return -(-parts.model.vocab // (8 * parts.tp)) * 8
-
-
-def _own_words(parts: Parts) -> slice:
-    first = parts.tp_rank * _words_per_rank(parts)
-    return slice(min(first, parts.model.vocab), min(first + _words_per_rank(parts), parts.model.vocab))
-
-
-def _place_table(parts: Parts, weight: Tensor, key: str, shared: bool = False) -> None:
-    block = Block(key, parts.shapes[key], (_own_words(parts), slice(0, parts.model.hidden)))
+def _table_weight(parts: Parts, key: str, shared: bool = False) -> nn.Parameter:
+    shape = words_per_rank(parts.model, parts.tp), parts.model.hidden
+    weight = nn.Parameter(torch.empty(shape, dtype=parts.execution.dtype, device=world.device()))
+    block = Block(key, parts.shapes[key], (_vocab_range(parts), slice(0, parts.model.hidden)))
     place(weight, [block], split=True, tp_rank=parts.tp_rank, shared=shared)
     if key == "embedding.0" and parts.model.tied_head and parts.execution.parallel.pp > 1:
         # A bucket of its own, so that the distributed optimizer cuts both copies at the same places.
         weight.shared_embedding = True  # type: ignore[attr-defined]
+    return weight
+
+
+class _Lookup(torch.autograd.Function):
+    """Its gradient is added to the rows that were read. torch's own would be as large as the table."""
+
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, rows: Tensor) -> Tensor:
+        ctx.weight, ctx.rows = weight, rows
+        return weight.index_select(0, rows)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        gradient = WeightGradient(ctx.weight)
+        gradient.total.index_add_(0, ctx.rows, grad.float())
+        return gradient.for_autograd(), None
+
+
+class Table(nn.Module):
+    def __init__(self, weight: nn.Parameter) -> None:
+        super().__init__()
+        self.weight = weight
+
+    def forward(self, rows: Tensor) -> Tensor:
+        return _Lookup.apply(self.weight, rows)
 
 
 class StreamEmbedding(nn.Module):
     def __init__(self, parts: Parts) -> None:
         super().__init__()
-        self.streams = parts.plan.layers[0].input_streams
-        self.tables = nn.ModuleList()
-        for stream in range(parts.plan.streams):
-            table = VocabParallelEmbedding(
-                _words_per_rank(parts) * parts.tp,
-                parts.model.hidden,
-                config=parts.config,
-                init_method=parts.config.init_method,
-                reduce_scatter_embeddings=True,
-            )
-            _place_table(parts, table.weight, f"embedding.{stream}")
-            self.tables.append(table)
+        self.streams, self.vocab_range = parts.plan.layers[0].input_streams, _vocab_range(parts)
+        self.tp_group = parts.tp_group
+        self.tables = nn.ModuleList(Table(_table_weight(parts, f"embedding.{at}")) for at in range(parts.plan.streams))
 
     def forward(self, tokens: Tensor) -> Tensor:
         """[tokens] → [tokens / tp, streams, hidden]. In memory, stream k of token t is row n·t + k."""
-        return torch.cat([table(tokens[None]) for table in list(self.tables)[-self.streams :]], dim=1)
+        if self.tp_group.size() == 1:
+            return self._look_up(tokens)
+        is_mine = (tokens >= self.vocab_range.start) & (tokens < self.vocab_range.stop)
+        found = self._look_up((tokens - self.vocab_range.start) * is_mine) * is_mine[:, None, None]
+        return reduce_scatter_to_sequence_parallel_region(found, group=self.tp_group)
+
+    def _look_up(self, rows: Tensor) -> Tensor:
+        return torch.stack([table(rows) for table in list(self.tables)[-self.streams :]], dim=1)
 
 
 class Head(nn.Module):
     def __init__(self, parts: Parts, tied_weight: Tensor | None) -> None:
         """`tied_weight` is E_0, where the head is tied and this pipeline rank holds the tables."""
         super().__init__()
-        self.tp_group, self.words, self.supervise = parts.tp_group, _own_words(parts), parts.plan.hd.supervise
+        plan, tied = parts.plan, parts.model.tied_head
+        self.tp_group, self.supervise = parts.tp_group, plan.hd.supervise
         self.norm = parts.norm("final_norm")
+        is_looked_up = tied_weight is not None and plan.layers[0].input_streams == plan.streams
+        self.cross_entropy = CrossEntropy(_vocab_range(parts), parts.tp_group, parts.execution.fuse, is_looked_up)
         if tied_weight is None:
-            shape, tied = (_words_per_rank(parts), parts.model.hidden), parts.model.tied_head
-            tied_weight = nn.Parameter(torch.empty(shape, dtype=parts.execution.dtype, device=world.device()))
-            _place_table(parts, tied_weight, "embedding.0" if tied else "head", shared=tied)
+            tied_weight = _table_weight(parts, "embedding.0" if tied else "head", shared=tied)
         self.weight = tied_weight
 
     def forward(self, x: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
@@ -79,48 +103,5 @@ class Head(nn.Module):
             x = final_streams(x, 1)
         x, streams = gather_from_sequence_parallel_region(self.norm(x), group=self.tp_group), x.shape[1]
         targets = batch.targets[:, None].expand(-1, streams).flatten()
-        loss, logprobs = _ChunkedLoss.apply(
-            x.flatten(0, 1), self.weight, targets, self.words, self.tp_group, torch.is_grad_enabled()
-        )
-        return loss / streams, logprobs[streams - 1 :: streams]
-
-
-class _ChunkedLoss(torch.autograd.Function):
-    """Vocabulary-parallel cross-entropy that takes each chunk's gradient at once, so no logits are kept."""
-
-    @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, weight: Tensor, targets: Tensor, words: slice, group: dist.ProcessGroup, with_grad: bool
-    ) -> tuple[Tensor, Tensor]:
-        def over_ranks(tensor: Tensor, op: Any = dist.ReduceOp.SUM) -> Tensor:
-            if group.size() > 1:
-                dist.all_reduce(tensor, op, group)
-            return tensor
-
-        supervised, is_mine = targets != NO_TARGET, ((targets >= words.start) & (targets < words.stop))[:, None]
-        column = (targets[:, None] - words.start) * is_mine
-        logprobs = x.new_empty(len(x), dtype=torch.float32)
-        if with_grad:
-            dx, dweight = torch.empty_like(x), torch.zeros_like(weight, dtype=torch.float32)
-        step = max(1, CHUNK_ELEMENTS[x.device.type] // len(weight))
-        for rows in (slice(first, first + step) for first in range(0, len(x), step)):
-            logits = (x[rows] @ weight.T).float()
-            logits[:, words.stop - words.start :] = -torch.inf
-            logits -= over_ranks(logits.amax(1, keepdim=True), dist.ReduceOp.MAX)
-            target = torch.where(is_mine[rows], logits.gather(1, column[rows]), 0)
-            target, total = over_ranks(torch.stack([target, logits.exp_().sum(1, keepdim=True)]))
-            logprobs[rows] = torch.where(supervised[rows], (target - total.log())[:, 0], 0)
-            if with_grad:
-                logits *= supervised[rows, None] / total
-                dlogits = logits.scatter_add_(1, column[rows], -is_mine[rows].float()).to(x.dtype)
-                torch.mm(dlogits, weight, out=dx[rows])
-                dweight += dlogits.T @ x[rows]
-        if with_grad:
-            ctx.save_for_backward(dx, dweight)
-        ctx.mark_non_differentiable(logprobs)
-        return -logprobs.sum(), logprobs
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor, unused: Tensor) -> tuple[Tensor | None, ...]:
-        dx, dweight = ctx.saved_tensors
-        return dx * grad, (dweight * grad).to(dx.dtype), None, None, None, None
+        loss, logprobs = self.cross_entropy(x.flatten(0, 1), self.weight, targets, scale=1 / streams)
+        return loss, logprobs[streams - 1 :: streams]

@@ -21,7 +21,7 @@ _BETWEEN_STAGES = ("model.mirror_layers", "model.rope.", "model.window", "hd.")
 # These change neither the model nor its gradients.
 _INCIDENTAL = (
     *("run.", "parallel.", "checkpoint.", "hd.skip", "data.cache_dir", "data.valid_sequences"),
-    *("train.micro_batch", "train.recompute", "train.valid_every", "train.log_every"),
+    *("train.micro_batch", "train.fuse", "train.recompute", "train.valid_every", "train.log_every"),
     *("train.attention", "train.transformer_engine", "train.startup_check", "train.peak_tflops", "train.profile_step"),
     *("cluster.", "wandb.", "tensorboard.", "failures."),
 )

@@ -11,12 +11,13 @@ import torch.distributed as dist
 from hdtrain.checkpoint.lock import RunLock
 from hdtrain.checkpoint.manifest import checkpoints
 from hdtrain.checkpoint.recovery import fall_back, find_damage
+from hdtrain.cluster.allocation import check_gpus_found
 from hdtrain.cluster.stop import StopRequest
 from hdtrain.config.schema import Config
 from hdtrain.data.records import BUILTIN
 from hdtrain.data.stage import StageData, stage_sources
 from hdtrain.data.tokenizer import BYTES, Tokenizer, load_tokenizer
-from hdtrain.doctor.startup import check_kernels
+from hdtrain.doctor.startup import checked_execution, require_compiler
 from hdtrain.engine import world
 from hdtrain.engine.settings import execution_of
 from hdtrain.errors import require
@@ -51,7 +52,10 @@ def train(chain: Chain) -> bool:
     target = chain.stages[-1]
     with StopRequest() as stop, ExitStack() as held:
         agenda = _checked_agenda(chain)  # a mistake need not wait for other ranks, or for checksums
+        if agenda.to_run:
+            check_gpus_found(target.cluster)
         world.start(target.parallel.timeout_minutes)
+        world.together(lambda: require_compiler(agenda.to_run))
         lock = RunLock(stage_folder(target).parent)
         held.callback(lock.release)
         held.enter_context(Lifeline(target.parallel.timeout_minutes))
@@ -96,8 +100,7 @@ def _run_stages(chain: Chain, to_run: Sequence[Config], stop: StopRequest) -> bo
         if any(on_any_rank(stop.arrived())):
             return False
         with world.layout(config.parallel):
-            check_kernels(config)
-            if not Stage(config, _source(chain), data).run(stop):
+            if not Stage(config, checked_execution(config), _source(chain), data).run(stop):
                 return False
     return True
 

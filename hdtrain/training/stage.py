@@ -19,7 +19,7 @@ from hdtrain.cluster.stop import StopRequest
 from hdtrain.config.schema import Config
 from hdtrain.data.stage import StageData
 from hdtrain.engine import speed, world
-from hdtrain.engine.settings import execution_of
+from hdtrain.engine.settings import Execution
 from hdtrain.method.plan import make_plan
 from hdtrain.method.ranks import micro_batch_size
 from hdtrain.method.schedule import learning_rate
@@ -40,15 +40,15 @@ from hdtrain.training.validation import describe, validate
 log = logging.getLogger(__name__)
 
 
-def build_trainer(config: Config, source: StoredModel | None) -> Trainer:
+def build_trainer(config: Config, execution: Execution, source: StoredModel | None) -> Trainer:
     """The stage's model, grown from `source` or else from the seed. Call inside `world.layout`."""
     plan = make_plan(config.model, config.hd, config.stage.streams)
     if source is None:
-        weights = Replicated(RandomWeights(config.model, config.train.seed), 1)
+        weights = Replicated(RandomWeights(config.model, config.train.seed, world.device()), 1)
     else:
         weights = Replicated(source.weights, source.streams)
     checkpoint = source.checkpoint if source else None
-    chunks = build_chunks(plan, execution_of(config), config.data.seq_len, None if checkpoint else weights)
+    chunks = build_chunks(plan, execution, config.data.seq_len, None if checkpoint else weights)
     trainer = Trainer(chunks, config.optim, micro_batch_size(config, dist.get_world_size()))
     if checkpoint:
         restore(chunks, trainer.optimizer, checkpoint)
@@ -67,14 +67,14 @@ class Stage:
     only where there is nothing to train or validate on.
     """
 
-    def __init__(self, config: Config, source: StoredModel | None, data: StageData | None) -> None:
+    def __init__(self, config: Config, execution: Execution, source: StoredModel | None, data: StageData | None) -> None:
         _release_memory()
         speed.reset_peak_memory()
-        self.config, self.data, self.folder = config, data, stage_folder(config)
+        self.config, self.execution, self.data, self.folder = config, execution, data, stage_folder(config)
         self._describe()
         self.progress = source.checkpoint.manifest.progress if source and source.checkpoint else Progress()
         if source is None or (source.checkpoint and source.checkpoint.folder.parent == self.folder):
-            self.trainer = build_trainer(config, source)
+            self.trainer = build_trainer(config, execution, source)
         else:
             self.progress = replace(self.progress, step=0, tokens=0, recent_norms=[])
             self._grow(source)
@@ -95,7 +95,7 @@ class Stage:
             f"{parameter_count(config.model, plan.streams):,}",
             kinds,
             config.model.mirror_layers,
-            execution_of(config).precision,
+            self.execution.precision,
             dist.get_world_size(),
             world.device().type,
         )
@@ -107,12 +107,11 @@ class Stage:
         config, before = self.config, {}
         report_new_function(source, config)
         if self.data is not None and self.data.validation:
-            execution = execution_of(config)
-            chunks = build_chunks(source.plan, execution, config.data.seq_len, source.weights)
+            chunks = build_chunks(source.plan, self.execution, config.data.seq_len, source.weights)
             before = validate(chunks, self.data, micro_batch_size(config, dist.get_world_size()))
             del chunks
             _release_memory()
-        self.trainer = build_trainer(config, source)
+        self.trainer = build_trainer(config, self.execution, source)
         if before:
             after = self._validate()
             old, new = source.streams, config.stage.streams
@@ -189,5 +188,5 @@ class Stage:
             self.reporter.sync()
             if self.expert_load.numel():
                 self.reporter.record_expert_load(self.progress.step, expert_shares(self.expert_load).tolist())
-        manifest = Manifest(self.config, execution_of(self.config).precision, self.progress)
+        manifest = Manifest(self.config, self.execution.precision, self.progress)
         self.writer.save(owned_pieces(self.trainer.chunks, self.trainer.optimizer), manifest)

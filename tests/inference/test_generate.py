@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import hdtrain as api
-from hdtrain.bench.decode import decode_report
+from hdtrain.bench.decode import decode_section
 from hdtrain.data.tokenizer import load_tokenizer
 from hdtrain.hf.tokens import generation_settings, transformers_tokenizer
 from hdtrain.inference.completion import Transcript
@@ -122,7 +122,7 @@ def test_mistakes_are_named(folder, tmp_path):
 def test_the_decode_benchmark_has_a_row_for_each_case(folder, tmp_path):
     save_random_model(tmp_path, "qwen3_moe")
     for model, columns in ((tmp_path, ["Transformers", "n=1", "n=4"]), (folder, ["n=1", "n=3"])):
-        lines = decode_report(str(model), [1, 2], [5]).splitlines()
+        lines = decode_section(str(model), [1, 2], [5]).markdown.splitlines()
         header, _, *rows = ([cell.strip() for cell in line.split("|")[1:-1]] for line in lines)
         assert header[2:-1] == [f"{name}, tokens/s" for name in columns]
         assert [row[:2] for row in rows] == [["5", "1"], ["5", "2"]]

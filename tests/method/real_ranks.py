@@ -10,6 +10,7 @@ from hdtrain.engine import world
 from megatron.core import parallel_state
 
 from hdtrain.config.compose import compose
+from hdtrain.engine.settings import execution_of
 from hdtrain.method.estimate import Estimator
 from hdtrain.method.traffic import Hardware
 from hdtrain.training.stage import build_trainer
@@ -30,7 +31,7 @@ def check(layout):
     estimate = Estimator(config, Hardware(), [32]).estimate(config, gpus=4)
     with world.layout(config.parallel):
         planned = estimate.ranks[parallel_state.get_pipeline_model_parallel_rank()]
-        trainer, sent = build_trainer(config, None), []
+        trainer, sent = build_trainer(config, execution_of(config), None), []
         for chunk in trainer.chunks:
             if not chunk.post_process:
                 chunk.register_forward_hook(lambda chunk, inputs, packed: sent.append(packed.nbytes))

@@ -6,7 +6,7 @@ import torch
 from hdtrain.data.sample import pack
 from hdtrain.engine.settings import Execution
 from hdtrain.method.plan import make_plan
-from hdtrain.model import vocabulary
+from hdtrain.model import loss as loss_module
 from hdtrain.model.batch import Batch
 from hdtrain.model.pipeline import build_chunks
 from hdtrain.model.router import Router
@@ -46,7 +46,7 @@ def test_outputs_and_every_gradient_match_the_definition(seed):
 
 @pytest.mark.parametrize("seed", range(80, 92))
 def test_recomputation_and_chunked_logits_match_the_definition(seed, monkeypatch):
-    monkeypatch.setitem(vocabulary.CHUNK_ELEMENTS, "cpu", 300)
+    monkeypatch.setitem(loss_module.CHUNK_ELEMENTS, "cpu", 300)
     assert_matches_reference(*random_case(seed), seed, recompute=True)
 
 
