@@ -2,7 +2,7 @@ PYTHON ?= python3.11
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: setup train test lint pins
+.PHONY: setup train test test-long lint pins
 
 setup: $(VENV)/.installed
 
@@ -15,7 +15,10 @@ train: setup
 	$(BIN)/torchrun launch/train.py +stage=hd4 $(ARGS)
 
 test: setup
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest --tier short $(ARGS)
+
+test-long: setup
+	$(BIN)/python -m pytest --tier long $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check .

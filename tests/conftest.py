@@ -4,6 +4,17 @@ import signal
 import pytest
 
 
+def pytest_addoption(parser):
+    parser.addoption("--tier", choices=["short", "long"], help="only the tests without, or with, the mark `long`")
+
+
+def pytest_collection_modifyitems(config, items):
+    if tier := config.option.tier:
+        wanted = {item: bool(item.get_closest_marker("long")) == (tier == "long") for item in items}
+        config.hook.pytest_deselected(items=[item for item in items if not wanted[item]])
+        items[:] = filter(wanted.get, items)
+
+
 def pytest_configure(config):
     # The suite compares in float32, which needs the CPU. So torch is imported only after this.
     if config.option.markexpr != "gpu":

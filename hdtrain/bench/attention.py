@@ -43,7 +43,8 @@ def _forward_and_backward(tensors: list[torch.Tensor], documents: Documents, lay
 
 
 def time_attention(config: Config, rounds: int) -> Iterator[Timing]:
-    model, length, dtype = config.model, config.data.seq_len, execution_of(config).dtype
+    model, length, execution = config.model, config.data.seq_len, execution_of(config)
+    dtype = execution.dtype
     documents = Documents([length], world.device())
     for kind, layer in _layers(config).items():
         shapes = [(layer.query_streams, model.heads), *2 * [(layer.key_streams, model.kv_heads)]]
@@ -53,7 +54,8 @@ def time_attention(config: Config, rounds: int) -> Iterator[Timing]:
         ]
         flops = TRAINING_PASSES * 4 * model.heads * model.head_dim * attended_pairs(layer, length)
         needs = {"needs_lse": layer.query_streams < layer.key_streams, "needs_window": layer.window is not None}
-        for name, backend in available_backends(world.device(), dtype, model.head_dim, **needs).items():
+        backends = available_backends(world.device(), dtype, model.head_dim, may_compile=execution.fuse, **needs)
+        for name, backend in backends.items():
             run = partial(_forward_and_backward, tensors, documents, layer, backend)
             try:
                 yield Timing(name, kind, min(speed.seconds(run) for _ in range(rounds + 1)), flops)

@@ -10,7 +10,17 @@ import torch
 
 from hdtrain.bench.attention import time_attention
 from hdtrain.bench.results import Section
-from hdtrain.bench.steps import ALL_FULL, NO_SKIP, OURS, PEERS, TRANSFORMERS, Case, measure_memory, measure_time, step_cases
+from hdtrain.bench.steps import (
+    ALL_FULL,
+    NO_SKIP,
+    OURS,
+    PEERS,
+    TRANSFORMERS,
+    Case,
+    measure_memory,
+    measure_time,
+    step_cases,
+)
 from hdtrain.config.schema import Config
 from hdtrain.engine import speed
 from hdtrain.engine.settings import Execution, execution_of

@@ -51,7 +51,8 @@ def findings(head_dims: Sequence[int]) -> Iterator[Finding]:
     precisions = ["bf16"] if world.device().type == "cuda" else ["fp32", "bf16"]
     for dtype in (DTYPES[precision] for precision in precisions):
         for head_dim in head_dims:
-            for name, backend in available_backends(world.device(), dtype, head_dim, needs_window=False).items():
+            backends = available_backends(world.device(), dtype, head_dim, needs_window=False, may_compile=True)
+            for name, backend in backends.items():
                 checked = (check_backend(name, backend, form, dtype, head_dim) for form in forms_of(name))
                 yield max(checked, key=lambda finding: finding.error)
 

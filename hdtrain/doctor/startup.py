@@ -38,7 +38,9 @@ def checked_execution(config: Config) -> Execution:
     if execution.fuse:
         world.together(lambda: require_compiler([config]))
         if reason := next(filter(None, world.together(lambda: compiler_obstacle(world.device()))), None):
-            log.warning("%s runs unfused, and so more slowly: %s. Is a C compiler installed?", config.stage.name, reason)
+            log.warning(
+                "%s runs unfused, and so more slowly: %s. Is a C compiler installed?", config.stage.name, reason
+            )
             execution = replace(execution, fuse=False)
     if config.train.startup_check and world.device().type == "cuda":
         execution = verify(plan, execution)
@@ -50,7 +52,7 @@ def checked_execution(config: Config) -> Execution:
 
 
 def verify(plan: Plan, execution: Execution) -> Execution:
-    """`execution`, less the backends that failed. Raises on all ranks if any rank's device still gives a wrong result."""
+    """`execution`, less the backends that failed. Raises on all ranks if any device still gives a wrong result."""
     execution = _with_sound_attention([plan, specimen_plan(execution.parallel)], execution)
     try:
         findings = check_training(execution)

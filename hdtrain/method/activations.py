@@ -56,14 +56,8 @@ def layer_workspace(batch: MicroBatch, layer: LayerPlan) -> float:
     queries = batch.tokens * layer.query_streams * model.heads * model.head_dim // parallel.tp * batch.width
     routed = layer.moe * model.moe.top_k * parallel.expert_tp * batch.residual_bytes(layer.query_streams)
     hidden = batch.tokens * layer.query_streams * _dense_width(batch, layer) // parallel.tp * batch.width
-    experts = layer_parameters(batch.plan, layer, parallel).experts * batch.width  # their gradients come as one
-    return 2 * gathered + max(4 * queries + batch.kv_bytes(layer), 4 * routed + experts, 2 * hidden)
-
-
-def dispatcher_bytes(batch: MicroBatch, layer: LayerPlan) -> float:
-    """Megatron's dispatcher keeps its last routing: weights, choices and row indices. Recomputation leaves it."""
-    moe = batch.plan.model.moe
-    return layer.moe * batch.tokens * layer.query_streams / batch.parallel.tp * (5 * moe.experts + 8 * moe.top_k)
+    experts = layer_parameters(batch.plan, layer, parallel).experts * batch.width  # a placeholder gradient
+    return 2 * gathered + max(4 * queries + batch.kv_bytes(layer), 4 * routed + experts, 5 * hidden)
 
 
 def rope_bytes(batch: MicroBatch, span: range) -> float:
@@ -75,20 +69,19 @@ def rope_bytes(batch: MicroBatch, span: range) -> float:
 
 
 def table_workspace(batch: MicroBatch) -> float:
-    """A table's gradient is dense."""
+    """Autograd wants a gradient of the table's size, though nothing is written to it."""
     return words_per_rank(batch.plan.model, batch.parallel.tp) * batch.plan.model.hidden * batch.width
 
 
 def head_activations(batch: MicroBatch) -> float:
-    """The head keeps no logits, but the finished gradients of its input and, in float32, of its weight."""
-    model, tp, streams = batch.plan.model, batch.parallel.tp, batch.plan.supervised_streams
-    return (1 + tp) * batch.residual_bytes(streams) + words_per_rank(model, tp) * model.hidden * FLOAT32
+    """The head keeps no logits, but the finished gradient of its input."""
+    return (1 + batch.parallel.tp) * batch.residual_bytes(batch.plan.supervised_streams)
 
 
 def head_workspace(batch: MicroBatch) -> float:
     words = words_per_rank(batch.plan.model, batch.parallel.tp)
     logits = min(LOGITS_AT_ONCE, batch.tokens * batch.plan.supervised_streams * words)
-    return (logits + words * batch.plan.model.hidden) * (FLOAT32 + batch.width)
+    return max(logits * (FLOAT32 + batch.width), table_workspace(batch))
 
 
 def _attention(batch: MicroBatch, layer: LayerPlan) -> float:
@@ -110,11 +103,10 @@ def _dense_width(batch: MicroBatch, layer: LayerPlan) -> int:
 
 def _mlp(batch: MicroBatch, layer: LayerPlan) -> float:
     model, moe, width = batch.plan.model, batch.plan.model.moe, batch.width
-    # The norm's input and output. Gate, up, both factors of their product, and the product.
-    per_row = (2 * model.hidden + 5 * _dense_width(batch, layer)) * width
+    # The norm's input and output; gate, up, and their product.
+    per_row = (2 * model.hidden + 3 * _dense_width(batch, layer)) * width
     if layer.moe:
-        # The router's float32 input, and some five numbers for each expert.
-        per_row += (width < FLOAT32) * model.hidden * FLOAT32 + 5 * moe.experts * FLOAT32
+        per_row += moe.experts * FLOAT32  # the router's scores
         # For each choice: a copy of the row, the expert's gate and up, and indices.
-        per_row += moe.top_k * ((batch.parallel.expert_tp * model.hidden + 2 * moe.hidden) * width + 3 * FLOAT32)
+        per_row += moe.top_k * ((batch.parallel.expert_tp * model.hidden + 2 * moe.hidden) * width + 10 * FLOAT32)
     return batch.tokens * layer.query_streams * per_row / batch.parallel.tp

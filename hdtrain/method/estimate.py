@@ -66,7 +66,6 @@ class _Layer:
     held: Held
     received: int  # by a chunk that begins here
     kept: float  # until the backward pass
-    lingering: float  # once, however many micro-batches are in flight
     workspace: float
     seconds: float  # of communication
 
@@ -145,7 +144,7 @@ class Estimator:
                 gradients=held.total * FLOAT32,
                 # Two moments, and a master copy of weights that are not float32 already.
                 optimizer=round((2 + (self.width < FLOAT32)) * FLOAT32 * (held.dense / dp + held.experts / expert_dp)),
-                activations=round(most_held(kept, rank, pp, count) + sum(layer.lingering for layer in own)),
+                activations=round(most_held(kept, rank, pp, count)),
                 workspace=round(workspace + max(received[rank + 1 :: pp])),
             )
             sent = sum(received[rank + 1 :: pp]), sum(received[rank::pp])
@@ -167,7 +166,9 @@ class Estimator:
         passing = [reader for reader in self._in_flight(span.start) if reader.index >= span.stop]
         head = activations.head_activations(batch) if span.stop == len(layers) else 0
         own = sum(layers[index].kept for index in span) + activations.rope_bytes(batch, span)
-        return own + sum(map(batch.kv_bytes, passing)) + head
+        # An interleaved schedule keeps what it has sent, unless Megatron is 0.19 or later.
+        sent = layers[span.stop].received if batch.parallel.vpp > 1 and span.stop < len(layers) else 0
+        return own + sum(map(batch.kv_bytes, passing)) + head + sent
 
     def _split(self, config: Config) -> list[range]:
         key = config.parallel.pp, config.parallel.vpp, str(config.parallel.split)
@@ -194,6 +195,5 @@ class Estimator:
                 held = layer_parameters(self.plan, layer, batch.parallel)
                 seconds = traffic.layer_seconds(batch, layer, self.hardware, recompute)
                 received = batch.boundary_bytes(layer.index)
-                lingering = recompute * activations.dispatcher_bytes(batch, layer)
-                self._layers[key].append(_Layer(held, received, kept, lingering, workspace, seconds))
+                self._layers[key].append(_Layer(held, received, kept, workspace, seconds))
         return self._layers[key]

@@ -35,8 +35,9 @@ def layer_seconds(batch: MicroBatch, layer: LayerPlan, hardware: Hardware, recom
 
     has_dense_mlp = not layer.moe or moe.shared_hidden > 0
     seconds = hardware.seconds(around_linears(inputs) + has_dense_mlp * around_linears(outputs), tp)
-    routed = layer.moe * 2 * (forwards + 1) * moe.top_k * outputs  # to the experts and back
-    return seconds + hardware.seconds(routed * (ep - 1) / ep, ep * etp) + hardware.seconds(routed * (etp - 1), etp)
+    rows = layer.moe * 2 * (forwards + 1) * outputs  # to the experts and back
+    routed = moe.top_k * etp * rows  # ranks that share an expert gather their rows before they copy them
+    return seconds + hardware.seconds(routed * (ep - 1) / ep, ep * etp) + hardware.seconds(rows * (etp - 1), etp)
 
 
 def update_seconds(parameters: int, copies: int, reach: int, width: int, hardware: Hardware) -> float:

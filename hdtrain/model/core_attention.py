@@ -22,7 +22,7 @@ def choose_backend(plan: Plan, layer: LayerPlan, execution: Execution) -> tuple[
     device, head_dim = world.device(), plan.model.head_dim
     check_attention(execution.attention, device, execution.dtype, head_dim)
     needs = {"needs_lse": is_staircase(layer) or layer.shared_kv, "needs_window": layer.window is not None}
-    able = available_backends(device, execution.dtype, head_dim, **needs)
+    able = available_backends(device, execution.dtype, head_dim, may_compile=execution.fuse, **needs)
     fastest = next(name for name in able if name not in execution.avoided_attention)
     name = execution.attention if execution.attention in able else fastest
     return name, able[name]

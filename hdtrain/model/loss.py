@@ -64,7 +64,11 @@ def _softmax_statistics(logits: Tensor, columns: Tensor, width: int) -> tuple[Te
         return zeros - torch.inf, zeros, zeros
     logits, is_mine = logits[:, :width].float(), (columns >= 0) & (columns < width)
     peak = logits.amax(1, keepdim=True)
-    return peak, (logits - peak).exp().sum(1, keepdim=True), torch.where(is_mine, logits.gather(1, columns * is_mine), 0)
+    return (
+        peak,
+        (logits - peak).exp().sum(1, keepdim=True),
+        torch.where(is_mine, logits.gather(1, columns * is_mine), 0),
+    )
 
 
 def _logit_gradient(logits: Tensor, columns: Tensor, width: int, peak: Tensor, total: Tensor, shares: Tensor) -> Tensor:

@@ -67,7 +67,9 @@ class Stage:
     only where there is nothing to train or validate on.
     """
 
-    def __init__(self, config: Config, execution: Execution, source: StoredModel | None, data: StageData | None) -> None:
+    def __init__(
+        self, config: Config, execution: Execution, source: StoredModel | None, data: StageData | None
+    ) -> None:
         _release_memory()
         speed.reset_peak_memory()
         self.config, self.execution, self.data, self.folder = config, execution, data, stage_folder(config)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from hdkernels import cudnn, flash2, flash3, flash4, te
+from hdkernels import cpp_attention, cudnn, flash2, flash3, flash4, te
 from hdkernels.backend import default_backend
 
 NAMES = ("flash3", "flash4", "te", "cudnn", "flash2", "torch")
@@ -25,6 +25,7 @@ _OPTIONAL = {
     "te": _Optional(te, "Transformer Engine"),
     "cudnn": _Optional(cudnn, "cuDNN's kernel", oldest=9, newest=10),
     "flash2": _Optional(flash2, "flash-attn 2"),
+    "cpp": _Optional(cpp_attention, "the C++ kernel"),
 }
 
 
@@ -39,6 +40,8 @@ def _import_failure(name: str) -> str | None:
 
 def obstacle(name: str, device: torch.device, dtype: torch.dtype, head_dim: int) -> str | None:
     """Why backend `name` cannot run, or None if it can."""
+    if name == "cpp":
+        return _import_failure(name) if device.type == "cpu" and dtype.itemsize <= 4 else "it computes in fp32 on a CPU"
     if device.type != "cuda":
         return None if name == "torch" else "it needs a CUDA device"
     major, minor = torch.cuda.get_device_capability(device)
@@ -69,12 +72,18 @@ def can_run(name: str, *, needs_lse: bool, needs_window: bool) -> bool:
 
 
 def available_backends(
-    device: torch.device, dtype: torch.dtype, head_dim: int, *, needs_lse: bool = False, needs_window: bool = True
+    device: torch.device,
+    dtype: torch.dtype,
+    head_dim: int,
+    *,
+    needs_lse: bool = False,
+    needs_window: bool = True,
+    may_compile: bool = False,
 ) -> dict[str, Any]:
     """The backends that can run, by name, the fastest first. With `needs_lse` each is a `Backend`."""
     return {
         name: _OPTIONAL[name].module if name in _OPTIONAL else default_backend(device)
-        for name in _preference(device, head_dim)
+        for name in ("cpp",) * may_compile + _preference(device, head_dim)
         if can_run(name, needs_lse=needs_lse, needs_window=needs_window)
         and obstacle(name, device, dtype, head_dim) is None
     }

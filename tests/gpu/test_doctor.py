@@ -37,7 +37,12 @@ def crash(patch):
 def test_a_sound_installation_passes():
     out = hdtrain("doctor", "--head-dim", 16).out
     assert torch.__version__ in out and "flash2 attention           no: it needs a CUDA device" in out
-    assert out.count("  ok  ") == 4 and "FAILED" not in out and "AdamW of torch" in out
+    assert (
+        out.count("  ok  ") == 6
+        and out.count("ok      cpp attention") == 2
+        and "FAILED" not in out
+        and "AdamW of torch" in out
+    )
 
 
 def test_a_mismatch_is_named_and_gives_a_status_of_one(monkeypatch):

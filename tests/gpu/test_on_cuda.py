@@ -3,8 +3,9 @@
 import pytest
 import torch
 
+from hdkernels.grouped import has_grouped_kernel
 from hdkernels.selection import NAMES, available_backends, obstacle
-from hdtrain.doctor.attention import FORMS, check_backend
+from hdtrain.doctor.attention import check_backend, forms_of
 from hdtrain.doctor.specimen import SpecimenWeights, specimen_plan, specimen_samples
 from hdtrain.engine import libraries, world
 from hdtrain.engine.settings import Execution
@@ -18,7 +19,7 @@ pytestmark = pytest.mark.gpu
 
 TRAIN = [ROOT / "launch/train.py", "+stage=hd4", "train.steps=20", "train.global_batch=8", "data.seq_len=128"]
 WAYS = {
-    "plain": ["train.transformer_engine=off", "train.attention=torch", "parallel.overlap=off"],
+    "plain": ["train.transformer_engine=off", "train.attention=torch", "parallel.overlap=off", "train.fuse=off"],
     "auto": [],
     "fp8": ["train.precision=fp8"],
     "recomputed": ["train.recompute=true"],
@@ -32,19 +33,19 @@ def skip_for(reason):
 
 def backend_named(name, head_dim):
     skip_for(obstacle(name, world.device(), torch.bfloat16, head_dim))
-    return available_backends(world.device(), torch.bfloat16, head_dim)[name]
+    return available_backends(world.device(), torch.bfloat16, head_dim, needs_window=False)[name]
 
 
 @pytest.mark.parametrize("head_dim", [32, 64, 128, 256])
 @pytest.mark.parametrize("name", NAMES)
 def test_every_layer_kind_matches_a_dense_mask(name, head_dim):
     backend = backend_named(name, head_dim)
-    for form in (form for form in FORMS if not (form.staircase and name == "te")):
+    for form in forms_of(name):
         finding = check_backend(name, backend, form, torch.bfloat16, head_dim)
         assert finding.passed, str(finding)
 
 
-@pytest.mark.parametrize("name", ["flash3", "flash2", "torch"])
+@pytest.mark.parametrize("name", ["flash3", "flash4", "flash2", "torch"])
 def test_odd_shapes_and_offsets_match_a_dense_mask(name):
     backend = backend_named(name, 8)
     for arguments in cases("cuda"):
@@ -55,13 +56,16 @@ def test_the_doctor_passes():
     assert "FAILED" not in hdtrain("doctor").out
 
 
-@pytest.mark.parametrize("transformer_engine", ["off", "on"])
-def test_dense_layers_never_wait_for_the_device(one_rank, transformer_engine):
+@pytest.mark.parametrize("fuse", [False, True])
+@pytest.mark.parametrize(("index", "transformer_engine"), [(0, "off"), (0, "on"), (1, "off")], ids=str)
+def test_layers_never_wait_for_the_device(one_rank, index, transformer_engine, fuse):
+    """Layer 0 is dense, and layer 1 has experts."""
     skip_for(transformer_engine == "on" and libraries.transformer_engine_obstacle())
-    execution = Execution("bf16", transformer_engine=transformer_engine)
+    skip_for(index and not has_grouped_kernel(world.device(), torch.bfloat16, (6, 128, 32)) and "no grouped kernel")
+    execution = Execution("bf16", transformer_engine=transformer_engine, fuse=fuse)
     plan = specimen_plan(execution.parallel)
     (model,) = build_chunks(plan, execution, 64, SpecimenWeights(plan.model))
-    batch, layer = Batch(specimen_samples(execution.parallel, [0])), model.layers[0]
+    batch, layer = Batch(specimen_samples(execution.parallel, [0])), model.layers[index]
     x = model.embedding(batch.tokens).detach().requires_grad_()
     layer(x, batch, {})[0].sum().backward()  # builds the batch's tables, and compiles
     torch.cuda.set_sync_debug_mode("error")

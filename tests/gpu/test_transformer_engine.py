@@ -16,14 +16,14 @@ def results(two_ranks):
     return json.loads((two_ranks / "results.json").read_text())
 
 
-@pytest.mark.parametrize("case", [*LAYOUTS, "bf16", "fp8"])
+@pytest.mark.parametrize("case", [*LAYOUTS, "bf16", "fp8", "idle rank", "idle rank, fp8"])
 def test_loss_gradients_and_update_are_those_without_it(results, case):
     result = results[case]
     step, adam = result["findings"]
     assert step["passed"] and "Transformer Engine" in step["text"], step
     assert adam["passed"] and "FusedAdam" in adam["text"], adam
     assert result["fused_accumulations"] and result["rotations"]
-    assert bool(result["fp8_products"]) == (case == "fp8")
+    assert bool(result["fp8_products"]) == ("fp8" in case)
 
 
 def test_a_wrong_kernel_is_found_even_at_the_limit_of_fp8(results):

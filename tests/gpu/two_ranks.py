@@ -49,22 +49,30 @@ def train_with_and_without_overlap(folder, corpus):
             world.on_first_rank(partial((run / "waits").write_text, str(wait.call_count)))
 
 
+def one_rank_without_rows():
+    """Every row chooses the first two of six experts, so the second rank gets none."""
+    from hdtrain.doctor.specimen import SpecimenWeights
+
+    read = SpecimenWeights.read
+
+    def with_one_sign(weights, key, box):
+        block = read(weights, key, box)
+        if key.startswith("embedding"):
+            block[:, 0] = -2
+        return block
+
+    return patch.object(SpecimenWeights, "read", with_one_sign)
+
+
 def main(source, version, folder, corpus):
     stand_in_te.install(Path(source), version)
 
     from hdtrain.config.schema import ParallelConfig
     from hdtrain.doctor.training import check_training
     from hdtrain.engine import libraries, settings, world
-    from hdtrain.model import parts
     from tests.support.commands import hdtrain, small_run
 
-    def without_triton(*arguments):
-        config = settings.transformer_config(*arguments)
-        config.moe_permute_fusion = config.bias_activation_fusion = False
-        return config
-
-    libraries.transformer_engine_obstacle, parts.transformer_config = lambda: None, without_triton
-
+    libraries.transformer_engine_obstacle = lambda: None
     stop, world.stop = world.stop, lambda: None  # ranks cannot meet twice through one store
 
     def check(execution):
@@ -73,9 +81,13 @@ def main(source, version, folder, corpus):
             findings = [{"passed": finding.passed, "text": str(finding)} for finding in check_training(execution)]
         return {"findings": findings, **{name: count for name, count in vars(state).items() if type(count) is int}}
 
-    results = {name: check(settings.Execution("fp32", ParallelConfig(**layout))) for name, layout in LAYOUTS.items()}
-    bf16 = settings.Execution("bf16", ParallelConfig(tp=2, ep=2))
+    with_te = partial(settings.Execution, transformer_engine="on")
+    results = {name: check(with_te("fp32", ParallelConfig(**layout))) for name, layout in LAYOUTS.items()}
+    bf16 = with_te("bf16", ParallelConfig(tp=2, ep=2))
     results |= {"bf16": check(bf16), "fp8": check(replace(bf16, fp8=True, recompute=True))}
+    with one_rank_without_rows():
+        results["idle rank"] = check(replace(bf16, precision="fp32"))
+        results["idle rank, fp8"] = check(replace(bf16, fp8=True))
     with patch.object(stand_in_te.RMSNorm, "forward", lambda norm, x: x * norm.weight):
         results["broken"] = check(replace(bf16, fp8=True))
     world.on_first_rank(lambda: (Path(folder) / "results.json").write_text(json.dumps(results)))

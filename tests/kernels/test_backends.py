@@ -7,9 +7,9 @@ from types import ModuleType, SimpleNamespace
 import pytest
 import torch
 
-from hdkernels import Documents, flash2, flash3, stream_attention, te, torch_cuda
+from hdkernels import Documents, cudnn, flash2, flash3, flash4, stream_attention, te, torch_cuda
 from tests.kernels import stand_ins
-from tests.kernels.sources import FLASH_ATTN, TRANSFORMER_ENGINES, fetched, signature_in
+from tests.kernels.sources import FLASH_ATTN, FLASH_ATTN_4, TRANSFORMER_ENGINES, fetched, signature_in
 from tests.kernels.test_streams import assert_within_bf16_rounding, case
 
 
@@ -50,11 +50,27 @@ def flash3_layer():
 
 
 @pytest.fixture
+def flash4_signatures(monkeypatch):
+    file = fetched(FLASH_ATTN_4) / "flash_attn/cute/interface.py"
+
+    def bound(name, stand_in):
+        return lambda *args, **kwargs: stand_in(**signature_in(file, name).bind(*args, **kwargs).arguments)
+
+    library = SimpleNamespace(
+        _flash_attn_fwd=bound("_flash_attn_fwd", stand_ins.flash4_forward),
+        _flash_attn_bwd=bound("_flash_attn_bwd", stand_ins.flash4_backward),
+    )
+    monkeypatch.setattr(flash4, "library", lambda: library)
+
+
+@pytest.fixture
 def torch_operators():
     """Torch's dispatcher checks each call against the operator's schema."""
     with torch.library._scoped_library("aten", "IMPL") as library:
         library.impl("_flash_attention_forward", stand_ins.torch_forward, "CPU")
         library.impl("_flash_attention_backward", stand_ins.torch_backward, "CPU")
+        library.impl("_cudnn_attention_forward", stand_ins.cudnn_forward, "CPU")
+        library.impl("_cudnn_attention_backward", stand_ins.cudnn_backward, "CPU")
         yield
 
 
@@ -70,12 +86,25 @@ def cases(device="cpu"):
 
 
 @pytest.mark.parametrize(
-    ("backend", "library"), [(flash2, "flash2_layer"), (flash3, "flash3_layer"), (torch_cuda, "torch_operators")]
+    ("backend", "library"),
+    [
+        (flash2, "flash2_layer"),
+        (flash3, "flash3_layer"),
+        (flash4, "flash4_signatures"),
+        (torch_cuda, "torch_operators"),
+    ],
 )
 def test_output_and_gradients_match_a_dense_mask(backend, library, request):
     request.getfixturevalue(library)
     for arguments in cases():
         assert_within_bf16_rounding(*arguments, backend)
+
+
+def test_cudnn_matches_a_dense_mask_and_refuses_a_window(torch_operators):
+    for tensors, documents, settings in cases():
+        assert_within_bf16_rounding(tensors, documents, settings | {"window": None}, cudnn)
+    with pytest.raises(ValueError, match="no windows"):
+        stream_attention(*3 * [torch.zeros(9, 1, 1, 8)], Documents([9]), cross_stream=True, window=2, backend=cudnn)
 
 
 def test_the_stand_in_gives_what_flash_attns_public_function_documents(flash2_layer):

@@ -39,15 +39,23 @@ def test_a_cpu_has_torchs_kernel_alone():
     ("capability", "missing", "expected"),
     [
         ((9, 0), [], ["flash3", "flash3", "flash3"]),
-        ((9, 0), ["flash3"], ["te", "te", "flash2"]),
-        ((10, 0), ["flash2"], ["te", "te", "torch"]),
+        ((9, 0), ["flash3"], ["flash4", "flash4", "flash4"]),
+        ((9, 0), ["flash3", "flash4"], ["te", "te", "flash2"]),
+        ((10, 0), ["flash4", "flash2"], ["te", "te", "torch"]),
         ((8, 0), [], ["flash2", "flash2", "flash2"]),
-        ((9, 0), ["flash3", "flash2", "te"], ["torch", "torch", "torch"]),
+        ((9, 0), ["flash3", "flash4", "flash2", "te"], ["torch", "torch", "torch"]),
     ],
 )
 def test_auto_picks_for_each_layer(machine, capability, missing, expected):
     machine(capability, *missing)
     assert chosen("auto") == expected
+
+
+def test_cudnn_takes_the_layers_without_a_window_once_it_has_been_checked(machine):
+    machine((9, 0), "flash3", "flash4", "te")
+    plan = make_plan(MODEL, HDConfig(layout=["intra", "local", "full"], window=4), 4)
+    checked = Execution("bf16", avoided_attention=frozenset())
+    assert [choose_backend(plan, layer, checked)[0] for layer in plan.layers] == ["cudnn", "flash2", "cudnn"]
 
 
 def test_a_named_backend_is_kept_except_that_te_passes_the_staircase_on(machine):
@@ -60,7 +68,7 @@ def test_a_named_backend_is_kept_except_that_te_passes_the_staircase_on(machine)
 @pytest.mark.parametrize(
     ("capability", "attention", "message"),
     [
-        ((9, 0), "flash2", "train.attention is flash2, but it is missing. Choose from: auto, flash3, te, torch"),
+        ((9, 0), "flash2", "train.attention is flash2, but it is missing. Choose from: auto, flash3, flash4, te,"),
         ((10, 0), "flash3", "compute capability 8.0 to 9.0, and this GPU has 10.0"),
         ((8, 0), "te", "before Hopper it runs packed documents on flash-attn 2"),
         ((7, 5), "auto", "No attention kernel can run"),

@@ -1,6 +1,7 @@
 """The planner's counts against models that are built and run."""
 
 import gc
+import math
 import weakref
 from dataclasses import replace
 
@@ -112,10 +113,13 @@ def test_flops_are_those_of_a_real_step(seed, monkeypatch):
         aten._scaled_dot_product_flash_attention_for_cpu: attention_flops(2, query_at=0, causal_at=4),
         aten._scaled_dot_product_flash_attention_for_cpu_backward: attention_flops(4, query_at=1, causal_at=7),
     }
-    with FlopCounterMode(display=False, custom_mapping=formulas) as counter:
+    grouped = {aten._grouped_mm: lambda rows, matrices, *args, **unused: 2 * math.prod(rows) * matrices[2]}
+    with FlopCounterMode(display=False, custom_mapping=formulas | grouped) as counter:
         trainer.step(samples, lr=0)
     assert formulas.keys() <= counter.get_flop_counts()["Global"].keys()
-    assert counter.get_total_flops() == training_flops(plan, [96, 1, 70, 25])
+    padding_rows = len(samples) * model.moe.experts * sum(layer.moe for layer in plan.layers)  # one for each expert
+    padding = padding_rows * 3 * 2 * 3 * model.hidden * model.moe.hidden
+    assert counter.get_total_flops() == training_flops(plan, [96, 1, 70, 25]) + padding
 
 
 @pytest.mark.parametrize("seed", range(8))

@@ -24,6 +24,7 @@ MODELS = {
     "sum": ("optim.clip=0", "hd.supervise=sum"),
     "shared": ("optim.clip=0", "hd.kv=shared"),
     "balance": ("optim.clip=0",),
+    "idle": ("optim.clip=0", "model.moe.router=sigmoid", "model.moe.expert_bias=true"),  # see `run_steps`
 }
 BOTH = ("softmax", "sigmoid")
 # name: ranks, overrides, models
@@ -34,7 +35,7 @@ LAYOUTS = {
     "pp2": (2, ["parallel.pp=2"], (*BOTH, "clipped")),
     "pp2-recompute": (2, ["parallel.pp=2", "train.recompute=true", "parallel.split=[1,6]"], BOTH),
     "pp2-interleaved": (2, ["parallel.pp=2", "parallel.vpp=2"], BOTH),
-    "ep2": (2, ["parallel.ep=2"], (*BOTH, "balance")),
+    "ep2": (2, ["parallel.ep=2"], (*BOTH, "balance", "idle")),
     "dp2": (2, [], (*BOTH, "clipped", "bf16")),
     "tp2-ep2": (2, ["parallel.tp=2", "parallel.ep=2"], (*BOTH, "clipped", "balance")),
     "pp4": (4, ["parallel.pp=4", "parallel.split=even"], BOTH),
@@ -46,7 +47,7 @@ LAYOUTS = {
         ["parallel.tp=2", "parallel.pp=2", "parallel.ep=2"],
         (*BOTH, "bf16", "all-shared", "sum", "shared"),
     ),
-    "tp4-recompute": (4, ["parallel.tp=4", "parallel.ep=4", "train.recompute=true"], BOTH),
+    "tp4-recompute": (4, ["parallel.tp=4", "parallel.ep=4", "train.recompute=true"], (*BOTH, "idle")),
     "tp2-pp2-ep2-dp2": (8, ["parallel.tp=2", "parallel.pp=2", "parallel.ep=2"], (*BOTH, "clipped")),
     "everything": (
         8,
@@ -54,26 +55,34 @@ LAYOUTS = {
         BOTH,
     ),
 }
-CASES = [(layout, model) for layout, (_, _, models) in LAYOUTS.items() for model in models]
+# ranks, whether fused: the layouts and models of one launch
+LAUNCHES = {(ranks, fuse): [] for ranks in (2, 4, 8) for fuse in ("off", "on")}
+for name, (ranks, _, models) in LAYOUTS.items():
+    LAUNCHES[ranks, "off"] += [(name, model) for model in models]
+    LAUNCHES[ranks, "on"] += [(name, model) for model in models if model in (*BOTH, "all-shared", "idle")]
+CASES = [
+    pytest.param(*case, fuse, marks=[] if (ranks, fuse) == (2, "off") else pytest.mark.long)
+    for (ranks, fuse), cases in LAUNCHES.items()
+    for case in cases
+]
 
 
 @pytest.fixture(scope="module")
 def outcome_of(tmp_path_factory):
-    """A rank takes seconds to start, so all cases with one number of ranks share a launch."""
+    """A rank takes seconds to start, so many cases share a launch."""
 
     @cache
-    def launch(ranks):
+    def launch(ranks, fuse):
         folder = tmp_path_factory.mktemp("layouts")
         cases = {
-            f"{layout}-{model}": [[*MODELS[model], *LAYOUTS[layout][1]], model == "balance"]
-            for layout, model in CASES
-            if LAYOUTS[layout][0] == ranks
+            f"{layout}-{model}": [[*MODELS[model], *LAYOUTS[layout][1], f"train.fuse={fuse}"], model]
+            for layout, model in LAUNCHES[ranks, fuse]
         }
         (folder / "cases.json").write_text(json.dumps(cases))
         return folder, torchrun(ranks, "-m", "tests.support.layouts", folder, check=False)
 
-    def outcome_of(layout, model):
-        folder, launched = launch(LAYOUTS[layout][0])
+    def outcome_of(layout, model, fuse="off"):
+        folder, launched = launch(LAYOUTS[layout][0], fuse)
         assert (folder / f"{layout}-{model}.pt").exists(), launched.err[-6000:]
         return torch.load(folder / f"{layout}-{model}.pt")
 
@@ -82,13 +91,13 @@ def outcome_of(tmp_path_factory):
 
 @cache
 def one_process(model):
-    return run_steps(MODELS[model], model == "balance")
+    return run_steps(MODELS[model], model)
 
 
-@pytest.mark.parametrize(("layout", "model"), CASES)
-def test_loss_norm_and_every_gradient_match_one_process(layout, model, outcome_of):
+@pytest.mark.parametrize(("layout", "model", "fuse"), CASES)
+def test_loss_norm_and_every_gradient_match_one_process(layout, model, fuse, outcome_of):
     """Copies of a tensor, such as a tied head on the last pipeline rank, are also checked to stay equal."""
-    actual, expected = outcome_of(layout, model), one_process(model)
+    actual, expected = outcome_of(layout, model, fuse), one_process(model)
     tolerance = 2**-5 if model == "bf16" else 1e-5  # bf16: eight roundings of 2**-8
     for mine, theirs in zip(actual["steps"], expected["steps"], strict=True):
         for name in ("loss", "grad_norm"):
@@ -101,7 +110,7 @@ def test_loss_norm_and_every_gradient_match_one_process(layout, model, outcome_o
     assert_same_tensors(actual["weights"], expected["weights"], tolerance)
 
 
-@pytest.mark.parametrize("layout", ["tp2-ep2", "tp2-pp2-ep2-dp2"])
+@pytest.mark.parametrize("layout", ["tp2-ep2", pytest.param("tp2-pp2-ep2-dp2", marks=pytest.mark.long)])
 def test_the_clipping_norm_covers_every_tensor_once(layout, outcome_of):
     step = outcome_of(layout, "sigmoid")["steps"][0]
     norm = torch.cat([gradient.flatten() for gradient in step["gradients"].values()]).double().norm()
@@ -111,3 +120,8 @@ def test_the_clipping_norm_covers_every_tensor_once(layout, outcome_of):
 def test_the_balance_loss_has_a_gradient_of_its_own():
     gradients = one_process("balance")["steps"][0]["gradients"]
     assert gradients["layers.6.router"].any() and not gradients["layers.6.experts.0.down"].any()
+
+
+def test_the_idle_case_leaves_a_rank_without_rows():
+    load = one_process("idle")["steps"][-1]["expert_load"]
+    assert load[:, :2].all() and not load[:, 2:].any()

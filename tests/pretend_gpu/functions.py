@@ -91,7 +91,9 @@ class DeviceFunctions(TorchFunctionMode):
             return args[0].clone()
         if function == Tensor.grad.__set__ and len(set(map(is_on_device, tensors(args)))) > 1:
             raise DeviceMistake("assigned grad has data located on a different device")
-        if isinstance(function, FunctionType) and (function.__module__ != "torch._tensor" or function is Tensor.backward):
+        if isinstance(function, FunctionType) and (
+            function.__module__ != "torch._tensor" or function is Tensor.backward
+        ):
             with self:  # torch would switch this mode off for all that such a function calls
                 return redispatch_function(function, types, args, kwargs)
         return _call(function, args, kwargs)

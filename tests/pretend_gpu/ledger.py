@@ -87,7 +87,8 @@ def as_one_kernel():
 def size_of(*nested):
     """In bytes. A broadcast dimension is read once."""
     return sum(
-        tensor.element_size() * math.prod(size for size, step in zip(tensor.shape, tensor.stride(), strict=True) if step)
+        tensor.element_size()
+        * math.prod(size for size, step in zip(tensor.shape, tensor.stride(), strict=True) if step)
         for tensor in tensors(nested)
     )
 

@@ -52,7 +52,15 @@ class _Generator(torch.Generator):
 
 def install():
     stream, cuda = _StreamOrEvent(), torch.cuda
-    for name in ("_lazy_init", "set_device", "empty_cache", "reset_peak_memory_stats", "manual_seed", "manual_seed_all"):
+    for name in (
+        "_lazy_init",
+        "set_device",
+        "empty_cache",
+        "set_sync_debug_mode",
+        "reset_peak_memory_stats",
+        "manual_seed",
+        "manual_seed_all",
+    ):
         setattr(cuda, name, _always(None))
     cuda.is_available = cuda.is_bf16_supported = _always(True)
     cuda.is_current_stream_capturing = _always(False)

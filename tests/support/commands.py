@@ -61,13 +61,15 @@ def torchrun_command(ranks, *arguments):
     return [sys.executable, *launcher, f"--nproc-per-node={ranks}", *map(str, arguments)]
 
 
-def torchrun(ranks, *arguments, check=True, env=None, timeout=1200):
-    environment = os.environ | {"OMP_NUM_THREADS": "1"} | (env or {})
-    done = subprocess.run(
-        torchrun_command(ranks, *arguments), cwd=ROOT, env=environment, capture_output=True, text=True, timeout=timeout
-    )
-    assert done.returncode == 0 or not check, done.stderr[-8000:]
+def python(*arguments, check=True, env=None, timeout=1200):
+    command, environment = [sys.executable, *map(str, arguments)], os.environ | (env or {})
+    done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, timeout=timeout)
+    assert done.returncode == 0 or not check, done.stdout[-4000:] + done.stderr[-8000:]
     return Outcome(done.returncode, done.stdout, done.stderr)
+
+
+def torchrun(ranks, *arguments, env=None, **options):
+    return python(*torchrun_command(ranks, *arguments)[1:], env={"OMP_NUM_THREADS": "1"} | (env or {}), **options)
 
 
 def write_jsonl(path, records):

@@ -2,7 +2,9 @@
 
 import json
 import sys
+from contextlib import nullcontext
 from pathlib import Path
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -41,9 +43,10 @@ def from_all_ranks(pieces):
     return dict(tensors)
 
 
-def run_steps(overrides, balance_loss_alone=False):
+def run_steps(overrides, variant=None):
     from megatron.core import parallel_state
 
+    balance_loss_alone = variant == "balance"
     config = compose([*MODEL, *overrides])
     with world.layout(config.parallel):
         check_layout(config, dist.get_world_size())
@@ -53,6 +56,9 @@ def run_steps(overrides, balance_loss_alone=False):
         weights.update({key: value / 4 for key, value in weights.items() if value.dim() == 2 and "layers" in key})
         if balance_loss_alone:
             weights["final_norm"].zero_()  # so no gradient of the next-token loss reaches the layers
+        if variant == "idle":
+            for bias in (value for key, value in weights.items() if key.endswith("expert_bias")):
+                bias[:2] += 10  # so no row goes to the other experts
         plan = make_plan(config.model, config.hd, 4)
         chunks = build_chunks(plan, execution_of(config), config.data.seq_len, weights)
         trainer = Trainer(chunks, config.optim, micro_batch_size(config, dist.get_world_size()))
@@ -67,11 +73,28 @@ def run_steps(overrides, balance_loss_alone=False):
         return {"steps": steps, "weights": from_all_ranks(piece for tensor in tensors for piece in pieces_of(tensor))}
 
 
+def guard_sends():
+    """Fails if a tensor is freed before its send has been waited for: gloo and NCCL would send whatever is there."""
+    isend = dist.isend
+
+    class Send:
+        def __init__(self, tensor, *arguments, **options):
+            self.tensor, self.address, self.work = tensor, tensor.data_ptr(), isend(tensor, *arguments, **options)
+
+        def wait(self):
+            assert self.tensor is None or self.tensor.data_ptr() == self.address, "freed while it was being sent"
+            self.tensor = None
+            return self.work.wait()
+
+    return mock.patch.object(dist, "isend", Send)
+
+
 if __name__ == "__main__":
     folder = Path(sys.argv[1])
     for name, arguments in json.loads((folder / "cases.json").read_text()).items():
         print("case", name, file=sys.stderr)
-        outcome = run_steps(*arguments)
+        with guard_sends() if "interleaved" in name else nullcontext():
+            outcome = run_steps(*arguments)
         if dist.get_rank() == 0:
             torch.save(outcome, folder / f"{name}.pt")
     world.stop()

@@ -104,6 +104,14 @@ def test_an_interrupted_stage_resumes_bitwise(finished, copy, corpus):
     torch.testing.assert_close(saved_tensors(copy / "hd4"), saved_tensors(finished[0] / "hd4"), atol=0, rtol=0)
 
 
+def test_no_weight_is_drawn_when_a_checkpoint_has_them(copy, corpus, monkeypatch):
+    for name in ("normal_", "uniform_"):
+        monkeypatch.setattr(torch.Tensor, name, lambda *args, **kwargs: pytest.fail("a random draw"))
+    shutil.rmtree(copy / "hd4/step_0000006")
+    assert "resumes at step 3" in hdtrain("train", *small_run(copy, corpus, *SETTINGS)).err
+    hdtrain("train", *small_run(copy, corpus, "+stage=hd8", "train.steps=0"))
+
+
 def test_two_ranks_give_the_losses_of_one(finished, tmp_path, corpus):
     outcome = torchrun(2, "launch/train.py", *small_run(tmp_path, corpus, *SETTINGS))
     for stage in STAGES:

@@ -1,0 +1,227 @@
+"""What test_pretend_gpu.py runs on the pretend GPU: on one rank, or under torchrun on two."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import patch
+
+import numpy as np
+import pytest
+import torch
+
+import hdtrain as api
+from hdkernels import Documents, cudnn, grouped, torch_cuda
+from hdtrain.config.compose import compose
+from hdtrain.config.schema import OptimConfig
+from hdtrain.data.sample import pack
+from hdtrain.doctor.specimen import SpecimenWeights, specimen_plan, specimen_samples
+from hdtrain.engine import world
+from hdtrain.engine.optimizer import Optimizer
+from hdtrain.engine.settings import Execution, execution_of
+from hdtrain.method.plan import make_plan
+from hdtrain.model.batch import Batch
+from hdtrain.model.pipeline import build_chunks
+from hdtrain.model.router import Router
+from hdtrain.training.step import Trainer
+from tests.pretend_gpu import ledger
+from tests.pretend_gpu.memory import DeviceMistake
+from tests.support import reference
+from tests.support.cases import run_cases
+from tests.support.commands import hdtrain, metrics, refusal, scores, small_run, write_jsonl
+from tests.support.models import assert_same_tensors, owned_gradients, random_weights, whole_tensors
+from tests.support.sabotage import assert_same_run
+
+RUN = ("+stage=hd2", "train.progressive=false", "train.steps=2", "checkpoint.every=1", "train.peak_tflops=1")
+QUICK = (*RUN, "model.layers=2", "model.mirror_layers=1", "data.valid_sequences=2")
+UNCHECKED = (*QUICK, "train.startup_check=false")
+TEXTS = ["the value of the object", "a list"]
+
+
+def on_the_cpu(*arguments):
+    done = subprocess.run([sys.executable, "-m", "hdtrain", *map(str, arguments)], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def trains_resumes_scores_generates_and_exports(folder, corpus):
+    def train(name, *overrides):
+        return hdtrain("train", *small_run(folder / name, corpus, *QUICK, "train.progressive=true", *overrides)).err
+
+    log = train("whole")
+    assert "bf16 on 1 × cuda" in log and log.count("the kernels agree") == 2 and ", fused; attention: " in log
+    shutil.copytree(folder / "whole", folder / "resumed")
+    shutil.rmtree(folder / "resumed/hd2/step_0000002")
+    assert "resumes at step 1" in train("resumed")
+    assert_same_run(folder / "resumed", folder / "whole")
+
+    model, documents = folder / "whole/hd2", write_jsonl(folder / "docs.jsonl", [{"text": text} for text in TEXTS])
+    exact = [json.loads(line)["logprobs"] for line in on_the_cpu("score", model, documents).splitlines()]
+    loaded = api.load(model)
+    assert loaded.module.device.type == "cuda"
+    for actual in (scores(model, documents), loaded.score(TEXTS)):
+        assert np.concatenate(actual) == pytest.approx(np.concatenate(exact), abs=0.05)
+    together = loaded.generate(TEXTS, max_new_tokens=3, temperature=1.0, seed=0)
+    assert [len(completion.token_ids) for completion in together] == [3, 3]
+    assert "differ from the trainer's by" in hdtrain("export", model, folder / "export").err
+
+
+def a_step(execution=None):
+    execution = execution or Execution("bf16", fuse=True)
+    plan, samples = specimen_plan(execution.parallel), specimen_samples(execution.parallel, [0, 1])
+    weights = SpecimenWeights(plan.model)
+    with world.layout(execution.parallel):
+        trainer = Trainer(build_chunks(plan, execution, 64, weights), OptimConfig(clip=0), 1)
+        trainer.step(samples, lr=0)
+        return plan, samples, weights, whole_tensors(owned_gradients(trainer.optimizer))
+
+
+def gradients_match_the_definition(fuse, folder, corpus):
+    """Four of the six experts get no rows in some layers, and two in all."""
+    plan, samples, weights, gradients = a_step(Execution("bf16", fuse=fuse))
+    boxes = {key: tuple(map(slice, [0, 0], gradient.shape)) for key, gradient in gradients.items()}
+    exact = {key: weights.read(key, box).bfloat16().double().requires_grad_() for key, box in boxes.items()}
+    targets = sum(int((sample.targets >= 0).sum()) for sample in samples)
+    (reference.objective(plan.model, plan.hd, plan.streams, exact, samples)[0] / targets).backward()
+    assert not gradients["layers.1.experts.2.down"].any()
+    assert_same_tensors(gradients, {key: value.grad for key, value in exact.items()}, 0.06)
+
+
+def one_layer(*overrides):
+    """The ledger of a layer's second pass, forward and backward. Its batch has made its tables in the first."""
+    narrow = ("model.layers=2", "model.hidden=32", "model.head_dim=8", "model.vocab=64", "model.moe.hidden=8")
+    config = compose(["+stage=hd4", *narrow, "model.ffn_hidden=32", "hd.layout=full", *overrides])
+    with world.layout(config.parallel):
+        plan, weights = make_plan(config.model, config.hd, 4), random_weights(config.model, 4, 0)
+        (model,) = build_chunks(plan, execution_of(config), 16, weights)
+        Optimizer([model], config.optim)
+        batch = Batch([pack([np.arange(9), np.arange(7)], 16)])
+        x = model.embedding(batch.tokens).detach().requires_grad_()
+        for _ in range(2):
+            with ledger.recording() as entries:
+                out, _ = model.layers[0](x, batch, {})
+                out.backward(out.detach())
+    return entries
+
+
+def launches_and_waits(overrides, most_launches, waits, folder, corpus):
+    entries = one_layer(*overrides.split())
+    assert 20 < entries.kernels <= most_launches and len(entries.waits) == waits, (entries.kernels, entries.waits)
+
+
+def a_planted_wait_is_counted(folder, corpus):
+    forward = Router.forward
+    with patch.object(Router, "forward", lambda router, x, batch: (x.sum().item(), forward(router, x, batch))[1]):
+        assert len(one_layer("model=qwen3-30b-a3b").waits) == 1
+
+
+def forgets_the_device(module):
+    return patch(f"hdtrain.{module}.world", SimpleNamespace(device=lambda: torch.device("cpu")))
+
+
+def with_an_empty_group():
+    multiply = grouped.GroupedProducts.multiply
+
+    def emptied(products, rows, matrices, groups):
+        return multiply(products, rows, matrices, grouped.Groups(groups.ends * (groups.ends > groups.ends[0])))
+
+    return patch.object(grouped.GroupedProducts, "multiply", emptied)
+
+
+def waiting_in_a_compiled_function():
+    from hdtrain.model import swiglu
+
+    exact = swiglu.swiglu
+    return patch.object(swiglu, "swiglu", lambda rows: exact(rows) if rows.any() else rows)
+
+
+def reducing_on_the_host():
+    all_reduce = torch.distributed.all_reduce
+    return patch("hdtrain.training.step.dist", SimpleNamespace(all_reduce=lambda tensor: all_reduce(tensor.cpu())))
+
+
+MISTAKES = {
+    **{
+        f"{module} forgets the device": partial(forgets_the_device, module)
+        for module in ("model.batch", "model.router", "model.parts", "model.mlp", "training.step")
+    },
+    "cu_seqlens stay on the host": lambda: patch.object(Documents, "_to_device", lambda documents, tensor: tensor),
+    "a device tensor goes to numpy": lambda: patch.object(Router, "rebalance", lambda router, load: load.numpy()),
+    "NCCL gets a host tensor": reducing_on_the_host,
+    "an expert's group is empty": with_an_empty_group,
+    "a compiled function waits": waiting_in_a_compiled_function,
+}
+
+
+def is_caught(mistake, folder, corpus):
+    with mistake(), pytest.raises(DeviceMistake):
+        a_step()
+
+
+def wrong(backend):
+    backward = backend.backward
+    return patch.object(backend, "backward", lambda *arguments: [2 * grad for grad in backward(*arguments)])
+
+
+def auto_takes_the_next_backend(folder, corpus):
+    with wrong(cudnn):
+        log = hdtrain("train", *small_run(folder, corpus, *QUICK)).err
+    assert "Taking the next attention backend, as cudnn failed" in log
+    assert "attention: torch for" in log and "cudnn for" not in log and len(metrics(folder / "hd2")) == 2
+
+
+def a_named_or_the_last_backend_stops_the_run(folder, corpus):
+    for backends, attention, named in (([cudnn], "cudnn", "cudnn"), ([cudnn, torch_cuda], "auto", "torch")):
+        with ExitStack() as patches:
+            for backend in backends:
+                patches.enter_context(wrong(backend))
+            message = refusal("train", *small_run(folder, corpus, *QUICK, f"train.attention={attention}"))
+        assert "start-up check failed" in message and f"{named} attention" in message
+    assert not list(folder.glob("hd2/step_*"))
+
+
+def auto_runs_unfused_without_a_compiler(folder, corpus):
+    with patch("hdtrain.doctor.startup.compiler_obstacle", lambda device: "there is no cc"):
+        log = hdtrain("train", *small_run(folder, corpus, *UNCHECKED)).err
+    assert "runs unfused, and so more slowly: there is no cc" in log and ", fused" not in log
+
+
+ONE_RANK = {
+    "a whole run": trains_resumes_scores_generates_and_exports,
+    "gradients, unfused": partial(gradients_match_the_definition, False),
+    "gradients, fused": partial(gradients_match_the_definition, True),
+    "launches of Qwen3-30B-A3B": partial(launches_and_waits, "model=qwen3-30b-a3b", 150, 0),
+    "launches of Qwen3-8B": partial(launches_and_waits, "model=qwen3-8b", 50, 0),
+    "a planted wait": a_planted_wait_is_counted,
+    **{name: partial(is_caught, mistake) for name, mistake in MISTAKES.items()},
+    "the next backend": auto_takes_the_next_backend,
+    "a named backend": a_named_or_the_last_backend_stops_the_run,
+    "no compiler": auto_runs_unfused_without_a_compiler,
+}
+
+
+def follows_data_parallelism(layout, folder, corpus):
+    """The start-up check has compared its gradients with the plain path's."""
+    plain = folder.parent / "plain"
+    hdtrain("train", *small_run(plain, corpus, *UNCHECKED, "model.layers=4"))
+    hdtrain("train", *small_run(folder, corpus, *QUICK, "model.layers=4", *layout.split()))
+    for line, expected in zip(metrics(folder / "hd2"), metrics(plain / "hd2"), strict=True):
+        assert (line["loss"], line["grad_norm"]) == pytest.approx((expected["loss"], expected["grad_norm"]), rel=2**-6)
+
+
+TWO_RANKS = {
+    "waits under expert parallelism": partial(launches_and_waits, "model=qwen3-30b-a3b parallel.ep=2", 200, 1),
+    "tp2-ep2": partial(follows_data_parallelism, "parallel.tp=2 parallel.ep=2"),
+    "pp2-vpp2": partial(follows_data_parallelism, "parallel.pp=2 parallel.vpp=2"),
+}
+
+if __name__ == "__main__":
+    world.start()
+    stop, world.stop = world.stop, lambda: None  # ranks cannot meet twice through one store
+    run_cases(TWO_RANKS if "RANK" in os.environ else ONE_RANK, Path(sys.argv[1]), sys.argv[2])
+    stop()

@@ -1,0 +1,48 @@
+"""hdtrain's CUDA branches, with real values, on the pretend GPU."""
+
+import re
+
+import pytest
+
+from tests.gpu.pretend_cases import ONE_RANK, TWO_RANKS
+from tests.support.cases import assert_passed
+from tests.support.commands import python, torchrun
+
+CASES = ("-m", "tests.pretend_gpu", "tests.gpu.pretend_cases")
+
+
+@pytest.fixture(scope="module")
+def on_one_rank(tmp_path_factory, corpus):
+    folder = tmp_path_factory.mktemp("one-rank")
+    return folder, python(*CASES, folder, corpus, check=False)
+
+
+@pytest.fixture(scope="module")
+def on_two_ranks(tmp_path_factory, corpus):
+    folder = tmp_path_factory.mktemp("two-ranks")
+    return folder, torchrun(2, *CASES, folder, corpus, check=False)
+
+
+@pytest.mark.parametrize("case", ONE_RANK)
+def test_one_rank(case, on_one_rank):
+    assert_passed(case, *on_one_rank)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("case", TWO_RANKS)
+def test_two_ranks(case, on_two_ranks):
+    assert_passed(case, *on_two_ranks)
+
+
+@pytest.mark.long
+def test_the_tests_for_a_real_gpu_can_pass():
+    """Those that start no other process."""
+    chosen = ("-m", "gpu", "-k", "not follow and not 256 and not 128", "-p", "no:cacheprovider")
+    out = python("-m", "tests.pretend_gpu", "pytest", "tests/gpu/test_on_cuda.py", *chosen).out
+    assert int(re.search(r"(\d+) passed", out)[1]) >= 10
+
+
+@pytest.mark.long
+def test_the_benchmark_says_that_it_is_modelled():
+    out = python("-m", "benchmarks.modelled_step", "model=qwen3-30b-a3b", "model.layers=4").out
+    assert out.startswith("Modelled, not measured") and re.search(r"^\| as given \| 4 \|.* \| 0 \|$", out, re.MULTILINE)

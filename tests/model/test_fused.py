@@ -1,0 +1,69 @@
+"""`train.fuse=on` in one process, with real compilation. tests/parallel/test_layouts.py has the other layouts."""
+
+from dataclasses import replace
+from functools import partial
+
+import pytest
+import torch
+from torch._dynamo.utils import counters
+
+from hdtrain.config.compose import compose
+from hdtrain.engine.settings import execution_of
+from hdtrain.method.plan import make_plan
+from hdtrain.model.batch import Batch
+from hdtrain.model.pipeline import build_chunks
+from tests.model.test_model import assert_matches_reference
+from tests.support import sabotage
+from tests.support.commands import python, small_run
+from tests.support.layouts import MODEL
+from tests.support.models import random_case, random_samples, random_weights
+from tests.support.processes import Ranks
+
+CONFIG = compose([*MODEL, "train.fuse=on"])
+
+
+def test_outputs_and_every_gradient_match_the_definition(one_rank):
+    assert_matches_reference(CONFIG.model, CONFIG.hd, 4, seed=0, fuse=True)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("seed", range(6))
+def test_random_models_match_the_definition(one_rank, seed):
+    assert_matches_reference(*random_case(seed), seed, fuse=True)
+
+
+def test_new_row_counts_compile_nothing(one_rank):
+    def run(streams, length, skip):
+        plan = make_plan(CONFIG.model, replace(CONFIG.hd, skip=skip), streams)
+        (model,) = build_chunks(plan, execution_of(CONFIG), 1, random_weights(CONFIG.model, streams, 0))
+        model(Batch(random_samples(length, 2, length, CONFIG.model.vocab)))[0].backward()
+
+    run(4, 20, True)
+    run(4, 20, False)
+    compiled = counters["stats"]["unique_graphs"]
+    for streams, length, skip in ((4, 7, True), (4, 33, False), (2, 130, True), (8, 19, True), (1, 600, True)):
+        run(streams, length, skip)
+    assert 0 < compiled == counters["stats"]["unique_graphs"]
+
+
+def test_on_is_refused_without_a_compiler(tmp_path, corpus):
+    run = small_run(tmp_path / "run", corpus, "+stage=hd1", "train.fuse=on")
+    outcome = python("-m", "hdtrain", "train", *run, env={"CXX": str(tmp_path / "absent")}, check=False)
+    assert outcome.status == 1 and "train.fuse is on, but torch.compile fails here" in outcome.err
+    assert "Traceback" not in outcome.err and not (tmp_path / "run").exists()
+
+
+@pytest.mark.long
+def test_a_killed_run_resumes_bitwise_with_an_empty_compiler_cache(tmp_path, corpus):
+    """The resumed run meets its kernels first at n=4, and the undisturbed one at n=1."""
+
+    def start(name, *hooks, cache):
+        settings = ("+stage=hd4", "train.steps=4", "checkpoint.every=2", "train.fuse=on", "data.seq_len=512")
+        run = small_run(tmp_path / name, corpus, *settings, *sabotage.EXPERT_BIAS)
+        threads = partial(torch.set_num_threads, 2)
+        return Ranks(1, run, tmp_path / "log", [threads, *hooks], {"TORCHINDUCTOR_CACHE_DIR": tmp_path / cache})
+
+    assert ", fused; attention: cpp" in start("undisturbed", cache="first").succeed()
+    assert start("killed", sabotage.Before(sabotage.PUBLISH, 6, sabotage.kill), cache="first").wait() == [-9]
+    assert "hd4: resumes at step 2" in start("killed", cache="second").succeed()
+    sabotage.assert_same_run(tmp_path / "killed", tmp_path / "undisturbed")
