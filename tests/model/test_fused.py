@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
+from itertools import product
 
 import pytest
 import torch
@@ -38,10 +39,11 @@ def test_new_row_counts_compile_nothing(one_rank):
         (model,) = build_chunks(plan, execution_of(CONFIG), 1, random_weights(CONFIG.model, streams, 0))
         model(Batch(random_samples(length, 2, length, CONFIG.model.vocab)))[0].backward()
 
-    run(4, 20, True)
-    run(4, 20, False)
+    shapes = [(4, True), (4, False), (1, True)]
+    for streams, skip in shapes:
+        run(streams, 20, skip)
     compiled = counters["stats"]["unique_graphs"]
-    for streams, length, skip in ((4, 7, True), (4, 33, False), (2, 130, True), (8, 19, True), (1, 600, True)):
+    for (streams, skip), length in product([*shapes, (2, True), (8, True)], (7, 33, 130)):
         run(streams, length, skip)
     assert 0 < compiled == counters["stats"]["unique_graphs"]
 

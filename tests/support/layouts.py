@@ -2,7 +2,6 @@
 
 import json
 import sys
-from contextlib import nullcontext
 from pathlib import Path
 from unittest import mock
 
@@ -75,7 +74,9 @@ def run_steps(overrides, variant=None):
 
 def guard_sends():
     """Fails if a tensor is freed before its send has been waited for: gloo and NCCL would send whatever is there."""
-    isend = dist.isend
+    from megatron.core.pipeline_parallel import p2p_communication
+
+    isend, exchange = dist.isend, p2p_communication._p2p_ops
 
     class Send:
         def __init__(self, tensor, *arguments, **options):
@@ -86,14 +87,14 @@ def guard_sends():
             self.tensor = None
             return self.work.wait()
 
-    return mock.patch.object(dist, "isend", Send)
+    return mock.patch.object(p2p_communication, "_p2p_ops", mock.patch.object(dist, "isend", Send)(exchange))
 
 
 if __name__ == "__main__":
     folder = Path(sys.argv[1])
     for name, arguments in json.loads((folder / "cases.json").read_text()).items():
         print("case", name, file=sys.stderr)
-        with guard_sends() if "interleaved" in name else nullcontext():
+        with guard_sends():
             outcome = run_steps(*arguments)
         if dist.get_rank() == 0:
             torch.save(outcome, folder / f"{name}.pt")
