@@ -51,6 +51,9 @@ def checked_execution(config: Config) -> Execution:
     return execution
 
 
+check_kernels = checked_execution  # its released name
+
+
 def verify(plan: Plan, execution: Execution) -> Execution:
     """`execution`, less the backends that failed. Raises on all ranks if any device still gives a wrong result."""
     execution = _with_sound_attention([plan, specimen_plan(execution.parallel)], execution)
