@@ -1,4 +1,4 @@
-"""`train.fuse`: element-wise functions through torch.compile, each compiled once for any number of rows.
+"""`train.fuse`: element-wise functions through torch.compile, compiled for any number of rows.
 
 Only functions of plain tensors are compiled, inside our own autograd functions. So what a step saves for its backward
 pass, and which collectives it calls, is the same fused and unfused.
@@ -27,7 +27,8 @@ def fused_if(fuse: bool, function: Function) -> Function:
 @cache
 def fused(function: Function) -> Function:
     """In each argument of two or more dimensions the first counts rows, and may change from call to call."""
-    compiled = torch.compile(function, dynamic=False, fullgraph=True)
+    # Else the first call's rows would decide for good whether a CPU kernel uses threads, and so how it rounds.
+    compiled = torch.compile(function, dynamic=False, fullgraph=True, options={"cpp.min_chunk_size": 1})
 
     def call(*arguments: Any) -> Any:
         # For each call, as the backward pass has a thread of its own on CUDA.

@@ -43,7 +43,7 @@ def test_loading_runs_no_code_of_the_checkpoint(checkpoint, tmp_path):
 
 def test_an_index_that_python_3_13_wrote_opens(checkpoint):
     expected, index = saved_tensors(checkpoint), checkpoint / ".metadata"
-    as_text = pickle.dumps(pickle.loads(index.read_bytes()), protocol=0)
+    as_text = pickle.dumps(pickle.loads(index.read_bytes()), protocol=3)
     assert b"cpathlib\nPosixPath" in as_text
     index.write_bytes(as_text.replace(b"cpathlib\n", b"cpathlib._local\n"))
     torch.testing.assert_close(dict(saved_tensors(checkpoint)), dict(expected), atol=0, rtol=0)

@@ -194,6 +194,7 @@ def install(source, version):
     import transformer_engine.common.recipe
     import transformer_engine.pytorch.attention.rope
     import transformer_engine.pytorch.fp8
+    import transformer_engine.pytorch.module.base
     import transformer_engine.pytorch.optimizers
 
     transformer_engine.__version__, pytorch = version, transformer_engine.pytorch
@@ -201,6 +202,7 @@ def install(source, version):
         setattr(pytorch, thing.__name__, thing)
     pytorch.attention.rope.apply_rotary_pos_emb = apply_rotary_pos_emb
     pytorch.optimizers.FusedAdam, pytorch.optimizers.FusedSGD = FusedAdam, torch.optim.SGD
+    pytorch.module.base.get_dummy_wgrad = lambda shape, dtype, zero=False: torch.full(shape, torch.nan, dtype=dtype)
     pytorch.fp8.check_fp8_support = lambda: (True, "")
     pytorch.fp8.FP8GlobalStateManager.is_fp8_enabled = lambda: state.fp8
     pytorch.fp8.FP8GlobalStateManager.quantization_state.autocast_depth = 0

@@ -17,7 +17,7 @@ from tests.model.test_model import assert_matches_reference
 from tests.support import sabotage
 from tests.support.commands import python, small_run
 from tests.support.layouts import MODEL
-from tests.support.models import random_case, random_samples, random_weights
+from tests.support.models import gradients_of, random_case, random_samples, random_weights
 from tests.support.processes import Ranks
 
 CONFIG = compose([*MODEL, "train.fuse=on"])
@@ -33,19 +33,31 @@ def test_random_models_match_the_definition(one_rank, seed):
     assert_matches_reference(*random_case(seed), seed, fuse=True)
 
 
-def test_new_row_counts_compile_nothing(one_rank):
-    def run(streams, length, skip):
-        plan = make_plan(CONFIG.model, replace(CONFIG.hd, skip=skip), streams)
-        (model,) = build_chunks(plan, execution_of(CONFIG), 1, random_weights(CONFIG.model, streams, 0))
-        model(Batch(random_samples(length, 2, length, CONFIG.model.vocab)))[0].backward()
+def gradients_at(length, streams=4, skip=True):
+    plan = make_plan(CONFIG.model, replace(CONFIG.hd, skip=skip), streams)
+    (model,) = build_chunks(plan, execution_of(CONFIG), 1, random_weights(CONFIG.model, streams, 0))
+    model(Batch(random_samples(length, 2, length, CONFIG.model.vocab)))[0].backward()
+    return dict(gradients_of(model))
 
-    shapes = [(4, True), (4, False), (1, True)]
-    for streams, skip in shapes:
-        run(streams, 20, skip)
+
+def test_new_row_counts_compile_nothing(one_rank):
+    """A CPU has one more version of a sum over many rows, from 4,096 terms on. These stay below that."""
+    for streams, skip in product((1, 4), (True, False)):
+        gradients_at(20, streams, skip)
     compiled = counters["stats"]["unique_graphs"]
-    for (streams, skip), length in product([*shapes, (2, True), (8, True)], (7, 33, 130)):
-        run(streams, length, skip)
+    for length, streams, skip in product((7, 33, 60), (1, 2, 8), (True, False)):
+        gradients_at(length, streams, skip)
     assert 0 < compiled == counters["stats"]["unique_graphs"]
+
+
+@pytest.mark.long
+def test_the_size_that_was_compiled_first_changes_no_bit(one_rank):
+    results = []
+    with torch._inductor.config.patch(fx_graph_cache=False), torch._functorch.config.patch(enable_autograd_cache=False):
+        for lengths in ((4, 700), (700, 4)):
+            torch._dynamo.reset()
+            results.append({length: gradients_at(length) for length in lengths})
+    torch.testing.assert_close(*results, atol=0, rtol=0)
 
 
 def test_on_is_refused_without_a_compiler(tmp_path, corpus):
