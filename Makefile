@@ -24,6 +24,7 @@ lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 # Keeps the hand-set pins at the top of constraints.txt, and rewrites the rest from the environment.
 pins:

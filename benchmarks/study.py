@@ -14,8 +14,8 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from hdtrain.config.compose import compose
-from hdtrain.method.flops import training_flops
 from hdtrain.method.plan import make_plan
+from hdtrain.planner.flops import training_flops
 
 SEEDS = (1, 2, 3)
 BASE_STEPS, STEPS = 1000, 200

@@ -10,8 +10,9 @@ from hdtrain.config.checks import check_model
 from hdtrain.config.model import HDConfig, ModelConfig
 from hdtrain.data.tokenizer import Tokenizer, load_tokenizer
 from hdtrain.errors import UserError, require
+from hdtrain.families.family import DEFAULT_CONTEXT
 from hdtrain.hf.config import model_config, read_json
-from hdtrain.hf.export_config import DEFAULT_CONTEXT, MODEL_TYPE, read_stream_config
+from hdtrain.hf.export_config import MODEL_TYPE, read_stream_config
 from hdtrain.hf.tokens import carry_generation_config, quietly
 from hdtrain.hf.weights import SafetensorsWeights
 from hdtrain.hub import TOKENIZER_FILES, local_folder

@@ -11,9 +11,9 @@ import torch
 
 from hdtrain.bench.results import Section
 from hdtrain.errors import require
-from hdtrain.hf.export_config import inference_plan, plain_config, stream_config
-from hdtrain.hf.names import hf_name
-from hdtrain.inference.causal_lm import assemble, default_device, default_dtype, read_tensors
+from hdtrain.hf.export import exported_tensors
+from hdtrain.hf.export_config import inference_plan, plain_config
+from hdtrain.inference.causal_lm import assemble, default_device, default_dtype, named, read_tensors
 from hdtrain.inference.comparison import markdown_table
 from hdtrain.stored import StoredModel, open_model
 
@@ -44,7 +44,6 @@ def decode_section(model: str, batch_sizes: Sequence[int], prompt_lengths: Seque
 def _contenders(stored: StoredModel, streams: int) -> dict[str, Any]:
     from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING
 
-    configs = {n: stream_config(stored.model, stored.hd, n) for n in (1, streams)}
     device = default_device()
     tensors = read_tensors(stored, device, default_dtype(device))
     backbone = {key: value for key, value in tensors.items() if key == "embedding.0" or "embedding" not in key}
@@ -52,13 +51,13 @@ def _contenders(stored: StoredModel, streams: int) -> dict[str, Any]:
     models = {}
     if plain := plain_config(inference_plan(stored.model, stored.hd, 1)):
         config = CONFIG_MAPPING[plain["model_type"]].from_dict(plain)
-        named = {hf_name(key, config.model_type): value for key, value in backbone.items()}
+        state = named(backbone, exported_tensors(plain, stored.model, 1))
         family = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
-        loaded = family.from_pretrained(None, config=config, state_dict=named, dtype=default_dtype(device))
+        loaded = family.from_pretrained(None, config=config, state_dict=state, dtype=default_dtype(device))
         models["Transformers"] = loaded.to(device)
     return models | {
-        "n=1": assemble(configs[1], backbone),
-        f"n={streams}": assemble(configs[streams], backbone | tables),
+        "n=1": assemble(stored.model, stored.hd, 1, backbone),
+        f"n={streams}": assemble(stored.model, stored.hd, streams, backbone | tables),
     }
 
 

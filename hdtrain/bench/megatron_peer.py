@@ -17,7 +17,7 @@ from hdtrain.engine import libraries, world
 from hdtrain.engine.optimizer import Optimizer
 from hdtrain.engine.settings import EngineConfig, Execution, transformer_config
 from hdtrain.method.plan import make_plan
-from hdtrain.method.ranks import micro_batch_size
+from hdtrain.planner.ranks import micro_batch_size
 
 
 class _FusedAttention(nn.Module):
@@ -36,7 +36,7 @@ def _settings(config: Config, execution: Execution) -> EngineConfig:
     """Ours, with the shape in full and the fusions that Megatron's own recipes turn on."""
     model, moe, with_te = config.model, config.model.moe, execution.uses_transformer_engine
     ours = transformer_config(make_plan(model, config.hd, 1), execution)
-    changes = {
+    changes: dict[str, Any] = {
         "num_attention_heads": model.heads,
         "num_query_groups": model.kv_heads,
         "qk_layernorm": model.k_norm,

@@ -9,14 +9,16 @@ from statistics import median
 import numpy as np
 import torch
 
+from hdtrain.backbone.layer import layer_parts
 from hdtrain.bench.baseline import Baseline
 from hdtrain.bench.megatron_peer import MegatronPeer
 from hdtrain.config.schema import Config
 from hdtrain.data.sample import pack
 from hdtrain.engine import speed, world
 from hdtrain.engine.settings import Execution
-from hdtrain.method.flops import training_flops
+from hdtrain.errors import require
 from hdtrain.method.plan import make_plan
+from hdtrain.planner.flops import training_flops
 from hdtrain.training.stage import build_trainer
 
 WARM_UP_TOKENS = 64
@@ -71,6 +73,10 @@ def _stepper(case: Case) -> Callable[[int], object]:
         return np.random.RandomState(0).randint(config.model.vocab, size=(config.train.global_batch, length))
 
     if case.variant in PEERS:
+        mixers = {parts.mixer.name for parts in layer_parts(config.model)} - {"attention"}
+        require(
+            not mixers, f"the peers are built with grouped-query attention, and this model has {', '.join(mixers)}."
+        )
         peer = Baseline(config) if case.variant == TRANSFORMERS else MegatronPeer(config, case.execution)
         return lambda length: peer.step(torch.from_numpy(tokens(length)).to(world.device()))
     trainer = build_trainer(config, case.execution, None)

@@ -12,13 +12,14 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 import yaml
 from megatron.core import dist_checkpointing
-from megatron.core.dist_checkpointing.strategies import torch as torch_strategy
+from megatron.core.dist_checkpointing.strategies.torch import MCoreSavePlanner
 from torch import Tensor
 
 from hdtrain.background import Background
 from hdtrain.checkpoint.manifest import TOKENIZER, Manifest, checkpoint_name, checkpoints, checksum
 from hdtrain.data.tokenizer import Tokenizer
 from hdtrain.engine import world
+from hdtrain.engine.saving import DeferredSave
 from hdtrain.errors import UserError, require
 from hdtrain.model.placement import Block
 
@@ -26,21 +27,6 @@ log = logging.getLogger(__name__)
 logging.getLogger("c10d-NullHandler-dcp_logger").setLevel(logging.WARNING)  # else two records for each tensor saved
 
 LAST_CHANCE_SECONDS = 10.0  # what a failing run gives the save in progress
-
-
-class _Deferred(torch_strategy.TorchDistSaveShardedStrategy):
-    """Megatron's format, with the writing left for later.
-
-    Its own writer starts helper processes that outlive a killed run, and in 0.21 needs a further package.
-    """
-
-    def __init__(self) -> None:
-        super().__init__("torch_dist", 1)
-        self.state: dict[str, Any] = {}
-
-    def save(self, sharded_state_dict: dict[str, Any], checkpoint_dir: Any) -> None:
-        by_key, *_ = torch_strategy._replace_state_dict_keys_with_sharded_keys(sharded_state_dict, True)
-        self.state = torch_strategy.mcore_to_pyt_state_dict(by_key, False)
 
 
 def _snapshot(prefix: str, block: Block, values: Tensor) -> dist_checkpointing.ShardedTensor:
@@ -69,7 +55,7 @@ class CheckpointWriter:
         """Returns once the state is copied to the host."""
         self.wait()
         sharded = {str(index): _snapshot(*piece) for index, piece in enumerate(pieces)}
-        strategy = _Deferred()
+        strategy = DeferredSave()
         try:
             world.on_first_rank(lambda: self._begin(manifest))
             # torch checks that the blocks tile each tensor; Megatron's check cannot, as they are uneven.
@@ -106,7 +92,7 @@ class CheckpointWriter:
         dcp.save(
             state,
             storage_writer=dcp.FileSystemWriter(self._partial, per_thread_copy_ahead=0),
-            planner=torch_strategy.MCoreSavePlanner(flatten_state_dict=False),
+            planner=MCoreSavePlanner(flatten_state_dict=False),
             process_group=self._group,
         )
         own = f"__{dist.get_rank()}_*.distcp"

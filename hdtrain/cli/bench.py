@@ -58,7 +58,7 @@ def run(options: argparse.Namespace) -> None:
     from hdtrain.bench.results import ResultsFile, Section
     from hdtrain.doctor.startup import checked_execution
     from hdtrain.engine import world
-    from hdtrain.method.ranks import check_layout
+    from hdtrain.planner.ranks import check_layout
 
     check_layout(config, ranks=1)
     results = ResultsFile(options.output or Path(time.strftime("hdtrain-bench-%Y%m%d-%H%M%S.json")), config)

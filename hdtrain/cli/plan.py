@@ -9,8 +9,8 @@ from pathlib import Path
 from hdtrain.cli.plan_text import as_text
 from hdtrain.config.compose import compose
 from hdtrain.errors import require
-from hdtrain.method.proposal import propose
-from hdtrain.method.traffic import Hardware
+from hdtrain.planner.proposal import propose
+from hdtrain.planner.traffic import Hardware
 
 _RATES = {
     "tflops": "what one GPU sustains on matrix products",

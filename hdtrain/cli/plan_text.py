@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from hdtrain.method.traffic import GIB
+from hdtrain.planner.traffic import GIB
 
 Proposal = dict[str, Any]
 
@@ -64,7 +64,8 @@ def _layers(proposal: Proposal) -> Iterator[str]:
     )
     rows = [
         (
-            *(layer["index"], layer["kind"], layer["window"] or "", "MoE" if layer["moe"] else "dense"),
+            *(layer["index"], "deltanet" if layer["mixer"] == "deltanet" else layer["kind"]),
+            *(layer["window"] or "", "MoE" if layer["moe"] else "dense"),
             *(layer["query_streams"], layer["key_streams"], layer["kv_source"] if layer in mirrored else ""),
             _flops(layer["flops_per_token"]),
         )

@@ -54,11 +54,55 @@ def check_model(model: ModelConfig) -> None:
         f"model.mirror_layers is {model.mirror_layers}, but a model of {model.layers} layers "
         f"can mirror at most {model.layers // 2}.",
     )
-    require(model.windowed, "model.windowed is empty. Give a pattern such as [true] or [false,true].")
+    patterns = {"windowed": model.windowed, "rope.layers": model.rope.layers, "deltanet.layers": model.deltanet.layers}
+    for key, pattern in patterns.items():
+        require(pattern, f"model.{key} is empty. Give a pattern such as [true] or [false,true].")
+    require(
+        model.output_gate or not model.elementwise_gate, "model.elementwise_gate needs model.output_gate=true as well."
+    )
+    require(
+        model.deltanet.value_heads % model.deltanet.key_heads == 0,
+        f"model.deltanet.value_heads ({model.deltanet.value_heads}) must be a multiple of "
+        f"model.deltanet.key_heads ({model.deltanet.key_heads}).",
+    )
+    if model.latent.kv_rank:
+        _check_latent_attention(model)
+    _check_feed_forward(model)
+
+
+def _check_latent_attention(model: ModelConfig) -> None:
+    for key in ("q_norm", "k_norm", "output_gate", "attention_sinks"):
+        require(not getattr(model, key), f"Latent attention (model.latent.kv_rank) has no model.{key}. Turn it off.")
+    require(
+        model.kv_heads == model.heads,
+        f"Latent attention gives every head its own K and V. Set model.kv_heads={model.heads}.",
+    )
+    require(
+        0 < model.latent.value_dim <= model.head_dim,
+        f"model.latent.value_dim is {model.latent.value_dim}. Give 1 to model.head_dim ({model.head_dim}).",
+    )
+    require(
+        model.rotary_dims and all(model.rope.layers),
+        "Latent attention has RoPE in every layer. Set model.rope.dims above 0, and model.rope.layers=[true].",
+    )
+
+
+def _check_feed_forward(model: ModelConfig) -> None:
     moe = model.moe
     if moe.experts:
         require(moe.top_k <= moe.experts, f"model.moe.top_k ({moe.top_k}) exceeds model.moe.experts ({moe.experts}).")
         require(moe.hidden, "model.moe.hidden is 0. Set the width of an expert.")
+        require(moe.shared_hidden or not moe.shared_gate, "model.moe.shared_gate needs model.moe.shared_hidden.")
+        size, left_over = divmod(moe.experts, moe.groups)
+        require(
+            not left_over and (size > 1 or moe.groups == 1),
+            f"model.moe.groups ({moe.groups}) must divide the {moe.experts} experts into groups of 2 or more.",
+        )
+        require(
+            moe.top_groups <= moe.groups and moe.top_k <= moe.top_groups * size,
+            f"model.moe.top_groups is {moe.top_groups}, but must be at most model.moe.groups ({moe.groups}), and "
+            f"enough groups of {size} to hold model.moe.top_k ({moe.top_k}) experts.",
+        )
     require(
         all(0 <= layer < model.layers for layer in moe.dense_layers),
         f"model.moe.dense_layers is {moe.dense_layers}, but the layers are 0 to {model.layers - 1}.",

@@ -19,6 +19,26 @@ class RopeConfig:
     beta_slow: float = 1.0
     truncate: bool = True
     attention_factor: float | None = None
+    layers: list[bool] = field(default_factory=lambda: [True])  # which layers have RoPE; repeats over the depth
+    windowed_theta: float | None = None  # windowed layers have this base and no scaling; None is as the others
+
+
+@dataclass
+class LatentConfig:
+    kv_rank: int = from_zero(0)  # width of the latent of K and V; 0 is grouped-query attention
+    q_rank: int = from_zero(0)  # width of the latent of Q; 0 projects Q directly
+    value_dim: int = from_zero(0)  # size of a head of V, at most model.head_dim
+    interleaved_rope: bool = True  # RoPE pairs neighbouring dimensions, not the two halves
+
+
+@dataclass
+class DeltaNetConfig:
+    layers: list[bool] = field(default_factory=lambda: [False])  # which layers are DeltaNet; repeats over the depth
+    key_heads: int = 16  # heads of Q and K
+    value_heads: int = 32  # heads of V, a multiple of key_heads
+    key_dim: int = 128  # size of a head of Q or K
+    value_dim: int = 128  # size of a head of V
+    conv_size: int = 4  # tokens that the convolution spans
 
 
 @dataclass
@@ -34,6 +54,10 @@ class MoEConfig:
     balance_loss: float = from_zero(0.0)
     expert_bias: bool = False
     bias_rate: float = from_zero(1e-3)
+    shared_gate: bool = False  # a sigmoid gate on the shared experts' output
+    groups: int = 1  # equal groups of experts, each ranked by its two best scores
+    top_groups: int = 1  # groups from which a row may choose
+    linear_bias: bool = False  # trained biases in the router and in the routed experts' linears
 
 
 @dataclass
@@ -60,9 +84,30 @@ class ModelConfig:
     init_std: float = 0.02
     rope: RopeConfig = field(default_factory=RopeConfig)
     moe: MoEConfig = field(default_factory=MoEConfig)
+    norm_position: str = choice("pre", "post", "sandwich")  # norms on each part's input, its output, or both
+    zero_centered_norms: bool = False  # a norm multiplies by 1 + its weight
+    qk_norm_across_heads: bool = False  # q_norm and k_norm span all heads, not each
+    elementwise_gate: bool = False  # the output gate has a value for each dimension, not for each head
+    attention_scale: float | None = None  # on the scores; None is 1 / √head_dim
+    attention_sinks: bool = False  # each head has a trained score that joins its softmax, with no value
+    embedding_scale: float = 1.0  # on the tables' rows, but not on a tied head
+    activation: str = choice("silu", "gelu_tanh", "clamped_swiglu")  # of every MLP's gate
+    swiglu_alpha: float = 1.702  # clamped_swiglu is gate · sigmoid(alpha · gate) · (up + 1)
+    swiglu_limit: float = 7.0  # where clamped_swiglu clamps gate and up
+    latent: LatentConfig = field(default_factory=LatentConfig)
+    deltanet: DeltaNetConfig = field(default_factory=DeltaNetConfig)
 
     def window_of(self, layer: int) -> int | None:
-        return self.window if self.windowed[layer % len(self.windowed)] else None
+        return self.window if _in_pattern(self.windowed, layer) and not self.is_deltanet(layer) else None
+
+    def rope_of(self, layer: int) -> RopeConfig | None:
+        rope = self.rope
+        if self.is_deltanet(layer) or not self.rotary_dims or not _in_pattern(rope.layers, layer):
+            return None
+        return RopeConfig(rope.windowed_theta, rope.dims) if rope.windowed_theta and self.window_of(layer) else rope
+
+    def is_deltanet(self, layer: int) -> bool:
+        return _in_pattern(self.deltanet.layers, layer)
 
     def is_moe(self, layer: int) -> bool:
         return self.moe.experts > 0 and layer not in self.moe.dense_layers
@@ -70,6 +115,15 @@ class ModelConfig:
     @property
     def rotary_dims(self) -> int:
         return self.head_dim if self.rope.dims is None else self.rope.dims
+
+    @property
+    def query_factor(self) -> float:
+        """On Q, so that kernels with the usual scale give `attention_scale`."""
+        return 1.0 if self.attention_scale is None else self.attention_scale / self.head_dim**-0.5
+
+
+def _in_pattern(pattern: list[bool], layer: int) -> bool:
+    return pattern[layer % len(pattern)]
 
 
 @dataclass

@@ -7,7 +7,10 @@ from importlib import metadata
 import torch
 
 from hdkernels.selection import NAMES, available_backends, obstacle
+from hdkernels.stream_delta_rule import fla_obstacle, in_fla
+from hdtrain.config.model import DeltaNetConfig
 from hdtrain.doctor.attention import check_backend, forms_of
+from hdtrain.doctor.deltanet import check_delta_backend
 from hdtrain.doctor.finding import Finding, crashed
 from hdtrain.doctor.training import check_training
 from hdtrain.engine import libraries, speed, world
@@ -16,7 +19,7 @@ from hdtrain.engine.settings import DTYPES, Execution
 
 PACKAGES = (
     *("hdtrain", "torch", "triton", "megatron-core", "transformers"),
-    *("transformer-engine", "flash-attn", "flash-attn-3", "flash-attn-4", "apex"),
+    *("transformer-engine", "flash-attn", "flash-attn-3", "flash-attn-4", "fla-core", "apex"),
 )
 
 
@@ -39,6 +42,7 @@ def obstacles(head_dim: int) -> dict[str, str | None]:
     apex = None if libraries.has_apex_accumulation() else "it needs a CUDA device and apex's CUDA extensions"
     return {
         **{f"{name} attention": obstacle(name, world.device(), torch.bfloat16, head_dim) for name in NAMES},
+        "fla DeltaNet": fla_obstacle(world.device()),
         "train.fuse": compiler_obstacle(world.device()),
         "Transformer Engine layers": libraries.transformer_engine_obstacle(),
         "FP8": libraries.fp8_obstacle(),
@@ -55,6 +59,8 @@ def findings(head_dims: Sequence[int]) -> Iterator[Finding]:
             for name, backend in backends.items():
                 checked = (check_backend(name, backend, form, dtype, head_dim) for form in forms_of(name))
                 yield max(checked, key=lambda finding: finding.error)
+    if fla_obstacle(world.device()) is None:
+        yield check_delta_backend("fla", in_fla, torch.bfloat16, DeltaNetConfig())
 
     executions = [Execution(precisions[0], transformer_engine="off")]
     fuse = world.device().type == "cuda" and compiler_obstacle(world.device()) is None  # as train.fuse=auto has it

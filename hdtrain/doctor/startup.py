@@ -2,21 +2,25 @@
 
 import logging
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
+from hdkernels.stream_delta_rule import fla_obstacle
 from hdtrain.config.schema import Config
 from hdtrain.doctor.attention import Form, check_backend
+from hdtrain.doctor.deltanet import check_delta_backend
 from hdtrain.doctor.finding import Finding
-from hdtrain.doctor.specimen import specimen_plan
+from hdtrain.doctor.small_model import small_plan
 from hdtrain.doctor.training import check_training
 from hdtrain.engine import world
 from hdtrain.engine.compiler import compiler_obstacle
 from hdtrain.engine.settings import Execution, execution_of
 from hdtrain.errors import require
-from hdtrain.method.plan import LayerPlan, Plan, make_plan
+from hdtrain.method.plan import Plan, make_plan
 from hdtrain.model.core_attention import choose_backend, is_staircase
+from hdtrain.model.deltanet import choose_delta_backend
 
 log = logging.getLogger(__name__)
 
@@ -45,9 +49,11 @@ def checked_execution(config: Config) -> Execution:
     if config.train.startup_check and world.device().type == "cuda":
         execution = verify(plan, execution)
         log.info("%s: the kernels agree with their references.", config.stage.name)
-    counts = Counter((choose_backend(plan, layer, execution)[0], _form(layer)) for layer in plan.layers)
+    counts = Counter((name, form) for name, _, form in _uses(plan, execution))
     choices = ", ".join(f"{name} for {count} {form}" for (name, form), count in counts.items())
     log.info("%s: %s; attention: %s", config.stage.name, execution.summary, choices)
+    if ("torch", "DeltaNet") in counts and world.device().type == "cuda" and (reason := fla_obstacle(world.device())):
+        log.warning("DeltaNet runs in plain torch, which is slow: %s. Install hdtrain's deltanet extra.", reason)
     return execution
 
 
@@ -56,9 +62,9 @@ check_kernels = checked_execution  # its released name
 
 def verify(plan: Plan, execution: Execution) -> Execution:
     """`execution`, less the backends that failed. Raises on all ranks if any device still gives a wrong result."""
-    execution = _with_sound_attention([plan, specimen_plan(execution.parallel)], execution)
+    execution = _with_sound_attention([plan, small_plan(execution.parallel, plan.model)], execution)
     try:
-        findings = check_training(execution)
+        findings = check_training(execution, plan.model)
     except Exception as error:
         error.add_note(f"This happened in the start-up check, on a small model. {REMEDY}")
         raise
@@ -82,17 +88,25 @@ def _with_sound_attention(plans: Sequence[Plan], execution: Execution) -> Execut
         failed |= newly_failed
 
 
-def _form(layer: LayerPlan) -> Form:
-    return Form(layer.cross_stream, layer.window is not None, is_staircase(layer))
+def _uses(plan: Plan, execution: Execution) -> Iterator[tuple[str, Any, Form | str]]:
+    """For each layer: its backend's name, the backend, and what it is asked for."""
+    for layer, parts in zip(plan.layers, plan.parts, strict=True):
+        if parts.mixer.softmax:
+            form = Form(layer.cross_stream, layer.window is not None, is_staircase(layer))
+            yield *choose_backend(plan, layer, execution), form
+        else:
+            yield *choose_delta_backend(execution), "DeltaNet"
 
 
 def _failed_backends(plans: Sequence[Plan], execution: Execution) -> dict[str, list[Finding]]:
     failed: dict[str, list[Finding]] = {}
     for plan in plans:
-        model = plan.model
-        uses = dict.fromkeys((*choose_backend(plan, layer, execution), _form(layer)) for layer in plan.layers)
-        for name, backend, form in uses:
-            finding = check_backend(name, backend, form, execution.dtype, model.head_dim, model.heads // model.kv_heads)
+        model, dtype = plan.model, execution.dtype
+        for name, backend, form in dict.fromkeys(_uses(plan, execution)):
+            if isinstance(form, Form):
+                finding = check_backend(name, backend, form, dtype, model.head_dim, model.heads // model.kv_heads)
+            else:
+                finding = check_delta_backend(name, backend, dtype, model.deltanet)
             if not finding.passed:
                 failed.setdefault(name, []).append(finding)
     return failed

@@ -11,24 +11,25 @@ import torch.distributed as dist
 from megatron.core import parallel_state
 from torch import Tensor
 
+from hdtrain.backbone.tensors import is_trained, tensor_shapes
+from hdtrain.config.model import ModelConfig
 from hdtrain.config.schema import OptimConfig
 from hdtrain.doctor.finding import Finding, compare
-from hdtrain.doctor.specimen import SpecimenWeights, specimen_plan, specimen_samples
+from hdtrain.doctor.small_model import SteadyWeights, small_plan, small_samples
 from hdtrain.engine import world
 from hdtrain.engine.optimizer import Optimizer
 from hdtrain.engine.settings import Execution
 from hdtrain.method.plan import Plan
-from hdtrain.method.tensors import is_trained, tensor_shapes
 from hdtrain.model.pipeline import build_chunks
 from hdtrain.model.placement import placement_of
-from hdtrain.training.step import Trainer
+from hdtrain.model.trainer import Trainer
 
 # About three times what rounding gives over four layers. A misplaced weight gives 1 or more.
 LIMITS = {"fp32": 1e-4, "bf16": 0.06, "fp8": 0.4}
 OPTIM, LR, STEPS_BEFORE = OptimConfig(clip=0), 0.01, 4
 
 
-def check_training(execution: Execution) -> list[Finding]:
+def check_training(execution: Execution, like: ModelConfig | None = None) -> list[Finding]:
     """Every rank calls this, inside `world.layout(execution.parallel)`."""
     execution = replace(execution, parallel=replace(execution.parallel, split="even"))
     plain = replace(
@@ -42,7 +43,7 @@ def check_training(execution: Execution) -> list[Finding]:
         fuse=False,
         grouped_experts=False,
     )
-    plan = specimen_plan(execution.parallel)
+    plan = small_plan(execution.parallel, like)
     (expected, _), (actual, optimizer) = _results(plan, plain, 2), _results(plan, execution, 1)
     # Some gradients are zero but for rounding, such as those of experts without rows.
     floor = 0.1 * torch.stack([value.norm() for value in expected.values() if value.any()]).median().item()
@@ -55,8 +56,8 @@ def _results(plan: Plan, execution: Execution, micro_batch: int) -> tuple[dict[s
     """The loss and the whole gradients. The weights stay as they are."""
     parallel, rank = execution.parallel, parallel_state.get_data_parallel_rank()
     count = 2 * parallel.pp
-    samples = specimen_samples(parallel, range(rank * count, (rank + 1) * count))
-    chunks = build_chunks(plan, execution, len(samples[0].tokens), SpecimenWeights(plan.model))
+    samples = small_samples(parallel, range(rank * count, (rank + 1) * count))
+    chunks = build_chunks(plan, execution, len(samples[0].tokens), SteadyWeights(plan.model))
     trainer = Trainer(chunks, OPTIM, micro_batch)
     for _ in range(2):  # reduction overlaps from the second step on
         result = trainer.step(samples, lr=0.0)

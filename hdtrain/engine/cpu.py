@@ -5,7 +5,6 @@ import ctypes
 import functools
 from collections.abc import Callable
 from typing import Any
-from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -15,6 +14,8 @@ from megatron.core import parallel_state
 from megatron.core.distributed import param_and_grad_buffer
 from megatron.core.tensor_parallel import random
 from torch.utils._device import _device_constructors
+
+from hdtrain.patching import replaced
 
 _CPU = torch.device("cpu")
 
@@ -95,7 +96,7 @@ def _share_groups_of_one() -> None:
                 alone[ranks[0]] = new_group(ranks, **options)
             return alone[ranks[0]]
 
-        with mock.patch.object(dist, "new_group", group_of):
+        with replaced(dist, "new_group", group_of):
             initialize(*args, **kwargs)
 
     parallel_state.initialize_model_parallel = initialize_with_shared_groups

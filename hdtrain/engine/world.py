@@ -43,7 +43,8 @@ def start(timeout_minutes: float = 30.0) -> None:
     compiler.keep_caches_on_this_node()
     # Each gloo group has a socket for every other rank, and rank 0 may also serve the store.
     network.allow_sockets((len(HOST_GROUPS) + 1) * ranks)
-    store, rank = dist.HashStore(), 0
+    store: dist.Store = dist.HashStore()
+    rank = 0
     if ranks > 1:
         store, rank, _ = next(dist.rendezvous("env://", timeout=timeout))
         # torchrun keeps its store when it restarts the ranks.

@@ -1,33 +1,36 @@
 """A Hugging Face config.json as a model of ours. What cannot be represented exactly is refused by name."""
 
+import copy
 import json
-import math
+import logging
+from functools import cache
 from pathlib import Path
 from typing import Any
 
-from hdtrain.config.model import ModelConfig, MoEConfig, RopeConfig
+from hdtrain.config.model import ModelConfig
 from hdtrain.errors import UserError, require
+from hdtrain.families import families
+from hdtrain.families.family import COMMON_KEYS, Family
 
-FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "mixtral")
-# Settings that we support at these values only.
-_FIXED = {
+log = logging.getLogger(__name__)
+
+# Settings that we support at these values only, or unset. A family may say otherwise.
+_ONLY = {
     "hidden_act": ("silu", "swish"),
-    "mlp_bias": (False, None),
-    "attention_dropout": (0, None),
-    "router_jitter_noise": (0, None),
-    "quantization_config": (None,),
-    "partial_rotary_factor": (1, None),  # Transformers rotates whole heads in these families
-    "is_causal": (True, None),
+    **dict.fromkeys(("attention_dropout", "router_jitter_noise"), (0,)),
+    **dict.fromkeys(("mlp_bias", "use_bidirectional_attention", "is_encoder_decoder", "add_cross_attention"), (False,)),
+    **dict.fromkeys(("clip_qkv", "attn_logit_softcapping", "final_logit_softcapping"), ()),
+    "is_causal": (True,),
 }
-_ROPE_SETTINGS = {
-    "default": (),
-    "linear": ("factor",),
-    "llama3": ("factor", "original_max_position_embeddings", "low_freq_factor", "high_freq_factor"),
-    "yarn": (
-        *("factor", "original_max_position_embeddings", "beta_fast", "beta_slow", "truncate"),
-        *("attention_factor", "mscale", "mscale_all_dim"),
-    ),
-}
+_OF_ALL = ("rope_parameters", "rope_scaling", "rope_theta", "partial_rotary_factor", "quantization_config")
+# These leave a model's outputs alone: they are about its files, its first training, or how to run it.
+_WITHOUT_EFFECT = (
+    *("model_type", "architectures", "auto_map", "transformers_version", "transformers.js_config", "name_or_path"),
+    *("dtype", "torch_dtype", "use_cache", "cache_implementation", "attn_implementation", "tokenizer_class"),
+    *("initializer_range", "pretraining_tp", "ep_size", "aux_loss_alpha", "seq_aux", "gradient_checkpointing"),
+    *("output_router_logits", "output_attentions", "output_hidden_states", "return_dict", "chunk_size_feed_forward"),
+    *("id2label", "label2id", "problem_type", "is_decoder", "unsloth_fixed", "unsloth_version"),
+)
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -39,96 +42,82 @@ def read_json(path: Path) -> dict[str, Any]:
     return values
 
 
+def text_config(values: dict[str, Any]) -> dict[str, Any]:
+    """Of a multimodal wrapper; any other config as it is."""
+    for family in families().values():
+        if family.wrapper and family.wrapper == values.get("model_type"):
+            text = values.get("text_config") or {}
+            require(isinstance(text, dict), "text_config does not hold a JSON object.")
+            of_the_head = {name: values[name] for name in ("tie_word_embeddings",) if values.get(name) is not None}
+            return text | of_the_head | {"model_type": family.name}
+    return values
+
+
+def quantization_of(values: dict[str, Any]) -> dict[str, Any]:
+    found = values.get("quantization_config") or text_config(values).get("quantization_config") or {}
+    method = found.get("quant_method") if isinstance(found, dict) else None
+    is_block_fp8 = method == "fp8" and len(found.get("weight_block_size") or ()) == 2
+    require(
+        not found or method == "mxfp4" or (is_block_fp8 and found.get("activation_scheme", "dynamic") == "dynamic"),
+        f"this quantization_config (quant_method={method!r}) is not supported. These are: mxfp4, and fp8 with a "
+        "weight_block_size and dynamic activations.",
+    )
+    return found
+
+
 def model_config(values: dict[str, Any], where: str) -> ModelConfig:
     """`values` is the content of the config.json that messages call `where`."""
-    family = values.get("model_type")
-    require(
-        family in FAMILIES, f"{where}: the model type {family!r} is not supported. These are: {', '.join(FAMILIES)}."
-    )
-    for name, allowed in _FIXED.items():
-        require(values.get(name, allowed[0]) in allowed, f"{where}: {name}={values.get(name)!r} is not supported.")
+    try:
+        quantization_of(values)
+        text = text_config(values)
+        name, known = text.get("model_type"), families()
+        require(
+            isinstance(name, str) and name in known,
+            f"the model type {name!r} is not supported. These are: {', '.join(known)}.",
+        )
+        family = known[text["model_type"]]
+        for key, allowed in {**_ONLY, **family.only}.items():
+            require(text.get(key) in (None, *allowed), f"{key}={text.get(key)!r} is not supported.")
+        hf = _as_transformers_reads(text)
+        _check_understood(family, text, hf, where)
+        return family.model_config(hf)
+    except UserError as error:
+        raise UserError(f"{where}: {error}") from error
 
+
+def _as_transformers_reads(values: dict[str, Any]) -> Any:
+    """The family's own class fills in its defaults and reads the older spellings."""
     from transformers import CONFIG_MAPPING
 
     try:
-        # The family's own class fills in its defaults and reads the older spellings.
-        hf = CONFIG_MAPPING[family].from_dict(dict(values))
+        return CONFIG_MAPPING[values["model_type"]].from_dict(copy.deepcopy(values))
     except Exception as error:  # its validators raise types of their own
-        raise UserError(f"{where}: {' '.join(str(error).split())}") from error
-    has_attention_bias = family in ("llama", "qwen3", "qwen3_moe") and hf.attention_bias
-    window, windowed = _windows(hf, where)
-    return ModelConfig(
-        family=family,
-        layers=hf.num_hidden_layers,
-        hidden=hf.hidden_size,
-        heads=hf.num_attention_heads,
-        kv_heads=hf.num_key_value_heads or hf.num_attention_heads,
-        head_dim=getattr(hf, "head_dim", None) or hf.hidden_size // hf.num_attention_heads,
-        ffn_hidden=hf.intermediate_size,
-        vocab=hf.vocab_size,
-        max_length=hf.max_position_embeddings,
-        norm_eps=hf.rms_norm_eps,
-        q_norm=family in ("qwen3", "qwen3_moe"),
-        k_norm=family in ("qwen3", "qwen3_moe"),
-        qkv_bias=family == "qwen2" or has_attention_bias,
-        output_bias=has_attention_bias,
-        tied_head=hf.tie_word_embeddings,
-        window=window,
-        windowed=windowed,
-        rope=_rope(hf, where),
-        moe=_moe(hf),
-    )
+        raise UserError(" ".join(str(error).split())) from error
 
 
-def _windows(hf: Any, where: str) -> tuple[int | None, list[bool]]:
-    if hf.model_type == "llama":
-        return None, [True]
-    types = getattr(hf, "layer_types", None)
-    if hf.model_type not in ("qwen2", "qwen3"):
-        expected = {"sliding_attention" if hf.sliding_window else "full_attention"}
-        require(not types or set(types) == expected, f"{where}: layer_types is not supported for {hf.model_type}.")
-        return hf.sliding_window, [True]
-    for kind in types or ():
-        known = kind == "full_attention" or (kind == "sliding_attention" and hf.sliding_window)
-        require(known, f"{where}: layer_types has {kind!r}, which is unsupported or has no sliding_window.")
-    windowed = [kind == "sliding_attention" for kind in types or ()]
-    return (hf.sliding_window, windowed) if any(windowed) else (None, [True])
+def _keys_of(family: Family) -> set[str]:
+    return {*COMMON_KEYS.values(), *family.keys.values(), *_ONLY, *family.only, *family.also_reads, *_OF_ALL}
 
 
-def _rope(hf: Any, where: str) -> RopeConfig:
-    given = {name: value for name, value in hf.rope_parameters.items() if value is not None and name != "type"}
-    kind, theta = given.pop("rope_type", "default"), given.pop("rope_theta")
-    require(
-        kind in _ROPE_SETTINGS,
-        f"{where}: the RoPE scaling {kind!r} is not supported. These are: linear, llama3, yarn.",
-    )
-    for name, value in given.items():
-        harmless = name == "original_max_position_embeddings" or (name, value) == ("partial_rotary_factor", 1)
-        require(name in _ROPE_SETTINGS[kind] or harmless, f"{where}: the RoPE setting {name}={value} is not supported.")
-    if kind == "default":
-        return RopeConfig(theta=float(theta))
-
-    original = given.get("original_max_position_embeddings", hf.max_position_embeddings)
-    factor = float(given.get("factor", hf.max_position_embeddings / original))
-    rope = RopeConfig(theta=float(theta), scaling=kind, factor=factor, original_length=original)
-    for name in ("low_freq_factor", "high_freq_factor", "beta_fast", "beta_slow", "attention_factor"):
-        if given.get(name):
-            setattr(rope, name, float(given[name]))
-    rope.truncate = given.get("truncate", True)
-    if rope.attention_factor is None and given.get("mscale") and given.get("mscale_all_dim"):
-        growth = 0.1 * math.log(max(factor, 1))
-        rope.attention_factor = (1 + growth * given["mscale"]) / (1 + growth * given["mscale_all_dim"])
-    return rope
+def _check_understood(family: Family, values: dict[str, Any], hf: Any, where: str) -> None:
+    understood = _keys_of(family) | {*hf.attribute_map, *hf.attribute_map.values(), *_WITHOUT_EFFECT}
+    others = {
+        key: value
+        for key, value in values.items()
+        if value is not None and key not in understood and not key.startswith("_") and not key.endswith("_token_id")
+    }
+    # Configs are often copied from family to family. We know what such a key would mean, and that it is not read.
+    of_any_family = {key for other in families().values() for key in _keys_of(other)}
+    for key, value in others.items():
+        require(
+            not (family.refuses_unknown_keys and (key not in of_any_family or key in type(hf).__annotations__)),
+            f"{key}={value!r} is not a setting that hdtrain knows for {family.name}. If it leaves the model's outputs "
+            "alone, remove it from a local copy of the file.",
+        )
+    if others:
+        _warn_once(f"{where}: Transformers' {family.name} does not read {', '.join(others)}, and neither does hdtrain.")
 
 
-def _moe(hf: Any) -> MoEConfig:
-    if hf.model_type not in ("mixtral", "qwen3_moe"):
-        return MoEConfig()
-    moe = MoEConfig(top_k=hf.num_experts_per_tok, balance_loss=hf.router_aux_loss_coef)
-    if hf.model_type == "mixtral":
-        moe.experts, moe.hidden = hf.num_local_experts, hf.intermediate_size
-    else:
-        moe.experts, moe.hidden, moe.renormalize = hf.num_experts, hf.moe_intermediate_size, hf.norm_topk_prob
-        layers = range(hf.num_hidden_layers)
-        moe.dense_layers = [at for at in layers if at in hf.mlp_only_layers or (at + 1) % hf.decoder_sparse_step]
-    return moe
+@cache
+def _warn_once(message: str) -> None:
+    log.warning("%s", message)

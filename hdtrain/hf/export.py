@@ -1,5 +1,6 @@
 """The files of a Hugging Face folder, written one shard at a time."""
 
+import copy
 import json
 import math
 import shutil
@@ -12,13 +13,15 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
+from hdtrain.backbone.tensors import is_trained
 from hdtrain.config.model import HDConfig, ModelConfig
 from hdtrain.data.tokenizer import Tokenizer
 from hdtrain.errors import UserError
-from hdtrain.hf.export_config import MODULE, inference_plan, plain_config, stream_config
-from hdtrain.hf.names import hf_name
+from hdtrain.families import families
+from hdtrain.hf.bundle import bundled
+from hdtrain.hf.export_config import MODULE, inference_plan, naming_family, plain_config, stream_config
+from hdtrain.hf.names import HFTensor, hf_tensors
 from hdtrain.hf.tokens import GENERATION_CONFIG, SPECIAL_IDS, generation_settings
-from hdtrain.method.tensors import Shapes, is_trained
 from hdtrain.model.placement import Box, TensorSource, block
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
@@ -48,10 +51,8 @@ def export_config(model: ModelConfig, hd: HDConfig, streams: int) -> dict[str, A
 
     if plain := plain_config(inference_plan(model, hd, streams)):
         family = plain["model_type"]
-        values = CONFIG_MAPPING[family].from_dict(dict(plain)).to_diff_dict() | plain
-        # Transformers 4 and the servers built on it would take their default RoPE without these.
-        rope = dict(plain["rope_parameters"])
-        older = {"rope_theta": rope.pop("rope_theta"), "rope_scaling": rope if rope["rope_type"] != "default" else None}
+        values = CONFIG_MAPPING[family].from_dict(copy.deepcopy(plain)).to_diff_dict() | plain
+        older = _older_rope_keys(plain["rope_parameters"])
         return values | older | {"architectures": [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[family]]}
     classes = {"AutoConfig": "HiddenDecodingConfig", "AutoModelForCausalLM": "HiddenDecodingForCausalLM"}
     return stream_config(model, hd, streams) | {
@@ -60,8 +61,26 @@ def export_config(model: ModelConfig, hd: HDConfig, streams: int) -> dict[str, A
     }
 
 
+def _older_rope_keys(parameters: dict[str, Any]) -> dict[str, Any]:
+    """Transformers 4 and the servers built on it would take their default RoPE without these."""
+    rope = dict(parameters.get("full_attention", parameters))
+    keys = {name: rope.pop(name) for name in ("rope_theta", "partial_rotary_factor") if name in rope}
+    if "sliding_attention" in parameters:
+        keys["rope_local_base_freq"] = parameters["sliding_attention"]["rope_theta"]
+    return keys | {"rope_scaling": rope if rope["rope_type"] != "default" else None}
+
+
+def exported_tensors(config: dict[str, Any], model: ModelConfig, streams: int) -> dict[str, HFTensor]:
+    return hf_tensors(model, streams, families().get(config["model_type"]) or naming_family(model))
+
+
 def write_folder(
-    folder: Path, config: dict[str, Any], shapes: Shapes, weights: Cast, tokenizer: Tokenizer | None, shard_bytes: float
+    folder: Path,
+    config: dict[str, Any],
+    tensors: dict[str, HFTensor],
+    weights: Cast,
+    tokenizer: Tokenizer | None,
+    shard_bytes: float,
 ) -> None:
     generation = generation_settings(tokenizer)
     if tokenizer is not None:
@@ -70,12 +89,12 @@ def write_folder(
     ids = {name: generation[name] for name in SPECIAL_IDS}
     _write_json(folder / "config.json", config | ids | {"dtype": str(weights.dtype).removeprefix("torch.")})
     if "auto_map" in config:
-        shutil.copyfile(Path(__file__).with_name(f"{MODULE}.py"), folder / f"{MODULE}.py")
-    _write_weights(folder, config.get("base_model_type", config["model_type"]), shapes, weights, shard_bytes)
+        (folder / f"{MODULE}.py").write_text(bundled(f"hdtrain.hf.{MODULE}"), encoding="utf-8")
+    _write_weights(folder, tensors, weights, shard_bytes)
 
 
-def _write_weights(folder: Path, family: str | None, shapes: Shapes, weights: Cast, shard_bytes: float) -> None:
-    sizes = {key: math.prod(shape) * weights.dtype_of(key).itemsize for key, shape in shapes.items()}
+def _write_weights(folder: Path, tensors: dict[str, HFTensor], weights: Cast, shard_bytes: float) -> None:
+    sizes = {name: math.prod(each.shape) * weights.dtype_of(each.keys[0][0]).itemsize for name, each in tensors.items()}
     shards: list[list[str]] = []
     filled = math.inf
     for key, size in sizes.items():
@@ -88,13 +107,12 @@ def _write_weights(folder: Path, family: str | None, shapes: Shapes, weights: Ca
     files: dict[str, str] = {}
     for number, keys in enumerate(shards, 1):
         name = f"model-{number:05d}-of-{len(shards):05d}.safetensors" if len(shards) > 1 else "model.safetensors"
-        names = {key: hf_name(key, family) for key in keys}
         try:
-            save_file({names[key]: weights.whole(key, shapes[key]) for key in keys}, folder / name, {"format": "pt"})
+            save_file({key: tensors[key].assemble(weights.whole) for key in keys}, folder / name, {"format": "pt"})
         except SafetensorError as error:
             raise UserError(f"Cannot write {folder / name}: {error}") from error
         shutil.copymode(folder / "config.json", folder / name)  # the library leaves it readable by its owner alone
-        files |= dict.fromkeys(names.values(), name)
+        files |= dict.fromkeys(keys, name)
     if len(shards) > 1:
         index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": files}
         _write_json(folder / "model.safetensors.index.json", index)

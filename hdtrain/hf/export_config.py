@@ -10,13 +10,21 @@ from hdtrain.config.convert import from_dict
 from hdtrain.config.model import HDConfig, ModelConfig
 from hdtrain.config.schema import Config
 from hdtrain.errors import UserError, require
-from hdtrain.hf.config import FAMILIES, model_config
+from hdtrain.families import families
+from hdtrain.families.family import Family
+from hdtrain.families.qwen3_moe import Qwen3Moe
+from hdtrain.families.rope import rope_parameters
+from hdtrain.hf.config import model_config
 from hdtrain.method.plan import Plan, make_plan
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # 1 has only the first release's parts, and lacks the keys of the others
 MODEL_TYPE = "hidden_decoding"
 MODULE = "modeling_hidden_decoding"
-DEFAULT_CONTEXT = 2048  # Transformers needs a number where a model states none
+PRESET_FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "mixtral")  # a preset takes the first that fits
+_NOT_OF_THE_FUNCTION = (
+    *("family", "max_length", "init_std", "window", "windowed", "ffn_hidden", "attention_scale"),
+    *("rope", "moe", "deltanet"),  # these count only in the layers that have them
+)
 
 
 def inference_plan(model: ModelConfig, hd: HDConfig, streams: int) -> Plan:
@@ -30,125 +38,99 @@ def inference_plan(model: ModelConfig, hd: HDConfig, streams: int) -> Plan:
     return make_plan(model, replace(hd, skip=True, supervise="final", kv="separate"), streams)
 
 
-def _backbone_settings(model: ModelConfig) -> dict[str, Any]:
-    """What all families spell alike."""
-    return {
-        "vocab_size": model.vocab,
-        "hidden_size": model.hidden,
-        "intermediate_size": model.ffn_hidden,
-        "num_hidden_layers": model.layers,
-        "num_attention_heads": model.heads,
-        "num_key_value_heads": model.kv_heads,
-        "head_dim": model.head_dim,
-        "hidden_act": "silu",
-        "max_position_embeddings": model.max_length or DEFAULT_CONTEXT,
-        "rms_norm_eps": model.norm_eps,
-        "initializer_range": model.init_std,
-        "tie_word_embeddings": model.tied_head,
-        "rope_parameters": _rope_parameters(model),
-        "use_cache": True,
-    }
+def naming_family(model: ModelConfig) -> Family:
+    """Whose tensor names the modeling file has. It joins no tensors, and of all families follows only Mixtral's."""
+    return families()["mixtral"] if model.family == "mixtral" else Family()
 
 
-def _rope_parameters(model: ModelConfig) -> dict[str, Any]:
-    rope = model.rope
-    if rope.scaling == "none":
-        return {"rope_type": "default", "rope_theta": rope.theta}
-    values = {"rope_type": rope.scaling, "rope_theta": rope.theta, "factor": rope.factor}
-    if rope.scaling != "linear":
-        own = ("low_freq_factor", "high_freq_factor")
-        names = own if rope.scaling == "llama3" else ("beta_fast", "beta_slow", "truncate", "attention_factor")
-        values["original_max_position_embeddings"] = rope.original_length
-        values |= {name: getattr(rope, name) for name in names if getattr(rope, name) is not None}
-    return values
+def _with_planned_windows(plan: Plan) -> ModelConfig:
+    """With one stream, a local layer is a windowed one."""
+    windows = [layer.window for layer in plan.layers]
+    return replace(plan.model, window=next(filter(None, windows), None), windowed=list(map(bool, windows)))
 
 
-def _moe_settings(model: ModelConfig) -> dict[str, Any]:
-    """As Qwen3-MoE spells them."""
-    moe = model.moe
-    return {
-        "num_experts": moe.experts,
-        "num_experts_per_tok": moe.top_k,
-        "moe_intermediate_size": moe.hidden,
-        "norm_topk_prob": moe.renormalize,
-        "mlp_only_layers": list(moe.dense_layers),
-        "router_aux_loss_coef": moe.balance_loss,
-    }
-
-
-def _family_settings(plan: Plan, family: str) -> dict[str, Any]:
-    """The nearest that `family` comes to the model."""
-    model, moe = plan.model, plan.model.moe
-    window = next((layer.window for layer in plan.layers if layer.window), None)
-    values = _backbone_settings(model) | {"model_type": family}
-    if family in ("llama", "qwen3", "qwen3_moe"):
-        values["attention_bias"] = model.qkv_bias
-    if family != "llama":
-        values["sliding_window"] = window
-    if family.startswith("qwen"):
-        values["use_sliding_window"] = window is not None
-    if family in ("qwen2", "qwen3"):
-        values["layer_types"] = ["sliding_attention" if layer.window else "full_attention" for layer in plan.layers]
-        values["max_window_layers"] = next((layer.index for layer in plan.layers if layer.window), model.layers)
-    if family == "qwen3_moe":
-        values |= _moe_settings(model) | {"decoder_sparse_step": 1}
-    if family == "mixtral":
-        values |= {"num_local_experts": moe.experts, "num_experts_per_tok": moe.top_k}
-        values |= {"intermediate_size": moe.hidden, "router_aux_loss_coef": moe.balance_loss}
-    return values
-
-
-def _function(model: ModelConfig, windows: list[int | None]) -> list[Any]:
+def _function(plan: Plan) -> list[Any]:
     """All that decides what a model of one stream computes, in one spelling."""
-    sparse = [model.is_moe(layer) for layer in range(model.layers)]
-    moe = replace(model.moe, dense_layers=[], balance_loss=0.0, bias_rate=0.0) if any(sparse) else None
-    apart = ("family", "max_length", "init_std", "window", "windowed", "rope", "moe", "ffn_hidden")
-    rest = {name: value for name, value in asdict(model).items() if name not in apart}
-    return [rest, windows, sparse, moe, all(sparse) or model.ffn_hidden, model.rotary_dims, _rope_parameters(model)]
+    model = plan.model
+    moe = replace(model.moe, dense_layers=[], balance_loss=0.0, bias_rate=0.0)
+    layers = [
+        (
+            layer.window,
+            (rope := model.rope_of(layer.index)) and (model.rotary_dims, rope_parameters(rope)),
+            moe if layer.moe else model.ffn_hidden,
+            model.is_deltanet(layer.index) and replace(model.deltanet, layers=[]),
+        )
+        for layer in plan.layers
+    ]
+    rest = {name: value for name, value in asdict(model).items() if name not in _NOT_OF_THE_FUNCTION}
+    return [rest, layers, round(model.query_factor, 9)]
 
 
 def plain_config(plan: Plan) -> dict[str, Any] | None:
-    """The config of the model's own family, or of any for a preset, if importing it gives the same function."""
-    model = plan.model
+    """The config of the model's own family, or of one for a preset, if importing it gives the same function."""
     if plan.streams > 1:
         return None
-    for family in [model.family] if model.family else FAMILIES:
-        values = _family_settings(plan, family)
+    names = [plan.model.family] if plan.model.family else PRESET_FAMILIES
+    for family in (families()[name] for name in names if name in families()):
+        values = family.hf_config(_with_planned_windows(plan)) | {"model_type": family.name}
         try:
-            back = model_config(values, family)
+            back = make_plan(model_config(values, family.name), HDConfig(layout="intra"), 1)
         except UserError:
             continue
-        windows = [back.window_of(layer) for layer in range(back.layers)]
-        if _function(back, windows) == _function(model, [layer.window for layer in plan.layers]):
+        if _function(back) == _function(plan):
             return values
     return None
 
 
 def stream_config(model: ModelConfig, hd: HDConfig, streams: int) -> dict[str, Any]:
     """The config that the modeling file reads."""
-    layers, moe = inference_plan(model, hd, streams).layers, model.moe
+    plan = inference_plan(model, hd, streams)
+    layers, ropes = plan.layers, [model.rope_of(layer) for layer in range(model.layers)]
     return {
         # Under the family's own type, Transformers would load the backbone alone wherever remote code is off.
         "model_type": MODEL_TYPE,
         "base_model_type": model.family,
         **_backbone_settings(model),
-        **{name: getattr(model, name) for name in ("q_norm", "k_norm", "qkv_bias", "output_bias", "output_gate")},
-        "rotary_dim": model.rotary_dims,
-        **_moe_settings(model),
-        "shared_expert_intermediate_size": moe.shared_hidden,
-        "scoring_func": moe.router,
-        "routed_scaling_factor": moe.scale,
-        "use_expert_bias": moe.expert_bias,
         "scale_seq_times": streams - 1,
         "scale_seq_attn_per_suffix_layerwise": [not layer.cross_stream for layer in layers],
         "kv_mirror_layers": [layer.index for layer in layers if layer.mirrored],
         "kv_mirror_imitated_layers": [layer.kv_source for layer in layers if layer.mirrored],
+        "hd_mixers": [parts.mixer.name for parts in plan.parts],
+        "hd_ropes": [rope and ("main" if rope is model.rope else "windowed") for rope in ropes],
         "hd_windows": [layer.window for layer in layers],
         "hd_positions": [layer.positions for layer in layers],
         "hd_input_streams": [layer.input_streams for layer in layers],
         "hd_key_streams": [layer.key_streams for layer in layers],
         "hd_query_streams": [layer.query_streams for layer in layers],
         "hdtrain": {"format": FORMAT_VERSION, "streams": streams, "model": asdict(model), "hd": asdict(hd)},
+    }
+
+
+def _backbone_settings(model: ModelConfig) -> dict[str, Any]:
+    """As Qwen3-MoE spells them, then as other families do, then in our own words."""
+    moe, qwen = model.moe, Qwen3Moe().hf_config(model)
+    for key in ("attention_bias", "sliding_window", "use_sliding_window", "decoder_sparse_step"):
+        del qwen[key]
+    own = (
+        *("q_norm", "k_norm", "qkv_bias", "output_bias", "output_gate", "elementwise_gate", "attention_sinks"),
+        *("qk_norm_across_heads", "norm_position", "zero_centered_norms", "attention_scale", "embedding_scale"),
+        *("swiglu_alpha", "swiglu_limit"),
+    )
+    return qwen | {
+        "hidden_act": model.activation,
+        "rotary_dim": model.rotary_dims,
+        "rope_local_base_freq": model.rope.windowed_theta,
+        "shared_expert_intermediate_size": moe.shared_hidden,
+        "scoring_func": moe.router,
+        "routed_scaling_factor": moe.scale,
+        "use_expert_bias": moe.expert_bias,
+        "n_group": moe.groups,
+        "topk_group": moe.top_groups,
+        "shared_expert_gate": moe.shared_gate,
+        "moe_linear_bias": moe.linear_bias,
+        **{name: getattr(model, name) for name in own},
+        "latent": asdict(model.latent),
+        "deltanet": asdict(model.deltanet),
     }
 
 

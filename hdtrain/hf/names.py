@@ -1,47 +1,90 @@
-"""Our tensor names as Hugging Face's. Shapes and the order of rows are the same on both sides."""
+"""Which tensors a Hugging Face folder has, and where each of ours lies in them."""
 
 import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
-_TOP = {"embedding.0": "model.embed_tokens.weight", "final_norm": "model.norm.weight", "head": "lm_head.weight"}
-_IN_LAYER = {
-    "attention_norm": "input_layernorm.weight",
-    "mlp_norm": "post_attention_layernorm.weight",
-    "([qkvo])": r"self_attn.\1_proj.weight",
-    "([qkvo])_bias": r"self_attn.\1_proj.bias",
-    "([qk])_norm": r"self_attn.\1_norm.weight",
-    "output_gate": "self_attn.gate_proj.weight",
-    "output_gate_bias": "self_attn.gate_proj.bias",
-    r"mlp\.(\w+)": r"mlp.\1_proj.weight",
-    "router": "mlp.gate.weight",
-    "expert_bias": "mlp.expert_bias",
-    r"shared\.(\w+)": r"mlp.shared_expert.\1_proj.weight",
-    r"experts\.(\d+)\.(\w+)": r"mlp.experts.\1.\2_proj.weight",
-}
-_IN_MIXTRAL_LAYER = {
-    "router": "block_sparse_moe.gate.weight",
-    r"experts\.(\d+)\.gate": r"block_sparse_moe.experts.\1.w1.weight",
-    r"experts\.(\d+)\.down": r"block_sparse_moe.experts.\1.w2.weight",
-    r"experts\.(\d+)\.up": r"block_sparse_moe.experts.\1.w3.weight",
-}
+import torch
+from torch import Tensor
+
+from hdtrain.backbone.tensors import Shapes, tensor_shapes
+from hdtrain.config.model import ModelConfig
+from hdtrain.families.family import Family, Joined
+from hdtrain.model.placement import Box
+
+TABLE, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+_TOP = {"embedding.0": TABLE, "final_norm": "model.norm.weight", "head": HEAD}
+
+Index = tuple[int | slice, ...]
 
 
-def hf_name(key: str, family: str | None) -> str:
-    if key in _TOP:
-        return _TOP[key]
-    if key.startswith("embedding."):
-        return f"model.scale_seq_embed_tokens_list.{int(key.removeprefix('embedding.')) - 1}.weight"
-    _, layer, name = key.split(".", 2)
-    rules = [*(_IN_MIXTRAL_LAYER.items() if family == "mixtral" else ()), *_IN_LAYER.items()]
-    for pattern, replacement in rules:
-        if match := re.fullmatch(pattern, name):
-            return f"model.layers.{layer}.{match.expand(replacement)}"
-    raise KeyError(key)
+@dataclass(frozen=True)
+class HFTensor:
+    form: Joined
+    keys: Sequence[Sequence[str]]  # ours that it holds: one list, or one for each expert
+    shapes: Sequence[tuple[int, ...]]  # of those in a list
+
+    @property
+    def stacked(self) -> bool:
+        return "*" in self.form.parts[0]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        rows, columns = sum(shape[0] for shape in self.shapes), self.shapes[0][1:]
+        one = (*columns, rows) if self.form.transposed else (rows, *(1,) * self.form.convolution, *columns)
+        return (len(self.keys), *one) if self.stacked else one
+
+    def assemble(self, whole: Callable[[str, tuple[int, ...]], Tensor]) -> Tensor:
+        """From our whole tensors."""
+        members = []
+        for keys in self.keys:
+            parts = [whole(*each).unflatten(0, (self.form.groups, -1)) for each in zip(keys, self.shapes, strict=True)]
+            joined = (torch.cat(parts, 1) if len(parts) > 1 else parts[0]).flatten(0, 1)
+            members.append(joined.T if self.form.transposed else joined)
+        return (torch.stack(members) if self.stacked else members[0]).reshape(self.shape).contiguous()
+
+    def block(self, member: int, part: int, box: Box, read: Callable[[Index], Tensor]) -> Tensor:
+        """A block of `keys[member][part]`. `read` gives one of this tensor."""
+        heights = [shape[0] // self.form.groups for shape in self.shapes]
+        wanted, *columns = (slice(*side.indices(size)[:2]) for side, size in zip(box, self.shapes[part], strict=True))
+        if wanted.start == wanted.stop:
+            return torch.empty([side.stop - side.start for side in (wanted, *columns)])
+        ours = torch.arange(wanted.start, wanted.stop)
+        rows = ours // heights[part] * sum(heights) + sum(heights[:part]) + ours % heights[part]
+        span = slice(int(rows[0]), int(rows[-1]) + 1)
+        index: Index = (span, 0, *columns) if self.form.convolution else (span, *columns)
+        index = index[::-1] if self.form.transposed else index
+        values = read((member, *index) if self.stacked else index)
+        values = values.T if self.form.transposed else values
+        return values if len(values) == len(rows) else values[rows - span.start]
 
 
-def fused_place(key: str) -> tuple[str, int, int] | None:
-    """For an expert's tensor, where Transformers 5 holds it: the name, the expert, and which half of the rows."""
-    match = re.fullmatch(r"layers\.(\d+)\.experts\.(\d+)\.(\w+)", key)
-    if match is None:
-        return None
-    name = "down_proj" if match[3] == "down" else "gate_up_proj"
-    return f"model.layers.{match[1]}.mlp.experts.{name}", int(match[2]), int(match[3] == "up")
+def hf_tensors(
+    model: ModelConfig, streams: int, family: Family, joined: Sequence[Joined] | None = None
+) -> dict[str, HFTensor]:
+    """By name, in the order of our keys. `joined` stands in for the family's own."""
+    shapes, names = tensor_shapes(model, streams), family.names_of(model)
+    joined_of = {part: form for form in (family.joined(model) if joined is None else joined) for part in form.parts}
+    tensors: dict[str, HFTensor] = {}
+    for key in shapes:
+        if not key.startswith("layers."):
+            tensors[_top_name(key)] = _alone(key, shapes)
+            continue
+        _, layer, own = key.split(".", 2)
+        pattern, prefix = re.sub(r"\d+", "*", own), f"layers.{layer}."
+        if (form := joined_of.get(pattern)) is None:
+            expert = own.split(".")[1] if "*" in pattern else ""
+            tensors[f"model.{prefix}{names[pattern].replace('*', expert)}"] = _alone(key, shapes)
+        elif (name := f"model.{prefix}{form.name}") not in tensors:
+            members = range(model.moe.experts if "*" in pattern else 1)
+            keys = [[prefix + part.replace("*", str(member)) for part in form.parts] for member in members]
+            tensors[name] = HFTensor(form, keys, [shapes[part] for part in keys[0]])
+    return tensors
+
+
+def _alone(key: str, shapes: Shapes) -> HFTensor:
+    return HFTensor(Joined(key, [key]), [[key]], [shapes[key]])
+
+
+def _top_name(key: str) -> str:
+    return _TOP.get(key) or f"model.scale_seq_embed_tokens_list.{int(key.removeprefix('embedding.')) - 1}.weight"

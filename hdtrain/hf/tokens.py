@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from hdtrain.data.tokenizer import Tokenizer, auto_tokenizer
-from hdtrain.hf.config import read_json
+from hdtrain.hf.config import read_json, text_config
 
 GENERATION_CONFIG = "generation_config.json"
 SPECIAL_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
@@ -30,7 +30,9 @@ def quietly() -> Iterator[None]:
 def carry_generation_config(tokenizer: Tokenizer, folder: Path) -> Tokenizer:
     """Adds that of a Hugging Face folder to the tokenizer's files, which go from checkpoint to checkpoint."""
     config = read_json(folder / "config.json")
-    values = {name: config[name] for name in SPECIAL_IDS if config.get(name) is not None}
+    values = {
+        name: own[name] for own in (text_config(config), config) for name in SPECIAL_IDS if own.get(name) is not None
+    }
     if (folder / GENERATION_CONFIG).is_file():
         values |= read_json(folder / GENERATION_CONFIG)
     values = {

@@ -1,39 +1,30 @@
-"""Blocks of tensors out of a folder of safetensors. Nothing is read until it is asked for."""
+"""Our tensors out of a Hugging Face folder. Nothing is read until it is asked for."""
 
+import logging
+import re
+from collections import Counter
 from collections.abc import Collection
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from hdtrain.config.model import ModelConfig
-from hdtrain.errors import UserError, require
-from hdtrain.hf.config import read_json
-from hdtrain.hf.names import fused_place, hf_name
-from hdtrain.method.tensors import tensor_shapes
+from hdtrain.errors import require
+from hdtrain.families import families
+from hdtrain.families.family import STACKED_EXPERTS, Family
+from hdtrain.hf.config import quantization_of, read_json, text_config
+from hdtrain.hf.export_config import MODEL_TYPE, naming_family
+from hdtrain.hf.files import FLOATS, FP8, MXFP4, TensorFiles
+from hdtrain.hf.names import HEAD, TABLE, HFTensor, hf_tensors
 from hdtrain.model.placement import Box
 
-_FLOATS = ("F16", "BF16", "F32", "F64")
+log = logging.getLogger(__name__)
 
-
-def _open(path: Path) -> Any:
-    try:
-        return safe_open(path, "pt")
-    except (OSError, SafetensorError) as error:
-        raise UserError(f"Cannot read {path}: {error}") from error
-
-
-def _weight_files(folder: Path) -> list[Path]:
-    if (folder / "model.safetensors").is_file():
-        return [folder / "model.safetensors"]
-    index = folder / "model.safetensors.index.json"
-    require(
-        index.is_file(),
-        f"{folder} has no model.safetensors. Pickled weights (.bin) are not read; save the model as safetensors.",
-    )
-    return [folder / name for name in sorted(set(read_json(index).get("weight_map", {}).values()))]
+# Transformers has put a wrapper's text model under both of these.
+_WRAPPED = re.compile(r"^language_model\.|(?<=^model\.)language_model\.")
+_VISION = re.compile(r"(model\.)?(visual|vision_tower|multi_modal_projector)\.")
 
 
 def _some(names: Collection[str]) -> str:
@@ -41,59 +32,78 @@ def _some(names: Collection[str]) -> str:
 
 
 class SafetensorsWeights:
-    """Checks at once that the files hold every tensor of the model, in its shape, and nothing else."""
+    """Checks at once that the files hold every tensor of the model, in its shape, and nothing that is not known."""
 
     def __init__(self, folder: Path, model: ModelConfig, streams: int) -> None:
-        self._files: dict[str, Path] = {}
-        stored = {}
-        for path in _weight_files(folder):
-            with _open(path) as file:
-                for name in file.keys():  # noqa: SIM118  (not a dict)
-                    if not name.endswith("rotary_emb.inv_freq"):
-                        header = file.get_slice(name)
-                        self._files[name], stored[name] = path, (tuple(header.get_shape()), header.get_dtype())
+        self._folder, self._config = folder, read_json(folder / "config.json")
+        self._files = TensorFiles(folder, quantization_of(self._config))
+        left_out = {name: reason for name in self._files.headers if (reason := self._why_left_out(name, model))}
+        kept = [name for name in self._files.headers if name not in left_out and not name.endswith("emb.inv_freq")]
+        self._stored = {_WRAPPED.sub("", name): name for name in kept}  # without a wrapper → as in the files
+        if model.tied_head and HEAD in self._stored:
+            self._untie()
+        tensors = self._expected(model, streams)
+        self._check(tensors)
+        self._places = {
+            key: (self._stored[name], tensor, member, part)
+            for name, tensor in tensors.items()
+            for member, keys in enumerate(tensor.keys)
+            for part, key in enumerate(keys)
+        }
+        dtypes = Counter(self._files.headers[name].dtype for name in self._stored.values())
+        self.precision = "bf16" if self._files.headers[self._stored[TABLE]].dtype == "BF16" else "fp32"
+        notes = [f"left out {what} ({count} tensors)" for what, count in Counter(left_out.values()).items()]
+        notes += [f"converted {dtypes[form]} tensors from {form}" for form in (FP8, MXFP4) if dtypes[form]]
+        if notes:
+            log.info("%s: %s.", folder, "; ".join(notes))
 
-        shapes = tensor_shapes(model, streams)
-        # Saved with save_original_format=False, a layer's experts are two tensors, and no family has names of its own.
-        fused = any(name.endswith(".experts.gate_up_proj") for name in stored)
-        self._names = {key: hf_name(key, None if fused else model.family) for key in shapes}
-        self._within: dict[str, tuple[int, int]] = {}  # the expert, and its first row
-        for key, shape in shapes.items() if fused else ():
-            if place := fused_place(key):
-                self._names[key], expert, half = place
-                self._within[key] = expert, half * shape[0]
-                shapes[key] = (model.moe.experts, shape[0] * (1 if key.endswith("down") else 2), shape[1])
-        head, table = hf_name("head", model.family), self._names["embedding.0"]
-        if model.tied_head and head in stored:
-            if table not in stored:
-                self._names["embedding.0"] = head
-            else:
-                require(
-                    stored.pop(head)[0] == stored[table][0] and self._equal(head, table, stored[table][0][0]),
-                    f"{folder} ties its head, but {head} differs from {table}. Set tie_word_embeddings to false.",
-                )
-        missing, unused = set(self._names.values()) - set(stored), set(stored) - set(self._names.values())
-        problems = [f"{what} {_some(names)}" for what, names in (("lacks", missing), ("has unknown", unused)) if names]
+    def _why_left_out(self, name: str, model: ModelConfig) -> str | None:
+        if "text_config" in self._config and _VISION.match(name):
+            return "the vision model"
+        text = text_config(self._config)
+        further = text.get("num_nextn_predict_layers") or text.get("num_mtp_layers") or 0
+        layer = re.match(r"model\.layers\.(\d+)\.", name)
+        if name.startswith("mtp.") or (layer and model.layers <= int(layer[1]) < model.layers + further):
+            return "the multi-token-prediction head"
+        return None
+
+    def _untie(self) -> None:
+        head = self._stored.pop(HEAD)
+        table = self._stored.setdefault(TABLE, head)
+        read, shape = self._files.read, self._files.headers[table].shape
+        boxes = ((slice(row, min(row + 8192, shape[0])), slice(0, shape[-1])) for row in range(0, shape[0], 8192))
+        require(
+            self._files.headers[head].shape == shape
+            and all(torch.equal(read(head, box).float(), read(table, box).float()) for box in boxes),
+            f"{self._folder} ties its head, but {HEAD} differs from {TABLE}. Set tie_word_embeddings to false.",
+        )
+
+    def _expected(self, model: ModelConfig, streams: int) -> dict[str, HFTensor]:
+        """Experts come one by one or stacked, whichever the family prefers."""
+        family = naming_family(model) if self._config["model_type"] == MODEL_TYPE else families()[str(model.family)]
+        joined = [form for form in family.joined(model) if form not in STACKED_EXPERTS]
+        if any(name.endswith(".experts.gate_up_proj") for name in self._stored):
+            joined = [*STACKED_EXPERTS, *joined]
+            family = Family() if family.name == "mixtral" else family  # stacked, it has no names of its own
+        return hf_tensors(model, streams, family, joined)
+
+    def _check(self, tensors: dict[str, HFTensor]) -> None:
+        folder, missing = self._folder, tensors.keys() - self._stored.keys()
+        unknown = [self._stored[name] for name in self._stored.keys() - tensors.keys()]
+        problems = [f"{what} {_some(names)}" for what, names in (("lacks", missing), ("has unknown", unknown)) if names]
         require(not problems, f"{folder} does not match its config.json: it {', and '.join(problems)}.")
-        for key, name in self._names.items():
-            shape, dtype = stored[name]
+        for name, tensor in tensors.items():
+            header = self._files.headers[self._stored[name]]
             require(
-                shape == shapes[key], f"{folder}: {name} has the shape {shape}, but config.json means {shapes[key]}."
+                header.shape == tensor.shape,
+                f"{folder}: {name} has the shape {header.shape}, but config.json means {tensor.shape}.",
             )
-            require(dtype in _FLOATS, f"{folder}: {name} is stored as {dtype}. Quantised weights are not supported.")
-        self.precision = "bf16" if stored[self._names["embedding.0"]][1] == "BF16" else "fp32"
-
-    def _equal(self, first: str, second: str, rows: int, step: int = 8192) -> bool:
-        boxes = ((slice(start, min(start + step, rows)),) for start in range(0, rows, step))
-        return all(torch.equal(self._read(first, box).float(), self._read(second, box).float()) for box in boxes)
-
-    def _read(self, name: str, box: tuple[int | slice, ...]) -> Tensor:
-        # Opened for each block, so that pages already read do not stay mapped.
-        with _open(self._files[name]) as file:
-            return file.get_slice(name)[box]
+            require(
+                header.dtype in (*FLOATS, FP8, MXFP4),
+                f"{folder}: {name} is stored as {header.dtype}. Of quantised weights, block-FP8 and MXFP4 are read, "
+                "where config.json has their quantization_config.",
+            )
 
     def read(self, key: str, box: Box) -> Tensor:
-        if key not in self._within:
-            return self._read(self._names[key], box)
-        (expert, first), (rows, columns) = self._within[key], box
-        return self._read(self._names[key], (expert, slice(first + rows.start, first + rows.stop), columns))
+        name, tensor, member, part = self._places[key]
+        return tensor.block(member, part, box, partial(self._files.read, name))

@@ -6,11 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hdtrain.hf.export import Cast
-from hdtrain.hf.export_config import stream_config
-from hdtrain.hf.names import hf_name
+from hdtrain.backbone.tensors import tensor_shapes
+from hdtrain.config.model import HDConfig, ModelConfig
+from hdtrain.hf.export import Cast, exported_tensors
+from hdtrain.hf.export_config import inference_plan, stream_config
+from hdtrain.hf.names import HEAD, TABLE, HFTensor
 from hdtrain.hf.tokens import SPECIAL_IDS, generation_settings
-from hdtrain.method.tensors import tensor_shapes
 from hdtrain.stored import StoredModel
 
 
@@ -29,22 +30,29 @@ def read_tensors(stored: StoredModel, device: torch.device, dtype: torch.dtype) 
     return {key: weights.whole(key, shape).to(device, copy=True) for key, shape in shapes.items()}
 
 
-def assemble(config: dict[str, Any], tensors: Mapping[str, Tensor]) -> Any:
-    """The model of a `stream_config` around `tensors`, which have our names and are not copied."""
+def named(tensors: Mapping[str, Tensor], expected: dict[str, HFTensor]) -> dict[str, Tensor]:
+    return {name: tensor.assemble(lambda key, shape: tensors[key]) for name, tensor in expected.items()}
+
+
+def assemble(model_config: ModelConfig, hd: HDConfig, streams: int, tensors: Mapping[str, Tensor]) -> Any:
+    """The model of the modeling file around `tensors`, which have our names and are not copied."""
     from hdtrain.hf.modeling_hidden_decoding import HiddenDecodingConfig, HiddenDecodingForCausalLM
 
+    config = stream_config(model_config, hd, streams)
     with torch.device("meta"):
         model = HiddenDecodingForCausalLM(HiddenDecodingConfig(**config))
-    named = {hf_name(key, config["base_model_type"]): tensor for key, tensor in tensors.items()}
-    model.load_state_dict({hf_name("head", None): tensors["embedding.0"]} | named, assign=True)
+    state = named(tensors, exported_tensors(config, model_config, streams))
+    model.load_state_dict({HEAD: state[TABLE]} | state, assign=True)
     model.tie_weights()
     return model.eval()
 
 
 def causal_lm(stored: StoredModel, device: torch.device | None = None, dtype: torch.dtype | None = None) -> Any:
     """It knows the model's special tokens, but not a base model's sampling defaults: callers choose their own."""
-    config, device = stream_config(stored.served, stored.hd, stored.streams), device or default_device()
-    model = assemble(config, read_tensors(stored, device, dtype or default_dtype(device)))
+    inference_plan(stored.model, stored.hd, stored.streams)  # an ablation is refused before its weights are read
+    device = device or default_device()
+    tensors = read_tensors(stored, device, dtype or default_dtype(device))
+    model = assemble(stored.served, stored.hd, stored.streams, tensors)
     settings = generation_settings(stored.tokenizer)
     for name in SPECIAL_IDS:
         setattr(model.generation_config, name, settings[name])

@@ -10,15 +10,15 @@ from pydoc_data.topics import topics
 import psutil
 import torch
 
+from hdtrain.backbone.tensors import parameter_count
 from hdtrain.checkpoint.manifest import MANIFEST, checkpoints
 from hdtrain.data.tokenizer import auto_tokenizer
 from hdtrain.errors import require
 from hdtrain.hf.destination import check_destination, staged
-from hdtrain.hf.export import DTYPES, Cast, export_config, write_folder
+from hdtrain.hf.export import DTYPES, Cast, export_config, exported_tensors, write_folder
 from hdtrain.hf.tokens import quietly
 from hdtrain.inference.causal_lm import default_device, default_dtype, logprobs
 from hdtrain.inference.score import loaded, score
-from hdtrain.method.tensors import parameter_count, tensor_shapes
 from hdtrain.stored import StoredModel, open_model
 
 log = logging.getLogger(__name__)
@@ -56,8 +56,8 @@ def export(
     dtype = dtype or ("fp32" if stored.precision == "fp32" else "bf16")
     weights, plain = Cast(stored.weights, DTYPES[dtype]), "auto_map" not in config
     with staged(out) as staging:
-        shapes = tensor_shapes(stored.model, stored.streams)
-        write_folder(staging, config, shapes, weights, stored.tokenizer, shard_gb * 1e9)
+        tensors = exported_tensors(config, stored.model, stored.streams)
+        write_folder(staging, config, tensors, weights, stored.tokenizer, shard_gb * 1e9)
         open_model(str(staging)).verify()
         if check:
             _check_tokenizer(stored, staging)

@@ -8,13 +8,13 @@ from collections.abc import Sequence
 from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 from hdtrain.errors import UserError, require
 from hdtrain.hf.export_config import inference_plan
 from hdtrain.inference.comparison import Results
 from hdtrain.inference.model import Model
 from hdtrain.inference.prompts import chat_encoder
+from hdtrain.patching import replaced
 from hdtrain.stored import StoredModel
 
 log = logging.getLogger(__name__)
@@ -83,9 +83,11 @@ class TaskSuite:
         model = Model(stored)
         wrapped = InMemory(model.module, tokenizer=model.tokenizer, **self.model_settings)
         # Nothing reads its notes on the machine, for which it would run pip, and git, which prints "fatal: …".
-        notes = dict.fromkeys(("get_git_commit_hash", "add_env_info"), lambda *unused: None)
+        no_commit, no_packages = (
+            replaced(evaluator, name, lambda *unused: None) for name in ("get_git_commit_hash", "add_env_info")
+        )
         try:
-            with mock.patch.dict(vars(evaluator), notes), redirect_stdout(sys.stderr):
+            with no_commit, no_packages, redirect_stdout(sys.stderr):
                 report = evaluator.simple_evaluate(
                     wrapped, tasks=list(self.tasks), task_manager=self.manager, log_samples=False, **self.task_settings
                 )

@@ -50,9 +50,11 @@ def measure(model: HiddenDecodingModel, documents: Sequence[list[int]]) -> dict[
     with ExitStack() as hooks:
         hooks.enter_context(model.embedding.register_forward_hook(after_embedding))
         for sums, layer in zip(layers, model.layers, strict=True):
-            core = layer.get_submodule("attention.core")
             hooks.enter_context(layer.register_forward_hook(partial(after_layer, sums)))
-            hooks.enter_context(core.register_forward_pre_hook(partial(before_attention, sums)))
+            if (core := getattr(layer.attention, "core", None)) is not None:
+                hooks.enter_context(core.register_forward_pre_hook(partial(before_attention, sums)))
+            else:  # in DeltaNet the final stream reads only itself
+                sums["attention"] = tokens * torch.eye(plan.streams, dtype=torch.float64)[-1]
         for _ in tqdm(score(model, documents), total=len(documents), unit="document", disable=None, leave=False):
             pass
 
@@ -95,7 +97,7 @@ def _attention_shares(core: CoreAttention, q: Tensor, k: Tensor, v: Tensor, docu
 
 
 def _through_the_head(model: HiddenDecodingModel, x: Tensor) -> tuple[Tensor, Tensor]:
-    """[tokens, n, hidden] → each row's likeliest word and its entropy in nats, both [tokens, n]."""
+    """[tokens, n, hidden] → each row's likeliest token and its entropy in nats, both [tokens, n]."""
     weight = model.head.weight[: model.plan.model.vocab]
     tops, entropies = [], []
     for rows in x.split(max(1, CHUNK_ELEMENTS[x.device.type] // (x.shape[1] * len(weight)))):

@@ -1,1 +1,1 @@
-"""The method in plain Python: what each layer computes, how models grow, what it costs."""
+"""Hidden Decoding itself: what each layer computes, and how n grows. Plain Python."""

@@ -4,7 +4,9 @@ A count of streams is either n, for all of them, or 1, for the final stream alon
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 
+from hdtrain.backbone.layer import LayerParts, layer_parts
 from hdtrain.config.model import HDConfig, ModelConfig
 from hdtrain.errors import require
 from hdtrain.method.layout import layer_kinds
@@ -39,6 +41,11 @@ class Plan:
     hd: HDConfig
     streams: int
     layers: tuple[LayerPlan, ...]
+
+    @cached_property
+    def parts(self) -> tuple[LayerParts, ...]:
+        """What each layer is made of."""
+        return layer_parts(self.model)
 
     @property
     def supervised_streams(self) -> int:
@@ -87,7 +94,26 @@ def make_plan(model: ModelConfig, hd: HDConfig, streams: int) -> Plan:
             )
         )
         needed = inputs
-    return Plan(model, hd, streams, tuple(reversed(layers)))
+    plan = Plan(model, hd, streams, tuple(reversed(layers)))
+    _check_keys_and_values(plan)
+    return plan
+
+
+def _check_keys_and_values(plan: Plan) -> None:
+    """The mirror and shared KV both move K and V, which a DeltaNet layer does not keep."""
+    for layer in plan.layers:
+        for index in (layer.index, layer.kv_source):
+            require(
+                plan.parts[index].mixer.softmax or not layer.mirrored,
+                f"model.mirror_layers={plan.model.mirror_layers} has layer {layer.index} mirror layer "
+                f"{layer.kv_source}, but layer {index} is a DeltaNet layer. It keeps a running state in place of "
+                "K and V, so only attention layers can mirror each other. Set model.mirror_layers=0.",
+            )
+        require(
+            plan.parts[layer.index].mixer.softmax or not layer.shared_kv,
+            f"hd.kv=shared has all streams read stream 0's K and V, but layer {layer.index} is a DeltaNet layer, "
+            "which keeps a running state in their place. Set hd.kv=separate.",
+        )
 
 
 def _window(kind: str, index: int, model: ModelConfig, hd: HDConfig) -> int | None:

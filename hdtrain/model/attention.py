@@ -1,4 +1,7 @@
-"""Stream-factorized attention, and KV-Mirror."""
+"""Grouped-query attention over streams, and KV-Mirror."""
+
+from collections.abc import Callable
+from functools import partial
 
 import torch
 from megatron.core.tensor_parallel.mappings import all_gather_last_dim_from_tensor_parallel_region
@@ -6,23 +9,22 @@ from torch import Tensor, nn
 
 from hdtrain.method.plan import LayerPlan
 from hdtrain.model.batch import Batch
+from hdtrain.model.builder import Builder, final_streams
 from hdtrain.model.core_attention import CoreAttention
-from hdtrain.model.parts import Parts, final_streams
-from hdtrain.model.rope import Rope
 
-KeysValues = dict[int, tuple[Tensor, Tensor]]  # reading layer → K and V, each [tokens, streams, kv_heads, d]
+KeysValues = dict[int, tuple[Tensor, Tensor]]  # reading layer → what its mixer's `kv_shapes` lists
 
 
 class Projections(nn.Module):
     """Named projections of one input. Those that read the same streams are one product."""
 
-    def __init__(self, parts: Parts, streams_of: dict[str, int]) -> None:
+    def __init__(self, builder: Builder, streams_of: dict[str, int]) -> None:
         super().__init__()
         self.groups: dict[int, list[str]] = {}
         for key, streams in streams_of.items():
             self.groups.setdefault(streams, []).append(key)
-        self.widths = {key: parts.shapes[key][0] // parts.tp for key in streams_of}
-        self.linears = nn.ModuleList(parts.column_linear(keys, parts.model.qkv_bias) for keys in self.groups.values())
+        self.widths = {key: builder.block(key).size[0] for key in streams_of}
+        self.linears = nn.ModuleList(map(builder.column_linear, self.groups.values()))
 
     def forward(self, x: Tensor) -> dict[str, Tensor]:
         """[tokens / tp, streams, hidden] → [tokens, its streams, its width / tp] for each key."""
@@ -33,45 +35,55 @@ class Projections(nn.Module):
         return projected
 
 
+class Heads(nn.Module):
+    """From the projection of Q or K to its normalised and rotated heads. The norm spans all heads, or each."""
+
+    def __init__(self, builder: Builder, plan: LayerPlan, name: str, into_heads: Callable[[Tensor], Tensor]) -> None:
+        super().__init__()
+        key, across = f"layers.{plan.index}.{name}_norm", builder.model.qk_norm_across_heads
+        self.norm = builder.optional_norm(key) if across else nn.Identity()
+        self.rotary = builder.rotary_heads(plan.index, None if across else key)
+        self.into_heads, self.positions = into_heads, plan.positions
+
+    def forward(self, x: Tensor, batch: Batch) -> Tensor:
+        return self.rotary(self.into_heads(self.norm(x)), batch, self.positions)
+
+
 class Attention(nn.Module):
     """A mirror layer's K and V weights live in its source layer, where their input is.
 
     So only finished K and V travel down the pipeline: under GQA they are narrower than the input.
     """
 
-    def __init__(self, parts: Parts, plan: LayerPlan, rope: Rope) -> None:
+    def __init__(self, builder: Builder, plan: LayerPlan) -> None:
         super().__init__()
-        model, self.prefix = parts.model, f"layers.{plan.index}."
+        model, self.prefix = builder.model, f"layers.{plan.index}."
         self.plan, self.head_dim, self.gated = plan, model.head_dim, model.output_gate
-        self.tp_group, self.kv_heads = parts.tp_group, model.kv_heads
-        self.readers = parts.plan.fed_by(plan.index)
+        self.tp_group, self.kv_heads = builder.tp_group, model.kv_heads
+        self.readers = builder.plan.fed_by(plan.index)
 
         streams_of = {self.prefix + "q": plan.query_streams}
         if self.gated:
             streams_of[self.prefix + "output_gate"] = plan.query_streams
-        self.k_rotaries = nn.ModuleList()
         for reader in self.readers:
             streams_of |= {f"layers.{reader.index}.{name}": reader.key_streams for name in "kv"}
-            self.k_rotaries.append(parts.rotary_heads(f"layers.{reader.index}.k_norm", rope))
-        self.projections = Projections(parts, streams_of)
-        self.q_rotary = parts.rotary_heads(self.prefix + "q_norm", rope)
-        self.core = CoreAttention(parts, plan)
-        self.output = parts.row_linear(self.prefix + "o", model.output_bias)
+        self.projections = Projections(builder, streams_of)
+        self.k_heads = nn.ModuleList(Heads(builder, reader, "k", self._kv_heads) for reader in self.readers)
+        self.q_heads = Heads(builder, plan, "q", partial(torch.unflatten, dim=-1, sizes=(-1, self.head_dim)))
+        self.core = CoreAttention(builder, plan)
+        self.output = builder.row_linear(self.prefix + "o")
 
     def forward(self, x: Tensor, batch: Batch, mirrored: KeysValues) -> tuple[Tensor, KeysValues]:
         """x is [tokens / tp, input_streams, hidden]. Also returns the K and V that a later layer will read."""
-        plan, projected = self.plan, self.projections(x)
-        offered = dict(mirrored)
-        for reader, rotary in zip(self.readers, self.k_rotaries, strict=True):
-            k, v = (self._kv_heads(projected[f"layers.{reader.index}.{name}"]) for name in "kv")
-            offered[reader.index] = rotary(k, batch, reader.positions), v
+        projected, offered = self.projections(x), dict(mirrored)
+        for reader, k_heads in zip(self.readers, self.k_heads, strict=True):
+            k, v = (projected[f"layers.{reader.index}.{name}"] for name in "kv")
+            offered[reader.index] = k_heads(k, batch), self._kv_heads(v)
 
-        q = projected[self.prefix + "q"].unflatten(-1, (-1, self.head_dim))
-        q = self.q_rotary(q, batch, plan.positions)
-        k, v = offered.pop(plan.index)
-        out = self.core(q, k, v, batch.documents)
+        k, v = offered.pop(self.plan.index)
+        out = self.core(self.q_heads(projected[self.prefix + "q"], batch), k, v, batch.documents)
         if self.gated:
-            out = out * torch.sigmoid(projected[self.prefix + "output_gate"])[..., None]
+            out = out * projected[self.prefix + "output_gate"].sigmoid().unflatten(-1, (out.shape[2], -1))
         return self.output(out.flatten(2))[0], offered
 
     def _kv_heads(self, x: Tensor) -> Tensor:

@@ -22,7 +22,7 @@ class Batch:
         self.sequences = len(samples)
         self.tokens, self.targets, self.real = joined("tokens"), joined("targets"), joined("real")
         self.documents = Documents((length for sample in samples for length in sample.lengths), world.device())
-        self.rotations: dict[tuple[str, int], tuple[Tensor, ...]] = {}
+        self.rotations: dict[tuple[str, str, int], tuple[Tensor, ...]] = {}
 
     @cached_property
     def supervised(self) -> Tensor:

@@ -10,7 +10,7 @@ from hdtrain.engine import world
 from hdtrain.engine.libraries import check_attention
 from hdtrain.engine.settings import Execution
 from hdtrain.method.plan import LayerPlan, Plan
-from hdtrain.model.parts import Parts
+from hdtrain.model.builder import Builder
 
 
 def is_staircase(layer: LayerPlan) -> bool:
@@ -21,7 +21,8 @@ def choose_backend(plan: Plan, layer: LayerPlan, execution: Execution) -> tuple[
     """The backend named by train.attention if it can run this layer, or else the fastest that can."""
     device, head_dim = world.device(), plan.model.head_dim
     check_attention(execution.attention, device, execution.dtype, head_dim)
-    needs = {"needs_lse": is_staircase(layer) or layer.shared_kv, "needs_window": layer.window is not None}
+    needs_lse = is_staircase(layer) or layer.shared_kv or plan.model.attention_sinks
+    needs = {"needs_lse": needs_lse, "needs_window": layer.window is not None}
     able = available_backends(device, execution.dtype, head_dim, may_compile=execution.fuse, **needs)
     fastest = next(name for name in able if name not in execution.avoided_attention)
     name = execution.attention if execution.attention in able else fastest
@@ -29,12 +30,14 @@ def choose_backend(plan: Plan, layer: LayerPlan, execution: Execution) -> tuple[
 
 
 class CoreAttention(nn.Module):
-    def __init__(self, parts: Parts, plan: LayerPlan) -> None:
+    def __init__(self, builder: Builder, plan: LayerPlan) -> None:
         super().__init__()
-        self.plan = plan
-        _, self.backend = choose_backend(parts.plan, plan, parts.execution)
+        self.plan, self.query_factor = plan, builder.model.query_factor
+        self.sinks = builder.optional_parameter(f"layers.{plan.index}.sinks")
+        _, self.backend = choose_backend(builder.plan, plan, builder.execution)
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, documents: Documents) -> Tensor:
-        plan = self.plan
+        plan, q = self.plan, q if self.query_factor == 1 else q * self.query_factor
         attend = shared_kv_attention if plan.shared_kv else stream_attention
-        return attend(q, k, v, documents, cross_stream=plan.cross_stream, window=plan.window, backend=self.backend)
+        mask: dict[str, Any] = {"cross_stream": plan.cross_stream, "window": plan.window}
+        return attend(q, k, v, documents, **mask, backend=self.backend, sinks=self.sinks)

@@ -6,32 +6,40 @@ import torch
 from torch import Tensor, nn
 
 from hdkernels.grouped import GroupedProducts, Groups, has_grouped_kernel
+from hdkernels.products import add_weight_gradient
+from hdtrain.config.model import ModelConfig
 from hdtrain.engine import world
 from hdtrain.engine.accumulation import WeightGradient
 from hdtrain.engine.compiler import fused_if
 from hdtrain.engine.settings import Execution
-from hdtrain.model.swiglu import weighted_swiglu, weighted_swiglu_backward
+from hdtrain.model.activation import activate_weighted, activate_weighted_backward, activation_of
 
 
 class Experts(nn.Module):
-    def __init__(self, count: int, hidden: int, width: int, execution: Execution) -> None:
+    def __init__(self, count: int, width: int, model: ModelConfig, execution: Execution) -> None:
         super().__init__()
-        device, dtype, self.fuse = world.device(), execution.dtype, execution.fuse
-        self.gate_up = nn.Parameter(torch.empty(count, 2 * width, hidden, dtype=dtype, device=device))
-        self.down = nn.Parameter(torch.empty(count, hidden, width, dtype=dtype, device=device))
+        device, dtype, hidden = world.device(), execution.dtype, model.hidden
+        self.activation, self.fuse = activation_of(model), execution.fuse
+
+        def parameter(*shape: int) -> nn.Parameter:
+            return nn.Parameter(torch.empty(shape, dtype=dtype, device=device))
+
+        self.gate_up, self.down = parameter(count, 2 * width, hidden), parameter(count, hidden, width)
+        # Flat, as the optimizer spares weights of one dimension its decay.
+        self.gate_up_bias = parameter(count * 2 * width) if model.moe.linear_bias else None
         at_once = execution.grouped_experts and has_grouped_kernel(device, dtype, (count, hidden, width))
         self.products = GroupedProducts(at_once, triton=execution.fuse)
 
     def forward(self, rows: Tensor, weights: Tensor, groups: Groups) -> Tensor:
         """`rows`, [rows, hidden], are sorted by expert; `weights`, [rows, 1], are the router's."""
-        return _GroupedSwiGLU.apply(rows, weights, self.gate_up, self.down, groups, self.products, self.fuse)
+        return _GroupedMLP.apply(rows, weights, self.gate_up, self.down, self.gate_up_bias, groups, self)
 
     def matrices(self) -> list[tuple[Tensor, Tensor]]:
         """Gate with up, and down. Each pair holds an equal share of the experts, in their order."""
         return [(self.gate_up, self.down)]
 
 
-class _GroupedSwiGLU(torch.autograd.Function):
+class _GroupedMLP(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
@@ -39,25 +47,32 @@ class _GroupedSwiGLU(torch.autograd.Function):
         weights: Tensor,
         gate_up: Tensor,
         down: Tensor,
+        bias: Tensor | None,
         groups: Groups,
-        products: GroupedProducts,
-        fuse: bool,
+        experts: Experts,
     ) -> Tensor:
-        inner = products.multiply(rows, gate_up.mT, groups)
+        inner = experts.products.multiply(rows, gate_up.mT, groups)
+        if bias is not None:
+            inner.addmm_(groups.one_hot(rows), bias.view(len(gate_up), -1))
         ctx.save_for_backward(rows, weights, inner)
-        ctx.call = gate_up, down, groups, products, fuse
-        return products.multiply(fused_if(fuse, weighted_swiglu)(inner, weights), down.mT, groups)
+        ctx.call = gate_up, down, bias, groups, experts
+        hidden = fused_if(experts.fuse, activate_weighted)(inner, weights, experts.activation)
+        return experts.products.multiply(hidden, down.mT, groups)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         rows, weights, inner = ctx.saved_tensors
-        gate_up, down, groups, products, fuse = ctx.call
+        gate_up, down, bias, groups, experts = ctx.call
         grad, dgate_up, ddown = grad.contiguous(), WeightGradient(gate_up), WeightGradient(down)
 
-        activation_backward = fused_if(fuse, weighted_swiglu_backward)
-        dinner, dweights, hidden = activation_backward(products.multiply(grad, down, groups), inner, weights)
+        products, backward = experts.products, fused_if(experts.fuse, activate_weighted_backward)
+        dinner, dweights, hidden = backward(products.multiply(grad, down, groups), inner, weights, experts.activation)
         products.add_weight_gradients(hidden, grad, ddown.total, groups)
         products.add_weight_gradients(rows, dinner, dgate_up.total, groups)
-        drows = products.multiply(dinner, gate_up, groups)
-        return drows, dweights, dgate_up.for_autograd(), ddown.for_autograd(), None, None, None
+        drows, dbias = products.multiply(dinner, gate_up, groups), None
+        if bias is not None:
+            gradient = WeightGradient(bias)
+            add_weight_gradient(dinner, groups.one_hot(rows), gradient.total.view(len(gate_up), -1))
+            dbias = gradient.for_autograd()
+        return drows, dweights, dgate_up.for_autograd(), ddown.for_autograd(), dbias, None, None

@@ -7,30 +7,37 @@ from torch import Tensor, nn
 
 from hdtrain.engine.compiler import fused
 from hdtrain.model.batch import Batch
+from hdtrain.model.norm import RMSNorm, gain
 from hdtrain.model.rope import Rope
+
+
+class FusedNorm(RMSNorm):
+    def forward(self, x: Tensor) -> Tensor:
+        return _AddAndNorm.apply(x, None, gain(self.weight, self.zero_centered), self.eps)[1]
 
 
 class FusedResidualNorm(nn.Module):
     """As `norm.ResidualNorm`."""
 
-    def __init__(self, weight: nn.Parameter, eps: float) -> None:
+    def __init__(self, weight: nn.Parameter, eps: float, zero_centered: bool) -> None:
         super().__init__()
-        self.weight, self.eps = weight, eps
+        self.weight, self.eps, self.zero_centered = weight, eps, zero_centered
 
     def forward(self, x: Tensor, update: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        return _AddAndNorm.apply(x, update, self.weight, self.eps)
+        return _AddAndNorm.apply(x, update, gain(self.weight, self.zero_centered), self.eps)
 
 
 class FusedRotaryHeads(nn.Module):
     """As `rope.RotaryHeads`. Without a weight there is no norm."""
 
-    def __init__(self, weight: nn.Parameter | None, eps: float, rope: Rope) -> None:
+    def __init__(self, weight: nn.Parameter | None, eps: float, zero_centered: bool, rope: Rope) -> None:
         super().__init__()
-        self.weight, self.eps, self.rope = weight, eps, rope
+        self.weight, self.eps, self.zero_centered, self.rope = weight, eps, zero_centered, rope
 
     def forward(self, x: Tensor, batch: Batch, rule: str) -> Tensor:
         cos, sin = self.rope.row_tables(batch, rule, x.shape[1])
-        return _NormAndRotate.apply(x.flatten(0, 1), self.weight, cos, sin, self.eps).view(x.shape)
+        weight = None if self.weight is None else gain(self.weight, self.zero_centered)
+        return _NormAndRotate.apply(x.flatten(0, 1), weight, cos, sin, self.eps).view(x.shape)
 
 
 def _inverse_rms(x: Tensor, eps: float) -> Tensor:

@@ -8,26 +8,32 @@ from torch import Tensor, nn
 from hdtrain.method.plan import LayerPlan
 from hdtrain.model.attention import Attention, KeysValues
 from hdtrain.model.batch import Batch
+from hdtrain.model.builder import Builder, final_streams
+from hdtrain.model.deltanet import GatedDeltaNet
+from hdtrain.model.latent_attention import LatentAttention
 from hdtrain.model.mlp import DenseMLP, MixtureOfExperts
-from hdtrain.model.parts import Parts, final_streams
-from hdtrain.model.rope import Rope
+
+MIXERS = {"attention": Attention, "latent attention": LatentAttention, "deltanet": GatedDeltaNet}
 
 
 class Layer(nn.Module):
-    def __init__(self, parts: Parts, plan: LayerPlan, rope: Rope) -> None:
+    def __init__(self, builder: Builder, plan: LayerPlan) -> None:
         super().__init__()
         self.plan, prefix = plan, f"layers.{plan.index}."
-        self.attention_norm = parts.residual_norm(prefix + "attention_norm")
-        self.attention = Attention(parts, plan, rope)
-        self.mlp_norm = parts.residual_norm(prefix + "mlp_norm")
-        self.mlp = MixtureOfExperts(parts, plan) if plan.moe else DenseMLP(parts, prefix + "mlp.")
+        self.mirrors = [reader.index for reader in builder.plan.fed_by(plan.index) if reader.mirrored]
+        self.attention_norm = builder.residual_norm(prefix + "attention_norm")
+        self.attention = MIXERS[builder.plan.parts[plan.index].mixer.name](builder, plan)
+        self.attention_post_norm = builder.optional_norm(prefix + "attention_post_norm")
+        self.mlp_norm = builder.residual_norm(prefix + "mlp_norm")
+        self.mlp = MixtureOfExperts(builder, plan) if plan.moe else DenseMLP(builder, prefix + "mlp.")
+        self.mlp_post_norm = builder.optional_norm(prefix + "mlp_post_norm")
 
     def forward(self, x: Tensor, batch: Batch, mirrored: KeysValues) -> tuple[Tensor, KeysValues]:
         """[tokens / tp, input_streams, hidden] → [tokens / tp, query_streams, hidden]."""
         x, normed = self.attention_norm(x)
         attended, offered = self.attention(normed, batch, mirrored)
-        x, normed = self.mlp_norm(final_streams(x, self.plan.query_streams), attended)
-        return x + self.mlp(normed, batch), offered
+        x, normed = self.mlp_norm(final_streams(x, self.plan.query_streams), self.attention_post_norm(attended))
+        return x + self.mlp_post_norm(self.mlp(normed, batch)), offered
 
     def recomputed(self, x: Tensor, batch: Batch, mirrored: KeysValues) -> tuple[Tensor, KeysValues]:
         """`forward`, keeping only its inputs for the backward pass. Megatron's checkpoint sees flat tensors only."""
@@ -38,5 +44,4 @@ class Layer(nn.Module):
             return x, *(tensor.contiguous() for tensor in chain(*offered.values()))
 
         x, *flat = tensor_parallel.checkpoint(run, False, x, *chain(*mirrored.values()))
-        readers = [reader.index for reader in self.attention.readers if reader.mirrored]
-        return x, {reader: (flat[2 * at], flat[2 * at + 1]) for at, reader in enumerate(readers)}
+        return x, {reader: (flat[2 * at], flat[2 * at + 1]) for at, reader in enumerate(self.mirrors)}

@@ -1,55 +1,68 @@
 """The dense MLP and the mixture of experts, with their weights placed."""
 
+import torch.nn.functional as F
 from megatron.core import parallel_state
 from torch import Tensor, nn
 
 from hdtrain.engine import world
 from hdtrain.method.plan import LayerPlan
+from hdtrain.model.activation import Activate, activation_of
 from hdtrain.model.batch import Batch
+from hdtrain.model.builder import Builder
 from hdtrain.model.dispatch import Dispatcher
-from hdtrain.model.parts import Parts
-from hdtrain.model.placement import block, place
+from hdtrain.model.placement import place
 from hdtrain.model.router import Router
-from hdtrain.model.swiglu import SwiGLU
 
 
 class DenseMLP(nn.Module):
-    def __init__(self, parts: Parts, prefix: str) -> None:
+    def __init__(self, builder: Builder, prefix: str) -> None:
         super().__init__()
-        self.fuse = parts.execution.fuse
-        self.gate_up = parts.column_linear([prefix + "gate", prefix + "up"], bias=False)
-        self.down = parts.row_linear(prefix + "down", bias=False)
+        self.activation, self.fuse = activation_of(builder.model), builder.execution.fuse
+        self.gate_up = builder.column_linear([prefix + "gate", prefix + "up"])
+        self.down = builder.row_linear(prefix + "down")
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
-        return self.down(SwiGLU.apply(self.gate_up(x)[0], self.fuse))[0]
+        return self.down(Activate.apply(self.gate_up(x)[0], self.activation, self.fuse))[0]
 
 
 class MixtureOfExperts(nn.Module):
-    def __init__(self, parts: Parts, plan: LayerPlan) -> None:
+    def __init__(self, builder: Builder, plan: LayerPlan) -> None:
         super().__init__()
-        prefix, moe = f"layers.{plan.index}.", parts.model.moe
+        prefix, moe = f"layers.{plan.index}.", builder.model.moe
         # In the order of use, which is the order in which DDP gathers their weights.
-        self.router = Router(parts, plan)
-        self.dispatcher = Dispatcher(moe.experts, world.device(), parts.execution.fuse)
-        self.experts = parts.experts(len(self.dispatcher.local_experts))
-        self.shared = DenseMLP(parts, prefix + "shared.") if moe.shared_hidden else None
+        self.down_biases = builder.optional_parameter(prefix + "down_biases")
+        self.shared_gate = builder.optional_parameter(prefix + "shared_gate")
+        self.router = Router(builder, plan)
+        self.dispatcher = Dispatcher(moe.experts, world.device(), builder.execution.fuse)
+        self.experts = builder.experts(len(self.dispatcher.local_experts))
+        self.shared = DenseMLP(builder, prefix + "shared.") if moe.shared_hidden else None
 
         names, matrices = [f"{prefix}experts.{at}." for at in self.dispatcher.local_experts], self.experts.matrices()
         share = len(names) // len(matrices)
         for at, (gate_up, down) in enumerate(matrices):
             held = names[at * share : (at + 1) * share]
-            _place_experts(parts, gate_up, [name + part for name in held for part in ("gate", "up")], dim=0)
-            _place_experts(parts, down, [name + "down" for name in held], dim=1)
+            _place_experts(builder, gate_up, held, ["gate", "up"])
+            _place_experts(builder, down, held, ["down"])
+        if moe.linear_bias:
+            _place_experts(builder, self.experts.gate_up_bias, names, ["gate_bias", "up_bias"])
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         weights, choices = self.router(x, batch)
-        routed = self.dispatcher(x.flatten(0, 1), weights, choices, self.experts).view_as(x)
-        return routed if self.shared is None else routed + self.shared(x, batch)
+        out = self.dispatcher(x.flatten(0, 1), weights, choices, self.experts).view_as(x)
+        if self.down_biases is not None:
+            biases = self.down_biases.view(-1, x.shape[-1])
+            by_expert = x.new_zeros(len(weights), len(biases)).scatter(1, choices, weights.to(x.dtype))
+            out = out + (by_expert @ biases).view_as(x)
+        if self.shared is None:
+            return out
+        if self.shared_gate is None:
+            return out + self.shared(x, batch)
+        return out.addcmul(F.linear(x, self.shared_gate).sigmoid(), self.shared(x, batch))
 
 
-def _place_experts(parts: Parts, weight: Tensor, keys: list[str], dim: int) -> None:
-    group, parallel = parallel_state.get_expert_tensor_parallel_group(), parts.execution.parallel
-    blocks = [block(key, parts.shapes[key], dim, group.rank(), group.size()) for key in keys]
+def _place_experts(builder: Builder, weight: Tensor, experts: list[str], names: list[str]) -> None:
+    group, parallel = parallel_state.get_expert_tensor_parallel_group(), builder.execution.parallel
+    blocks = [builder.block(expert + name, group) for expert in experts for name in names]
     # `split` even without expert TP: else the clipping norm takes experts on TP ranks above 0 for copies.
     place(weight, blocks, split=True, tp_rank=group.rank())
     # False sums the gradient over the experts' own data-parallel group. Megatron forgets it when ep is 1.

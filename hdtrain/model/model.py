@@ -9,32 +9,31 @@ from torch import Tensor, nn
 
 from hdtrain.model.attention import KeysValues
 from hdtrain.model.batch import Batch
+from hdtrain.model.builder import Builder
 from hdtrain.model.layer import Layer
-from hdtrain.model.parts import Parts
 from hdtrain.model.vocabulary import Head, StreamEmbedding
 
 
 class HiddenDecodingModel(nn.Module):
     """Its weights start undefined: `placement.fill` sets them."""
 
-    def __init__(self, parts: Parts, layers: range | None = None, vp_stage: int | None = None) -> None:
+    def __init__(self, builder: Builder, layers: range | None = None, vp_stage: int | None = None) -> None:
         super().__init__()
-        plan = self.plan = parts.plan
+        plan = self.plan = builder.plan
         self.span = range(len(plan.layers)) if layers is None else layers
-        self.tp, self.recompute = parts.tp, parts.execution.recompute
+        self.tp, self.recompute = builder.tp, builder.execution.recompute
         # Megatron's schedules and its gradient reduction read these by name.
-        self.config, self.model_type, self.vp_stage = parts.config, ModelType.encoder_or_decoder, vp_stage
+        self.config, self.model_type, self.vp_stage = builder.config, ModelType.encoder_or_decoder, vp_stage
         self.pre_process, self.post_process = self.span.start == 0, self.span.stop == len(plan.layers)
         self.share_embeddings_and_output_weights = plan.model.tied_head
         self.received: Tensor | None = None
 
-        rope = parts.rope()
         if self.pre_process:
-            self.embedding = StreamEmbedding(parts)
-        self.layers = nn.ModuleList(Layer(parts, plan.layers[index], rope) for index in self.span)
+            self.embedding = StreamEmbedding(builder)
+        self.layers = nn.ModuleList(Layer(builder, plan.layers[index]) for index in self.span)
         if self.post_process:
             tied = self.pre_process and plan.model.tied_head
-            self.head = Head(parts, self.shared_embedding_or_output_weight() if tied else None)
+            self.head = Head(builder, self.shared_embedding_or_output_weight() if tied else None)
 
     def forward(self, batch: Batch) -> Tensor | tuple[Tensor, Tensor]:
         """The summed loss and the targets' log-probabilities, or what the next pipeline rank needs."""
@@ -58,7 +57,7 @@ class HiddenDecodingModel(nn.Module):
             (tokens // self.tp, self.plan.layers[self.span.start].input_streams, model.hidden)
         ]
         for reader in readers:
-            shapes += 2 * [(tokens, reader.key_streams, max(1, model.kv_heads // self.tp), model.head_dim)]
+            shapes += self.plan.parts[reader.index].mixer.kv_shapes(tokens, reader.key_streams, self.tp)
         flat = self.received.split([math.prod(shape) for shape in shapes])
         x, *kv = (tensor.view(shape) for tensor, shape in zip(flat, shapes, strict=True))
         return x, {reader.index: (kv[2 * at], kv[2 * at + 1]) for at, reader in enumerate(readers)}

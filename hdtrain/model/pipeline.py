@@ -11,22 +11,25 @@ from torch import Tensor, nn
 from hdtrain.data.sample import Sample
 from hdtrain.engine import world
 from hdtrain.engine.settings import Execution
-from hdtrain.method.pipeline import split_layers
 from hdtrain.method.plan import Plan
 from hdtrain.model.batch import Batch
+from hdtrain.model.builder import Builder
 from hdtrain.model.model import HiddenDecodingModel
-from hdtrain.model.parts import Parts
 from hdtrain.model.placement import TensorSource, fill
-from hdtrain.model.te_parts import TEParts
+from hdtrain.model.te_builder import TEBuilder
+from hdtrain.planner.pipeline import split_layers
 
 
 def build_chunks(
     plan: Plan, execution: Execution, seq_len: int, weights: TensorSource | None
 ) -> list[HiddenDecodingModel]:
     """Call inside `world.layout`. Without `weights` they are zero, for an optimizer's state to replace."""
-    parts, parallel = (TEParts if execution.uses_transformer_engine else Parts)(plan, execution), execution.parallel
+    builder, parallel = (
+        (TEBuilder if execution.uses_transformer_engine else Builder)(plan, execution),
+        execution.parallel,
+    )
     spans = split_layers(plan, parallel, seq_len)[parallel_state.get_pipeline_model_parallel_rank() :: parallel.pp]
-    chunks = [HiddenDecodingModel(parts, span, at if parallel.vpp > 1 else None) for at, span in enumerate(spans)]
+    chunks = [HiddenDecodingModel(builder, span, at if parallel.vpp > 1 else None) for at, span in enumerate(spans)]
     for chunk in chunks:
         fill(chunk, weights)
     return chunks

@@ -16,7 +16,7 @@ Box = tuple[slice, ...]
 
 class TensorSource(Protocol):
     def read(self, key: str, box: Box) -> Tensor:
-        """A block of the whole tensor `key`, named as in `method.tensors`."""
+        """A block of the whole tensor `key`, named as in `backbone.tensors`."""
 
 
 @dataclass(frozen=True)

@@ -7,13 +7,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from hdtrain.config.model import ModelConfig
+from hdtrain.config.model import RopeConfig
 from hdtrain.model.batch import Batch
 
 
-def frequencies(model: ModelConfig) -> tuple[Tensor, float]:
-    """The angle per position of each pair of dimensions, [rotary_dims / 2], and the factor on cos and sin."""
-    rope, dims = model.rope, model.rotary_dims
+def frequencies(rope: RopeConfig, dims: int) -> tuple[Tensor, float]:
+    """The angle per position of each pair of dimensions, [dims / 2], and the factor on cos and sin."""
     plain = 1.0 / rope.theta ** (torch.arange(0, dims, 2, dtype=torch.float32) / dims)
     if rope.scaling == "none":
         return plain, 1.0
@@ -38,10 +37,10 @@ def frequencies(model: ModelConfig) -> tuple[Tensor, float]:
 
 
 class Rope:
-    def __init__(self, model: ModelConfig, streams: int, device: torch.device) -> None:
-        angles, self.amplitude = frequencies(model)
+    def __init__(self, settings: RopeConfig, dims: int, streams: int, device: torch.device) -> None:
+        angles, self.amplitude = frequencies(settings, dims)
         self.frequencies, self._streams = angles.to(device), streams
-        self._unrotated = model.head_dim - model.rotary_dims
+        self.name = repr(settings)  # layers with equal settings share their tables
 
     def angles(self, batch: Batch, rule: str, streams: int) -> Tensor:
         """For the last `streams` streams: [tokens, streams or 1, 1, rotary_dims / 2], in float32."""
@@ -51,20 +50,22 @@ class Rope:
             position = row / n if rule == "scaled" else row
         return position[..., None, None] * self.frequencies
 
-    def _tables(self, batch: Batch, rule: str, streams: int, dtype: torch.dtype) -> tuple[Tensor, ...]:
-        """For the last `streams` streams, once a batch: [tokens, streams or 1, 1, ·].
+    def _tables(self, x: Tensor, batch: Batch, rule: str) -> tuple[Tensor, ...]:
+        """For the streams of x, once a batch: [tokens, streams or 1, 1, ·].
 
         cos covers the whole head, with ones where nothing rotates; sin has an entry for each pair.
         """
-        if (rule, streams) not in batch.rotations:
-            angles = self.angles(batch, rule, streams)
-            cos, sin = (self.amplitude * angles.cos()).to(dtype), (self.amplitude * angles.sin()).to(dtype)
-            batch.rotations[rule, streams] = F.pad(torch.cat([cos, cos], -1), (0, self._unrotated), value=1), sin
-        return batch.rotations[rule, streams]
+        key = self.name, rule, x.shape[1]
+        if key not in batch.rotations:
+            angles = self.angles(batch, rule, x.shape[1])
+            cos, sin = (self.amplitude * angles.cos()).to(x.dtype), (self.amplitude * angles.sin()).to(x.dtype)
+            unrotated = x.shape[-1] - 2 * sin.shape[-1]
+            batch.rotations[key] = F.pad(torch.cat([cos, cos], -1), (0, unrotated), value=1), sin
+        return batch.rotations[key]
 
     def row_tables(self, batch: Batch, rule: str, streams: int) -> tuple[Tensor, ...]:
         """cos and sin in float32, with a line for each row: [tokens · streams, 1, rotary_dims / 2]."""
-        key = f"{rule} by row", streams
+        key = self.name, f"{rule} by row", streams
         if key not in batch.rotations:
             angles = self.angles(batch, rule, streams).expand(-1, streams, -1, -1).flatten(0, 1)
             batch.rotations[key] = self.amplitude * angles.cos(), self.amplitude * angles.sin()
@@ -72,18 +73,19 @@ class Rope:
 
     def rotate(self, x: Tensor, batch: Batch, rule: str) -> Tensor:
         """x is [tokens, streams, heads, d]. Dimension i pairs with i + rotary_dims / 2; later ones pass through."""
-        return _Rotation.apply(x, *self._tables(batch, rule, x.shape[1], x.dtype))
+        return _Rotation.apply(x, *self._tables(x, batch, rule))
 
 
 class RotaryHeads(nn.Module):
     """What Q or K goes through between its projection and attention."""
 
-    def __init__(self, norm: nn.Module, rope: Rope) -> None:
+    def __init__(self, norm: nn.Module, rope: Rope | None) -> None:
         super().__init__()
         self.norm, self.rope = norm, rope
 
     def forward(self, x: Tensor, batch: Batch, rule: str) -> Tensor:
-        return self.rope.rotate(self.norm(x), batch, rule)
+        x = self.norm(x)
+        return x if self.rope is None else self.rope.rotate(x, batch, rule)
 
 
 def _rotated(x: Tensor, cos: Tensor, sin: Tensor, sign: int) -> Tensor:

@@ -11,11 +11,12 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from hdkernels.products import add_weight_gradient, float32_product
+from hdkernels.routing import Routing, route
 from hdtrain.engine import world
 from hdtrain.engine.accumulation import WeightGradient
 from hdtrain.method.plan import LayerPlan
 from hdtrain.model.batch import Batch
-from hdtrain.model.parts import Parts
+from hdtrain.model.builder import Builder
 
 
 class _WithLoss(torch.autograd.Function):
@@ -51,15 +52,18 @@ class _Logits(torch.autograd.Function):
 class Router(nn.Module):
     expert_bias: Tensor | None
 
-    def __init__(self, parts: Parts, plan: LayerPlan) -> None:
+    def __init__(self, builder: Builder, plan: LayerPlan) -> None:
         super().__init__()
-        self.moe, self.plan, self.tp_group = parts.model.moe, plan, parts.tp_group
-        self.weight = parts.parameter(f"layers.{plan.index}.router")
+        self.moe, self.plan, self.tp_group = builder.model.moe, plan, builder.tp_group
+        self.weight = builder.parameter(f"layers.{plan.index}.router")
+        self.bias = builder.optional_parameter(f"layers.{plan.index}.router_bias")
+        moe = self.moe
+        self.routing = Routing(moe.router, moe.top_k, moe.renormalize, moe.groups, moe.top_groups)
         bias = torch.zeros(self.moe.experts, device=world.device()) if self.moe.expert_bias else None
         self.register_buffer("expert_bias", bias)  # float32 at any precision: its steps are too small for bf16
         if bias is not None:
-            parts.replicate(bias, f"layers.{plan.index}.expert_bias")
-        present = range(parts.plan.streams - plan.query_streams, parts.plan.streams)
+            builder.place(bias, f"layers.{plan.index}.expert_bias")
+        present = range(builder.plan.streams - plan.query_streams, builder.plan.streams)
         self.needed = torch.tensor([stream in plan.needed for stream in present], device=world.device())
         # This rank's statistics since the last optimizer step.
         self.load = torch.zeros(self.moe.experts, dtype=torch.int64, device=world.device())
@@ -68,12 +72,9 @@ class Router(nn.Module):
     def forward(self, x: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
         """[tokens / tp, streams, hidden] → the weights of each row's experts, and their indices: both [rows, top_k]."""
         moe, logits = self.moe, _Logits.apply(x.flatten(0, 1), self.weight).unflatten(0, x.shape[:2])
-        scores = logits.softmax(-1) if moe.router == "softmax" else logits.sigmoid()
-        ranking = scores if self.expert_bias is None else scores + self.expert_bias
-        top = ranking.detach().topk(moe.top_k, sorted=False).indices
-        weights = scores.gather(-1, top)
-        if moe.renormalize:
-            weights = weights / weights.sum(-1, keepdim=True).clamp(min=1e-20)
+        scores, weights, top = route(
+            logits if self.bias is None else logits + self.bias, self.expert_bias, self.routing
+        )
         # Recomputation runs each layer twice, only once with gradients.
         if self.training and torch.is_grad_enabled():
             weights = self._account(weights, scores, top, batch)

@@ -6,10 +6,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from hdtrain.backbone.tensors import tensor_specs
 from hdtrain.config.model import ModelConfig
 from hdtrain.method.growth import source_key
-from hdtrain.method.tensors import tensor_shapes
 from hdtrain.model.placement import Box, TensorSource
+
+DECAY_RATES = 0.01, 16  # of a fresh DeltaNet's heads, as in Transformers
 
 
 class RandomWeights:
@@ -20,18 +22,20 @@ class RandomWeights:
 
     def __init__(self, model: ModelConfig, seed: int, device: torch.device) -> None:
         self._model, self._seed, self._device = model, seed, device
-        self._shapes = tensor_shapes(model, streams=1)
+        self._specs = tensor_specs(model, streams=1)
 
     def read(self, key: str, box: Box) -> Tensor:
-        shape = self._shapes[key]
-        if len(shape) == 1:
-            return torch.full(shape, 1.0 if key.endswith("norm") else 0.0, device=self._device)[box]
-        std = self._model.init_std
-        if key.endswith((".o", ".down")):
-            std /= (2 * self._model.layers) ** 0.5  # keeps the residual's variance independent of the depth
+        spec, std = self._specs[key], self._model.init_std
+        whole = torch.empty(spec.shape, device=self._device)
+        if spec.init in ("zeros", "ones"):
+            return whole.fill_(spec.init == "ones")[box]
         digest = hashlib.sha256(f"{self._seed}/{key}".encode()).digest()
         generator = torch.Generator(self._device).manual_seed(int.from_bytes(digest[:7]))
-        return torch.empty(shape, device=self._device).normal_(std=std, generator=generator)[box]
+        if spec.init == "decay":
+            return whole.uniform_(*DECAY_RATES, generator=generator).log_()[box]
+        if spec.init == "residual":
+            std /= (2 * self._model.layers) ** 0.5  # keeps the residual's variance independent of the depth
+        return whole.normal_(std=std, generator=generator)[box]
 
 
 @dataclass(frozen=True)

@@ -11,25 +11,25 @@ from torch import Tensor, nn
 
 from hdtrain.engine import world
 from hdtrain.engine.accumulation import WeightGradient
-from hdtrain.method.parameters import words_per_rank
 from hdtrain.model.batch import Batch
+from hdtrain.model.builder import Builder, final_streams
 from hdtrain.model.loss import CrossEntropy
-from hdtrain.model.parts import Parts, final_streams
 from hdtrain.model.placement import Block, place
+from hdtrain.planner.parameters import vocab_per_rank
 
 
-def _vocab_range(parts: Parts) -> slice:
+def _vocab_range(builder: Builder) -> slice:
     """The ids of this rank. Rows beyond them are padding, which is never saved or given probability."""
-    rows, vocab = words_per_rank(parts.model, parts.tp), parts.model.vocab
-    return slice(min(parts.tp_rank * rows, vocab), min((parts.tp_rank + 1) * rows, vocab))
+    rows, vocab = vocab_per_rank(builder.model, builder.tp), builder.model.vocab
+    return slice(min(builder.tp_rank * rows, vocab), min((builder.tp_rank + 1) * rows, vocab))
 
 
-def _table_weight(parts: Parts, key: str, shared: bool = False) -> nn.Parameter:
-    shape = words_per_rank(parts.model, parts.tp), parts.model.hidden
-    weight = nn.Parameter(torch.empty(shape, dtype=parts.execution.dtype, device=world.device()))
-    block = Block(key, parts.shapes[key], (_vocab_range(parts), slice(0, parts.model.hidden)))
-    place(weight, [block], split=True, tp_rank=parts.tp_rank, shared=shared)
-    if key == "embedding.0" and parts.model.tied_head and parts.execution.parallel.pp > 1:
+def _table_weight(builder: Builder, key: str, shared: bool = False) -> nn.Parameter:
+    shape = vocab_per_rank(builder.model, builder.tp), builder.model.hidden
+    weight = nn.Parameter(torch.empty(shape, dtype=builder.execution.dtype, device=world.device()))
+    block = Block(key, builder.specs[key].shape, (_vocab_range(builder), slice(0, builder.model.hidden)))
+    place(weight, [block], split=True, tp_rank=builder.tp_rank, shared=shared)
+    if key == "embedding.0" and builder.model.tied_head and builder.execution.parallel.pp > 1:
         # A bucket of its own, so that the distributed optimizer cuts both copies at the same places.
         weight.shared_embedding = True  # type: ignore[attr-defined]
     return weight
@@ -61,11 +61,15 @@ class Table(nn.Module):
 
 
 class StreamEmbedding(nn.Module):
-    def __init__(self, parts: Parts) -> None:
+    def __init__(self, builder: Builder) -> None:
         super().__init__()
-        self.streams, self.vocab_range = parts.plan.layers[0].input_streams, _vocab_range(parts)
-        self.tp_group = parts.tp_group
-        self.tables = nn.ModuleList(Table(_table_weight(parts, f"embedding.{at}")) for at in range(parts.plan.streams))
+        self.streams, self.vocab_range = builder.plan.layers[0].input_streams, _vocab_range(builder)
+        self.tp_group = builder.tp_group
+        # Rounded to the model's precision, as the families that have one were trained.
+        self.scale = torch.tensor(builder.model.embedding_scale, dtype=builder.dtype, device="cpu").item()
+        self.tables = nn.ModuleList(
+            Table(_table_weight(builder, f"embedding.{at}")) for at in range(builder.plan.streams)
+        )
 
     def forward(self, tokens: Tensor) -> Tensor:
         """[tokens] → [tokens / tp, streams, hidden]. In memory, stream k of token t is row n·t + k."""
@@ -76,20 +80,21 @@ class StreamEmbedding(nn.Module):
         return reduce_scatter_to_sequence_parallel_region(found, group=self.tp_group)
 
     def _look_up(self, rows: Tensor) -> Tensor:
-        return torch.stack([table(rows) for table in list(self.tables)[-self.streams :]], dim=1)
+        found = torch.stack([table(rows) for table in list(self.tables)[-self.streams :]], dim=1)
+        return found if self.scale == 1 else found * self.scale
 
 
 class Head(nn.Module):
-    def __init__(self, parts: Parts, tied_weight: Tensor | None) -> None:
+    def __init__(self, builder: Builder, tied_weight: Tensor | None) -> None:
         """`tied_weight` is E_0, where the head is tied and this pipeline rank holds the tables."""
         super().__init__()
-        plan, tied = parts.plan, parts.model.tied_head
-        self.tp_group, self.supervise = parts.tp_group, plan.hd.supervise
-        self.norm = parts.norm("final_norm")
+        plan, tied = builder.plan, builder.model.tied_head
+        self.tp_group, self.supervise = builder.tp_group, plan.hd.supervise
+        self.norm = builder.norm("final_norm")
         is_looked_up = tied_weight is not None and plan.layers[0].input_streams == plan.streams
-        self.cross_entropy = CrossEntropy(_vocab_range(parts), parts.tp_group, parts.execution.fuse, is_looked_up)
+        self.cross_entropy = CrossEntropy(_vocab_range(builder), builder.tp_group, builder.execution.fuse, is_looked_up)
         if tied_weight is None:
-            tied_weight = _table_weight(parts, "embedding.0" if tied else "head", shared=tied)
+            tied_weight = _table_weight(builder, "embedding.0" if tied else "head", shared=tied)
         self.weight = tied_weight
 
     def forward(self, x: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:

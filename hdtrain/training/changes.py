@@ -17,7 +17,7 @@ Changes = dict[str, tuple[Any, Any]]
 # These steer training, and leave alone what the model computes.
 _TRAINING_ONLY = ("model.moe.balance_loss", "model.moe.bias_rate", "model.init_std", "model.max_length", "hd.skip")
 # These change what it computes, with the same weights: allowed where a stage begins.
-_BETWEEN_STAGES = ("model.mirror_layers", "model.rope.", "model.window", "hd.")
+_BETWEEN_STAGES = ("model.mirror_layers", "model.rope.", "model.attention_scale", "model.window", "hd.")
 # These change neither the model nor its gradients.
 _INCIDENTAL = (
     *("run.", "parallel.", "checkpoint.", "hd.skip", "data.cache_dir", "data.valid_sequences"),

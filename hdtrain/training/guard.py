@@ -8,8 +8,8 @@ from statistics import median
 from hdtrain.checkpoint.manifest import Progress, checkpoints
 from hdtrain.config.schema import Config
 from hdtrain.errors import UserError
+from hdtrain.model.trainer import StepResult
 from hdtrain.training.chain import stage_folder
-from hdtrain.training.step import StepResult
 
 log = logging.getLogger(__name__)
 

@@ -12,8 +12,8 @@ from hdtrain.config.schema import Config
 from hdtrain.data.sample import Sample
 from hdtrain.engine import speed, world
 from hdtrain.engine.settings import execution_of
-from hdtrain.method.flops import training_flops
 from hdtrain.method.plan import Plan
+from hdtrain.planner.flops import training_flops
 
 
 def _over_ranks(value: float, op: object = dist.ReduceOp.SUM, group: dist.ProcessGroup | None = None) -> float:

@@ -11,8 +11,6 @@ import torch.distributed as dist
 from hdtrain.checkpoint.lock import RunLock
 from hdtrain.checkpoint.manifest import checkpoints
 from hdtrain.checkpoint.recovery import fall_back, find_damage
-from hdtrain.cluster.allocation import check_gpus_found
-from hdtrain.cluster.stop import StopRequest
 from hdtrain.config.schema import Config
 from hdtrain.data.records import BUILTIN
 from hdtrain.data.stage import StageData, stage_sources
@@ -21,15 +19,17 @@ from hdtrain.doctor.startup import checked_execution, require_compiler
 from hdtrain.engine import world
 from hdtrain.engine.settings import execution_of
 from hdtrain.errors import require
-from hdtrain.method.pipeline import split_layers
 from hdtrain.method.plan import make_plan
-from hdtrain.method.ranks import check_layout
+from hdtrain.planner.pipeline import split_layers
+from hdtrain.planner.ranks import check_layout
 from hdtrain.stored import StoredModel, open_checkpoint
 from hdtrain.training.agenda import Agenda, make_agenda
+from hdtrain.training.allocation import check_gpus_found
 from hdtrain.training.chain import Chain, stage_folder
 from hdtrain.training.lifeline import Lifeline
 from hdtrain.training.saver import on_any_rank
 from hdtrain.training.stage import Stage
+from hdtrain.training.stop import StopRequest
 from hdtrain.training.trackers import check_trackers
 
 log = logging.getLogger(__name__)

@@ -10,9 +10,9 @@ import torch.distributed as dist
 
 from hdtrain.checkpoint.manifest import Progress
 from hdtrain.checkpoint.writer import CheckpointWriter
-from hdtrain.cluster.stop import StopRequest
 from hdtrain.config.schema import Config
 from hdtrain.engine import world
+from hdtrain.training.stop import StopRequest
 
 log = logging.getLogger(__name__)
 

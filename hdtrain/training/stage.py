@@ -12,20 +12,19 @@ import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
 
+from hdtrain.backbone.tensors import parameter_count
 from hdtrain.checkpoint.manifest import Manifest, Progress
 from hdtrain.checkpoint.state import owned_pieces, restore
 from hdtrain.checkpoint.writer import CheckpointWriter
-from hdtrain.cluster.stop import StopRequest
 from hdtrain.config.schema import Config
 from hdtrain.data.stage import StageData
 from hdtrain.engine import speed, world
 from hdtrain.engine.settings import Execution
 from hdtrain.method.plan import make_plan
-from hdtrain.method.ranks import micro_batch_size
-from hdtrain.method.schedule import learning_rate
-from hdtrain.method.tensors import parameter_count
 from hdtrain.model.pipeline import build_chunks
 from hdtrain.model.sources import RandomWeights, Replicated
+from hdtrain.model.trainer import Trainer
+from hdtrain.planner.ranks import micro_batch_size
 from hdtrain.stored import StoredModel
 from hdtrain.training import guard
 from hdtrain.training.chain import stage_folder
@@ -34,7 +33,8 @@ from hdtrain.training.meter import Meter, expert_extremes, expert_shares
 from hdtrain.training.metrics import Reporter
 from hdtrain.training.profiling import profiled
 from hdtrain.training.saver import Saver
-from hdtrain.training.step import Trainer
+from hdtrain.training.schedule import learning_rate
+from hdtrain.training.stop import StopRequest
 from hdtrain.training.validation import describe, validate
 
 log = logging.getLogger(__name__)

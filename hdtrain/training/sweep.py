@@ -6,13 +6,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from hdtrain.cluster.stop import StopRequest
 from hdtrain.config.compose import compose
 from hdtrain.errors import UserError
 from hdtrain.training.agenda import make_agenda
 from hdtrain.training.chain import Chain, resolve_chain
 from hdtrain.training.run import check_stage, train
 from hdtrain.training.saver import on_any_rank
+from hdtrain.training.stop import StopRequest
 
 log = logging.getLogger(__name__)
 

@@ -5,6 +5,7 @@ from functools import cached_property
 from itertools import pairwise
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from hdkernels.products import add_weight_gradient
@@ -26,6 +27,11 @@ class Groups:
     def sizes(self) -> list[int]:
         """Unless they are known, this waits for the device."""
         return self.known_sizes or [end - start for start, end in pairwise([0, *self.ends.tolist()])]
+
+    def one_hot(self, rows: Tensor) -> Tensor:
+        """[rows, groups], in the precision of `rows`."""
+        row, starts = torch.arange(len(rows), device=rows.device)[:, None], F.pad(self.ends[:-1], (1, 0))
+        return ((row >= starts) & (row < self.ends)).to(rows.dtype)
 
 
 def has_grouped_kernel(device: torch.device, dtype: torch.dtype, shape: tuple[int, int, int]) -> bool:

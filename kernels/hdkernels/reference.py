@@ -1,4 +1,4 @@
-"""Stream attention from its definition, with a dense mask. Quadratic in memory: for checking only."""
+"""The kernels from their definitions: a dense mask, and a loop over the tokens. For checking only."""
 
 import torch
 from torch import Tensor
@@ -33,6 +33,7 @@ def dense_attention(
     cross_stream: bool,
     window: int | None = None,
     shared_kv: bool = False,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """Takes and returns what `stream_attention` does."""
     streams = k.shape[1]
@@ -41,4 +42,24 @@ def dense_attention(
         mask = mask[streams - 1 :: streams]
     k, v = (tensor.flatten(0, 1).repeat_interleave(q.shape[2] // k.shape[2], dim=1) for tensor in (k, v))
     scores = torch.einsum("phd,rhd->hpr", q.flatten(0, 1), k) / q.shape[-1] ** 0.5
-    return torch.einsum("hpr,rhd->phd", scores.masked_fill(~mask, -torch.inf).softmax(-1), v).reshape(q.shape)
+    scores = scores.masked_fill(~mask, -torch.inf)
+    if sinks is not None:
+        scores = torch.cat([scores, sinks[:, None, None].expand(-1, len(mask), 1)], dim=-1)
+    return torch.einsum("hpr,rhd->phd", scores.softmax(-1)[..., : len(v)], v).reshape(q.shape)
+
+
+def recurrent_delta_rule(
+    q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, documents: Documents
+) -> Tensor:
+    """Takes and returns what `stream_delta_rule` does, one token at a time."""
+    q, k = (x / (x.square().sum(-1, keepdim=True) + 1e-6).sqrt() for x in (q, k))
+    q, k = (x.repeat_interleave(v.shape[2] // x.shape[2], dim=2)[..., None] for x in (q, k))
+    outputs = []
+    for start, end in documents.spans():
+        state = v.new_zeros(*v.shape[1:3], k.shape[3], v.shape[3])
+        for at in range(start, end):
+            state = state * log_decay[at, ..., None, None].exp()
+            error = v[at] - (state * k[at]).sum(-2)
+            state = state + k[at] * (beta[at, ..., None] * error)[..., None, :]
+            outputs.append((state * q[at]).sum(-2) / q.shape[3] ** 0.5)
+    return torch.stack(outputs)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from hdkernels.backend import Backend, default_backend
 from hdkernels.documents import Documents
+from hdkernels.sinks import sink_gradient, with_sinks
 
 
 def shared_kv_attention(
@@ -19,12 +20,13 @@ def shared_kv_attention(
     cross_stream: bool,
     window: int | None = None,
     backend: Backend | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """Takes what `stream_attention` does, with all n streams in k and v. `backend` must return a log-sum-exp.
 
     Within its own token a row sees the streams up to its own if `cross_stream`, else itself alone.
     """
-    return _SharedKV.apply(q, k, v, documents, cross_stream, window, backend or default_backend(q.device))
+    return _SharedKV.apply(q, k, v, sinks, documents, cross_stream, window, backend or default_backend(q.device))
 
 
 def _own_scores(q: Tensor, k: Tensor, cross_stream: bool) -> Tensor:
@@ -67,6 +69,7 @@ class _SharedKV(torch.autograd.Function):
         q: Tensor,
         k: Tensor,
         v: Tensor,
+        sinks: Tensor | None,
         documents: Documents,
         cross_stream: bool,
         window: int | None,
@@ -83,15 +86,18 @@ class _SharedKV(torch.autograd.Function):
             part, part_lse = _unfolded(part, q).to(exact), _unfolded(part_lse, q)
             out[at] = out[at].lerp_(part, torch.sigmoid(part_lse - lse[at])[..., None])
             lse[at] = torch.logaddexp(lse[at], part_lse)
+        if sinks is not None:
+            sinks = sinks.view(q.shape[2:4])
+            out, lse = with_sinks(out, lse, sinks)
         out = out.to(q.dtype)
-        ctx.save_for_backward(q, k, v, out, lse)
+        ctx.save_for_backward(q, k, v, out, lse, sinks)
         ctx.call = history, reach, cross_stream, backend
         return out.flatten(2, 3)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        q, k, v, out, lse = ctx.saved_tensors
+        q, k, v, out, lse, sinks = ctx.saved_tensors
         history, reach, cross_stream, backend = ctx.call
         grad = grad.reshape(q.shape)
         exact_q, exact_k, exact_v, exact_grad = (tensor.to(lse.dtype) for tensor in (q, k, v, grad))
@@ -110,4 +116,5 @@ class _SharedKV(torch.autograd.Function):
             dq[at] += _unfolded(part_dq, q)
             dk[at - 1, 0] += part_dk
             dv[at - 1, 0] += part_dv
-        return dq.flatten(2, 3).to(q.dtype), dk.to(k.dtype), dv.to(v.dtype), None, None, None, None
+        dsinks = None if sinks is None else sink_gradient(grad, out, lse, sinks).flatten()
+        return dq.flatten(2, 3).to(q.dtype), dk.to(k.dtype), dv.to(v.dtype), dsinks, None, None, None, None

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from hdkernels.backend import Backend, BackendWithoutLse, default_backend
 from hdkernels.documents import Documents
+from hdkernels.sinks import sink_gradient, with_sinks
 
 
 def stream_attention(
@@ -18,11 +19,13 @@ def stream_attention(
     cross_stream: bool,
     window: int | None = None,
     backend: Backend | BackendWithoutLse | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """Causal attention over the rows of packed documents.
 
     q is [tokens, n, heads, d], or [tokens, 1, heads, d] for the final stream alone. k and v are
-    [tokens, n, kv_heads, d]. `window` counts tokens. The result has the shape of q.
+    [tokens, n, kv_heads, d]. `window` counts tokens. The result has the shape of q. `sinks`, [heads], are
+    scores that join every row's softmax, with no value.
     """
     tokens, query_streams, _, size = q.shape
     streams = k.shape[1]
@@ -41,6 +44,7 @@ def stream_attention(
         # Streams become extra heads, which keeps the grouping of Q heads over KV heads.
         if query_streams < streams:
             k, v = k[:, -1:], v[:, -1:]
+        sinks = None if sinks is None else sinks.repeat(query_streams)
         q_rows, k, v = q.flatten(1, 2), k.flatten(1, 2)[:, None], v.flatten(1, 2)[:, None]
     elif query_streams == streams:
         q_rows, k, v = q.flatten(0, 1), k.flatten(0, 1)[:, None], v.flatten(0, 1)[:, None]
@@ -49,11 +53,11 @@ def stream_attention(
         # The staircase: the final stream of token t sees every stream of tokens up to t.
         q_rows = q[:, 0]
     if not hasattr(backend, "attend"):
-        out = _MergedAttention.apply(*map(_unit_stride, (q_rows, k, v)), documents, window, backend)
-    elif k.shape[1] == 1:
+        out = _MergedAttention.apply(*map(_unit_stride, (q_rows, k, v)), sinks, documents, window, backend)
+    elif k.shape[1] == 1 and sinks is None:
         out = backend.attend(q_rows, k.squeeze(1), v.squeeze(1), documents, window)
     else:
-        raise ValueError("The final stream's queries against all streams' keys need a backend that returns its LSE.")
+        raise ValueError("Sinks, and the final stream's queries against all keys, need a backend that returns its LSE.")
     return out.reshape(tokens, query_streams, -1, size)
 
 
@@ -71,7 +75,14 @@ class _MergedAttention(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, q: Tensor, k: Tensor, v: Tensor, documents: Documents, window: int | None, backend: Backend
+        ctx: Any,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        sinks: Tensor | None,
+        documents: Documents,
+        window: int | None,
+        backend: Backend,
     ) -> Tensor:
         out, lse = backend.forward(q, k[:, 0], v[:, 0], documents, window)
         for index in range(1, k.shape[1]):
@@ -79,24 +90,27 @@ class _MergedAttention(torch.autograd.Function):
             share = torch.sigmoid(part_lse - lse)[..., None]
             out = out.to(lse.dtype).lerp_(part.to(lse.dtype), share)
             lse = torch.logaddexp(lse, part_lse)
+        if sinks is not None:
+            out, lse = with_sinks(out, lse, sinks)
         out = out.to(q.dtype).contiguous()
-        ctx.save_for_backward(q, k, v, out, lse)
+        ctx.save_for_backward(q, k, v, out, lse, sinks)
         ctx.call = documents, window, backend
         return out
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        q, k, v, out, lse = ctx.saved_tensors
+        q, k, v, out, lse, sinks = ctx.saved_tensors
         documents, window, backend = ctx.call
         grad = grad.contiguous()
+        dsinks = None if sinks is None else sink_gradient(grad, out, lse, sinks)
         dq, dk, dv = backend.backward(grad, q, k[:, 0], v[:, 0], out, lse, documents, window)
         if k.shape[1] == 1:
-            return dq, dk[:, None], dv[:, None], None, None, None
+            return dq, dk[:, None], dv[:, None], dsinks, None, None, None
         dq, dks, dvs = dq.to(lse.dtype), [dk], [dv]
         for index in range(1, k.shape[1]):
             part, dk, dv = backend.backward(grad, q, k[:, index], v[:, index], out, lse, documents, window)
             dq += part
             dks.append(dk)
             dvs.append(dv)
-        return dq.to(q.dtype), torch.stack(dks, 1), torch.stack(dvs, 1), None, None, None
+        return dq.to(q.dtype), torch.stack(dks, 1), torch.stack(dvs, 1), dsinks, None, None, None

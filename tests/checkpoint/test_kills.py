@@ -1,9 +1,12 @@
+import pytest
+
 from tests.support.commands import saved_tensors, small_run
 from tests.support.kills import survive
 from tests.support.processes import Ranks
 from tests.support.sabotage import PUBLISH, Before, kill, names
 
 
+@pytest.mark.long
 def test_kills_leave_no_trace_with_expert_parallelism_and_an_expert_bias(tmp_path, corpus):
     landed = survive(4, 0, tmp_path, corpus)
     assert landed["write"] and landed["growth"]

@@ -14,7 +14,7 @@ def run(*command, **options):
     return done.stdout
 
 
-@pytest.mark.parametrize("origin", ["wheel", "git"])
+@pytest.mark.parametrize("origin", ["wheel", pytest.param("git", marks=pytest.mark.long)])
 def test_an_installed_copy_trains_outside_the_checkout(origin, tmp_path, corpus):
     source, site = tmp_path / "source", tmp_path / "site"
     for name in ("hdtrain", "kernels", "configs"):

@@ -3,8 +3,8 @@ import shlex
 
 import pytest
 
-from hdtrain.method.estimate import Estimator
-from hdtrain.method.traffic import Hardware
+from hdtrain.planner.estimate import Estimator
+from hdtrain.planner.traffic import Hardware
 from hdtrain.training.chain import resolve_chain
 from tests.support.commands import hdtrain, refusal
 

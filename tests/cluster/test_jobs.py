@@ -77,6 +77,7 @@ def test_paths_and_overrides_stay_text(queue, ranks, tmp_path, monkeypatch, text
     assert not list(tmp_path.rglob("made"))
 
 
+@pytest.mark.long
 def test_a_job_saves_and_requeues_before_its_time_limit(queue, ranks):
     jobs = queue.submit(*ranks.run("train:1"), "cluster.stop_seconds=600")
     ranks.wait("hd1-0-started")
@@ -92,6 +93,7 @@ def test_a_job_saves_and_requeues_before_its_time_limit(queue, ranks):
     assert "attempt 1." in log and "attempt 2." in log
 
 
+@pytest.mark.long
 def test_a_slow_save_outlasts_the_30_seconds_that_torchrun_would_allow(queue, ranks):
     jobs = queue.submit(*ranks.run("train:35"))
     ranks.wait("hd1-0-started")
@@ -101,6 +103,7 @@ def test_a_slow_save_outlasts_the_30_seconds_that_torchrun_would_allow(queue, ra
     assert len(ranks.notes("hd1-0-saved")) == 2
 
 
+@pytest.mark.long
 def test_preemption_while_loading_requeues_but_a_later_crash_does_not(queue, ranks):
     jobs = queue.submit(*ranks.run("load crash"))
     ranks.wait("hd1-0-started")
@@ -111,6 +114,7 @@ def test_preemption_while_loading_requeues_but_a_later_crash_does_not(queue, ran
 
 
 @pytest.mark.parametrize(("partition", "plan"), [("abrupt", "train:1"), ("hasty", "train:900")])
+@pytest.mark.long
 def test_preemption_with_no_grace_or_too_little_requeues(queue, ranks, partition, plan):
     jobs = queue.submit(*ranks.run(plan), f"cluster.partition={partition}")
     ranks.wait("hd1-0-started")
@@ -119,6 +123,7 @@ def test_preemption_with_no_grace_or_too_little_requeues(queue, ranks, partition
     assert queue.outcome(*jobs) == [REQUEUED, DONE]
 
 
+@pytest.mark.long
 def test_a_stop_that_the_script_never_heard_of_is_no_success(queue, ranks):
     jobs = queue.submit(*ranks.run("train:0"))
     ranks.wait("hd1-0-started")

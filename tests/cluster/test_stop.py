@@ -70,6 +70,7 @@ sys.exit(main(["train", *sys.argv[1:]]))
 """
 
 
+@pytest.mark.long
 def test_a_save_longer_than_torchruns_default_patience_survives_term(tmp_path, corpus):
     (tmp_path / "slow.py").write_text(SLOW_SAVE)
     run = small_run(tmp_path, corpus, *SETTINGS, "train.steps=100000")

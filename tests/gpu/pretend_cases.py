@@ -20,7 +20,7 @@ from hdkernels import Documents, cudnn, grouped, torch_cuda
 from hdtrain.config.compose import compose
 from hdtrain.config.schema import OptimConfig
 from hdtrain.data.sample import pack
-from hdtrain.doctor.specimen import SpecimenWeights, specimen_plan, specimen_samples
+from hdtrain.doctor.small_model import SteadyWeights, small_plan, small_samples
 from hdtrain.engine import world
 from hdtrain.engine.optimizer import Optimizer
 from hdtrain.engine.settings import Execution, execution_of
@@ -28,7 +28,7 @@ from hdtrain.method.plan import make_plan
 from hdtrain.model.batch import Batch
 from hdtrain.model.pipeline import build_chunks
 from hdtrain.model.router import Router
-from hdtrain.training.step import Trainer
+from hdtrain.model.trainer import Trainer
 from tests.pretend_gpu import ledger
 from tests.pretend_gpu.memory import DeviceMistake
 from tests.support import reference
@@ -73,8 +73,8 @@ def trains_resumes_scores_generates_and_exports(folder, corpus):
 
 def a_step(execution=None):
     execution = execution or Execution("bf16", fuse=True)
-    plan, samples = specimen_plan(execution.parallel), specimen_samples(execution.parallel, [0, 1])
-    weights = SpecimenWeights(plan.model)
+    plan, samples = small_plan(execution.parallel), small_samples(execution.parallel, [0, 1])
+    weights = SteadyWeights(plan.model)
     with world.layout(execution.parallel):
         trainer = Trainer(build_chunks(plan, execution, 64, weights), OptimConfig(clip=0), 1)
         trainer.step(samples, lr=0)
@@ -134,21 +134,21 @@ def with_an_empty_group():
 
 
 def waiting_in_a_compiled_function():
-    from hdtrain.model import swiglu
+    from hdtrain.model import activation
 
-    exact = swiglu.swiglu
-    return patch.object(swiglu, "swiglu", lambda rows: exact(rows) if rows.any() else rows)
+    exact = activation.gated
+    return patch.object(activation, "gated", lambda gate, up, kind: exact(gate, up, kind) if gate.any() else gate)
 
 
 def reducing_on_the_host():
     all_reduce = torch.distributed.all_reduce
-    return patch("hdtrain.training.step.dist", SimpleNamespace(all_reduce=lambda tensor: all_reduce(tensor.cpu())))
+    return patch("hdtrain.model.trainer.dist", SimpleNamespace(all_reduce=lambda tensor: all_reduce(tensor.cpu())))
 
 
 MISTAKES = {
     **{
         f"{module} forgets the device": partial(forgets_the_device, module)
-        for module in ("model.batch", "model.router", "model.parts", "model.mlp", "training.step")
+        for module in ("model.batch", "model.router", "model.builder", "model.mlp", "model.trainer")
     },
     "cu_seqlens stay on the host": lambda: patch.object(Documents, "_to_device", lambda documents, tensor: tensor),
     "a device tensor goes to numpy": lambda: patch.object(Router, "rebalance", lambda router, load: load.numpy()),

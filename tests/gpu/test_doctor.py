@@ -49,7 +49,8 @@ def test_a_mismatch_is_named_and_gives_a_status_of_one(monkeypatch):
     ignore_the_merged_lse(monkeypatch)
     outcome = hdtrain("doctor", "--head-dim", 16, check=False)
     assert outcome.status == 1 and "2 of the checks failed" in outcome.err
-    assert outcome.out.count("FAILED  torch attention") == outcome.out.count("staircase") == 2
+    failed = [line for line in outcome.out.splitlines() if "FAILED" in line]
+    assert len(failed) == 2 and all("torch attention" in line and "staircase" in line for line in failed)
 
 
 @pytest.mark.parametrize(

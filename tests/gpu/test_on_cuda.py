@@ -6,7 +6,7 @@ import torch
 from hdkernels.grouped import has_grouped_kernel
 from hdkernels.selection import NAMES, available_backends, obstacle
 from hdtrain.doctor.attention import check_backend, forms_of
-from hdtrain.doctor.specimen import SpecimenWeights, specimen_plan, specimen_samples
+from hdtrain.doctor.small_model import SteadyWeights, small_plan, small_samples
 from hdtrain.engine import libraries, world
 from hdtrain.engine.settings import Execution
 from hdtrain.model.batch import Batch
@@ -63,9 +63,9 @@ def test_layers_never_wait_for_the_device(one_rank, index, transformer_engine, f
     skip_for(transformer_engine == "on" and libraries.transformer_engine_obstacle())
     skip_for(index and not has_grouped_kernel(world.device(), torch.bfloat16, (6, 128, 32)) and "no grouped kernel")
     execution = Execution("bf16", transformer_engine=transformer_engine, fuse=fuse)
-    plan = specimen_plan(execution.parallel)
-    (model,) = build_chunks(plan, execution, 64, SpecimenWeights(plan.model))
-    batch, layer = Batch(specimen_samples(execution.parallel, [0])), model.layers[index]
+    plan = small_plan(execution.parallel)
+    (model,) = build_chunks(plan, execution, 64, SteadyWeights(plan.model))
+    batch, layer = Batch(small_samples(execution.parallel, [0])), model.layers[index]
     x = model.embedding(batch.tokens).detach().requires_grad_()
     layer(x, batch, {})[0].sum().backward()  # builds the batch's tables, and compiles
     torch.cuda.set_sync_debug_mode("error")

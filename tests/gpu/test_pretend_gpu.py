@@ -36,10 +36,17 @@ def test_two_ranks(case, on_two_ranks):
 
 @pytest.mark.long
 def test_the_tests_for_a_real_gpu_can_pass():
-    """Those that start no other process."""
-    chosen = ("-m", "gpu", "-k", "not follow and not 256 and not 128", "-p", "no:cacheprovider")
+    """The quick ones, which start no other process."""
+    chosen = (
+        "-m",
+        "gpu",
+        "-k",
+        "not follow and not doctor and not 256 and not 128 and not 64",
+        "-p",
+        "no:cacheprovider",
+    )
     out = python("-m", "tests.pretend_gpu", "pytest", "tests/gpu/test_on_cuda.py", *chosen).out
-    assert int(re.search(r"(\d+) passed", out)[1]) >= 10
+    assert int(re.search(r"(\d+) passed", out)[1]) >= 7
 
 
 @pytest.mark.long

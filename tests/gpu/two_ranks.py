@@ -51,9 +51,9 @@ def train_with_and_without_overlap(folder, corpus):
 
 def one_rank_without_rows():
     """Every row chooses the first two of six experts, so the second rank gets none."""
-    from hdtrain.doctor.specimen import SpecimenWeights
+    from hdtrain.doctor.small_model import SteadyWeights
 
-    read = SpecimenWeights.read
+    read = SteadyWeights.read
 
     def with_one_sign(weights, key, box):
         block = read(weights, key, box)
@@ -61,7 +61,7 @@ def one_rank_without_rows():
             block[:, 0] = -2
         return block
 
-    return patch.object(SpecimenWeights, "read", with_one_sign)
+    return patch.object(SteadyWeights, "read", with_one_sign)
 
 
 def main(source, version, folder, corpus):

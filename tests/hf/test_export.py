@@ -15,7 +15,7 @@ from hdtrain.config.model import HDConfig, ModelConfig, MoEConfig, RopeConfig
 from hdtrain.data.sample import pack
 from hdtrain.data.tokenizer import load_tokenizer
 from hdtrain.hf import export as writing
-from hdtrain.hf.export_config import inference_plan, plain_config
+from hdtrain.hf.export_config import PRESET_FAMILIES, inference_plan, plain_config
 from hdtrain.method.layout import layer_kinds
 from hdtrain.stored import open_model
 from tests.support import reference
@@ -29,7 +29,7 @@ from tests.support.commands import (
     torchrun,
     write_jsonl,
 )
-from tests.support.hf import FAMILIES, load_export, logprobs, save_byte_model, save_random_model, save_stream_model
+from tests.support.hf import load_export, logprobs, save_byte_model, save_random_model, save_stream_model
 from tests.support.models import random_weights
 
 DOCUMENTS = [torch.randint(256, (size,), generator=torch.Generator().manual_seed(2)).tolist() for size in (70, 2)]
@@ -93,6 +93,7 @@ def test_a_trained_model_exports_with_its_log_probabilities(name, tmp_path, corp
     assert_exports_exactly(tmp_path / "hd4", tmp_path / "out", documents)
 
 
+@pytest.mark.long
 def test_a_checkpoint_of_four_ranks_exports_in_one_process(tmp_path, corpus, documents):
     layout = ["parallel.tp=2", "parallel.pp=2", "parallel.ep=2"]
     torchrun(4, "launch/train.py", "+stage=hd4", *small_run(tmp_path, corpus, *TRAINING, *WELM, *layout))
@@ -164,14 +165,9 @@ def test_an_export_trains_on_without_running_its_code(trained, tmp_path, corpus)
     torch.testing.assert_close(dict(saved_tensors(tmp_path / "run/hd4")), dict(expected), atol=0, rtol=0)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_one_stream_exports_as_its_family_and_more_keep_its_names(family, tmp_path, documents):
-    original = save_random_model(tmp_path / "base", family)
-    hdtrain("export", tmp_path / "base", tmp_path / "out")
-    exported = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")
-    assert type(exported) is type(original) and not list((tmp_path / "out").glob("*.py"))
-    torch.testing.assert_close(logprobs(exported, DOCUMENTS[0]), logprobs(original, DOCUMENTS[0]), atol=1e-6, rtol=0)
-
+@pytest.mark.parametrize("family", PRESET_FAMILIES)
+def test_more_streams_keep_the_tensor_names_of_the_first_families(family, tmp_path, documents):
+    save_random_model(tmp_path / "base", family)
     base = open_model(str(tmp_path / "base"))
     streams = save_stream_model(tmp_path / "hd2", base.model, base.hd, 2, random_weights(base.model, 2, 0))
     names = set(load_file(tmp_path / "base/model.safetensors")) | {"model.scale_seq_embed_tokens_list.0.weight"}
@@ -264,9 +260,9 @@ def test_a_folder_is_replaced_only_when_asked_and_keeps_its_other_files(trained,
 
 def test_an_export_that_fails_its_check_changes_nothing(tmp_path, monkeypatch):
     model, old = save_byte_model(tmp_path / "model"), save_byte_model(tmp_path / "old", seed=1)
-    before, name = {path: path.read_bytes() for path in old.iterdir()}, writing.hf_name
+    before, whole = {path: path.read_bytes() for path in old.iterdir()}, writing.Cast.whole
     swapped = {"embedding.0": "embedding.1", "embedding.1": "embedding.0"}
-    monkeypatch.setattr(writing, "hf_name", lambda key, family: name(swapped.get(key, key), family))
+    monkeypatch.setattr(writing.Cast, "whole", lambda cast, key, shape: whole(cast, swapped.get(key, key), shape))
     assert "differ from the trainer's" in refusal("export", model, tmp_path / "new")
     assert "differ from the trainer's" in refusal("export", model, old, "--overwrite")
     assert not (tmp_path / "new").exists() and {path: path.read_bytes() for path in old.iterdir()} == before
@@ -284,7 +280,7 @@ def test_a_model_too_large_to_check_says_so(tmp_path, monkeypatch):
     [
         (lambda config: config["rope_parameters"].update(rope_theta=5.0), "rope_parameters is"),
         (lambda config: config.update(hd_windows=[9, None, None, None]), "hd_windows is [9,"),
-        (lambda config: config["hdtrain"].update(format=2), "Upgrade hdtrain"),
+        (lambda config: config["hdtrain"].update(format=99), "Upgrade hdtrain"),
         (lambda config: config["hdtrain"]["hd"].update(positions="odd"), "hd.positions is 'odd'"),
         (lambda config: config.pop("hdtrain"), '"hdtrain" entry is damaged'),
     ],

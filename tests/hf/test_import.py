@@ -1,17 +1,14 @@
-import json
-
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
 from hdtrain.stored import open_model
-from tests.support.commands import hdtrain, refusal, saved_tensors, scores, small_run, write_jsonl
-from tests.support.hf import FAMILIES, logprobs, save_random_model
+from tests.support.commands import hdtrain, refusal, saved_tensors, small_run
+from tests.support.hf import assert_scores_as, edit_config, save_random_model, write_documents
 
 LONG = {"original_max_position_embeddings": 48, "rope_theta": 700.0}
 VARIANTS = [
-    *((family, {}) for family in FAMILIES),
-    ("llama", {"attention_bias": True, "tie_word_embeddings": True, "num_key_value_heads": 6}),
+    ("llama", {"attention_bias": True, "tie_word_embeddings": True, "num_key_value_heads": 4}),
     ("qwen3", {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1, "attention_bias": True}),
     ("qwen3_moe", {"norm_topk_prob": True, "decoder_sparse_step": 2, "use_sliding_window": True, "sliding_window": 70}),
     ("mixtral", {"sliding_window": 11}),
@@ -40,22 +37,11 @@ VARIANTS = [
     ("qwen3", {"rope_parameters": {"rope_type": "yarn", "factor": 6.0, "attention_factor": 0.8} | LONG}),
     ("llama", {"rope_parameters": {"rope_type": "yarn", "factor": 6.0, "mscale": 1.3, "mscale_all_dim": 0.6} | LONG}),
 ]
-DOCUMENTS = [torch.randint(261, (size,), generator=torch.Generator().manual_seed(1)).tolist() for size in (300, 2, 40)]
 
 
 @pytest.fixture
 def documents(tmp_path):
-    return write_jsonl(tmp_path / "documents.jsonl", [{"input_ids": ids} for ids in DOCUMENTS])
-
-
-def assert_scores_as(model, folder, documents):
-    for ids, actual in zip(DOCUMENTS, scores(folder, documents), strict=True):
-        torch.testing.assert_close(torch.tensor(actual), logprobs(model, ids), atol=1e-4, rtol=0)
-
-
-def edit_config(folder, **changes):
-    values = json.loads((folder / "config.json").read_text()) | changes
-    (folder / "config.json").write_text(json.dumps({key: value for key, value in values.items() if value is not None}))
+    return write_documents(tmp_path)
 
 
 @pytest.mark.parametrize(("family", "settings"), VARIANTS)
@@ -78,7 +64,7 @@ def test_fused_experts_are_read(family, tmp_path, documents):
 def test_the_older_spelling_of_rope_settings_is_read(tmp_path, documents):
     model = save_random_model(tmp_path, "qwen2", rope_parameters={"rope_type": "yarn", "factor": 6.0} | LONG)
     scaling = {"type": "yarn", "factor": 6.0, "original_max_position_embeddings": 48}
-    edit_config(tmp_path, rope_parameters=None, rope_scaling=scaling, rope_theta=700, layer_types=None)
+    edit_config(tmp_path, rope_parameters=None, rope_scaling=scaling, rope_theta=700)
     assert_scores_as(model, tmp_path, documents)
 
 

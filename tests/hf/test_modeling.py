@@ -10,24 +10,25 @@ import transformers
 
 from hdtrain.config.model import HDConfig, ModelConfig
 from hdtrain.data.sample import pack
-from hdtrain.hf import modeling_hidden_decoding as modeling
+from hdtrain.hf.modeling import step
+from hdtrain.hf.modeling.configuration import CACHE_NAME as CACHE
+from hdtrain.inference.causal_lm import assemble
 from tests.support import reference
-from tests.support.hf import greedy_without_cache, logprobs, stream_model
+from tests.support.hf import greedy_without_cache, logprobs
 from tests.support.models import random_case, random_weights
 
-CACHE = modeling.CACHE_NAME
 SHAPE = ModelConfig(layers=6, hidden=16, heads=4, kv_heads=2, head_dim=8, ffn_hidden=24, vocab=37, mirror_layers=2)
 KINDS = HDConfig(layout=["local", "intra", "full", "intra", "intra", "local"], window=5)
 
 
 def case(seed):
     model, hd, n = random_case(seed)
-    return stream_model(model, hd, n, random_weights(model, n, seed))
+    return assemble(model, hd, n, random_weights(model, n, seed))
 
 
 @pytest.fixture(scope="module")
 def model():
-    return stream_model(SHAPE, KINDS, 4, random_weights(SHAPE, 4, 0))
+    return assemble(SHAPE, KINDS, 4, random_weights(SHAPE, 4, 0))
 
 
 def tokens(*shape, seed=0):
@@ -46,11 +47,11 @@ def assert_close(actual, expected):
 
 @pytest.mark.parametrize("seed", range(40))
 def test_log_probabilities_match_the_definition(seed, monkeypatch):
-    monkeypatch.setattr(modeling, "QUERY_BLOCK", [4, 256][seed % 2])
+    monkeypatch.setattr(step, "QUERY_BLOCK", [4, 256][seed % 2])
     model, hd, n = random_case(seed)
     weights, ids = random_weights(model, n, seed), tokens(19, seed=seed)
     expected, _, _ = reference.forward(model, hd, n, weights.differentiable(), pack([ids.numpy()], 19))
-    assert_close(logprobs(stream_model(model, hd, n, weights), ids.tolist()), expected[:-1, -1].detach())
+    assert_close(logprobs(assemble(model, hd, n, weights), ids.tolist()), expected[:-1, -1].detach())
 
 
 @pytest.mark.parametrize("seed", range(30))
@@ -121,7 +122,7 @@ def test_labels_give_the_mean_loss_and_its_gradients_in_a_right_padded_batch():
     expected = -reference.forward(model, hd, n, exact, pack(documents, 17))[0].sum() / 15
     expected.backward()
 
-    module = stream_model(model, hd, n, weights).train()
+    module = assemble(model, hd, n, weights).train()
     labels = torch.tensor([[*documents[0]], [*documents[1], *[-100] * 5]])
     output = module(labels.clamp(min=0), labels >= 0, labels=labels, output_hidden_states=True)
     output.loss.backward()

@@ -125,6 +125,7 @@ def test_mistakes_are_named(models, tmp_path, monkeypatch):
 
 
 @pytest.mark.hub
+@pytest.mark.long
 def test_a_real_model_goes_through_training_export_and_the_harness(tmp_path, corpus):
     run = [f"init.checkpoint={GOLDEN['model']}", f"run.dir={tmp_path / 'run'}", f"data.train={corpus}"]
     small = ["train.steps=1", "train.global_batch=1", "data.seq_len=16", "data.valid_sequences=0"]

@@ -22,6 +22,7 @@ def test_a_hub_model_scores_text_as_its_ids(tmp_path):
 @pytest.mark.parametrize(
     "case", GOLDEN["cases"], ids=lambda case: f"{case['name']}-{case['streams']}-{case['positions']}"
 )
+@pytest.mark.long
 def test_golden_losses_after_expansion(case, tmp_path, corpus):
     outcome = hdtrain(
         *("train", f"+stage=hd{case['streams']}", f"init.checkpoint={GOLDEN['model']}", f"run.dir={tmp_path}"),

@@ -6,6 +6,8 @@ from functools import cache
 import pytest
 import torch
 
+from tests.families.cases import CASES as FAMILIES
+from tests.families.cases import model_and_method
 from tests.support.commands import torchrun
 from tests.support.layouts import run_steps
 from tests.support.models import assert_same_tensors
@@ -26,6 +28,10 @@ MODELS = {
     "balance": ("optim.clip=0",),
     "idle": ("optim.clip=0", "model.moe.router=sigmoid", "model.moe.expert_bias=true"),  # see `run_steps`
 }
+MODELS |= dict.fromkeys(FAMILIES, ("optim.clip=0",))
+WITH_EXPERTS = [family for family in FAMILIES if model_and_method(family)[0].moe.experts]
+DENSE = [family for family in FAMILIES if family not in WITH_EXPERTS]
+NEW_PARTS = ("olmo3", "gemma3_text", "gpt_oss", "deepseek_v3", "qwen3_next")
 BOTH = ("softmax", "sigmoid")
 # name: ranks, overrides, models
 LAYOUTS = {
@@ -38,6 +44,16 @@ LAYOUTS = {
     "ep2": (2, ["parallel.ep=2"], (*BOTH, "balance", "idle")),
     "dp2": (2, [], (*BOTH, "clipped", "bf16")),
     "tp2-ep2": (2, ["parallel.tp=2", "parallel.ep=2"], (*BOTH, "clipped", "balance")),
+    "families-tp2": (2, ["parallel.tp=2"], (*DENSE, "gpt_oss")),
+    "families-tp2-ep2": (2, ["parallel.tp=2", "parallel.ep=2"], WITH_EXPERTS),
+    "families-pp2": (2, ["parallel.pp=2", "parallel.split=[1,3]"], ("deepseek_v3", "gemma3_text", "qwen3_next")),
+    "families-tp4": (4, ["parallel.tp=4"], NEW_PARTS),
+    "families-tp2-pp2": (4, ["parallel.tp=2", "parallel.pp=2", "train.recompute=true"], DENSE),
+    "families-tp2-pp2-ep2": (
+        4,
+        ["parallel.tp=2", "parallel.pp=2", "parallel.ep=2", "train.recompute=true"],
+        WITH_EXPERTS,
+    ),
     "pp4": (4, ["parallel.pp=4", "parallel.split=even"], BOTH),
     "tp4": (4, ["parallel.tp=4"], BOTH),
     "pp2-dp2-interleaved": (4, ["parallel.pp=2", "parallel.vpp=3"], ("sigmoid",)),
@@ -60,6 +76,7 @@ LAUNCHES = {(ranks, fuse): [] for ranks in (2, 4, 8) for fuse in ("off", "on")}
 for name, (ranks, _, models) in LAYOUTS.items():
     LAUNCHES[ranks, "off"] += [(name, model) for model in models]
     LAUNCHES[ranks, "on"] += [(name, model) for model in models if model in (*BOTH, "all-shared", "idle")]
+LAUNCHES[2, "on"] += [("families-tp2" + "-ep2" * (family in WITH_EXPERTS), family) for family in NEW_PARTS]
 CASES = [
     pytest.param(*case, fuse, marks=[] if (ranks, fuse) == (2, "off") else pytest.mark.long)
     for (ranks, fuse), cases in LAUNCHES.items()

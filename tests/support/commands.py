@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from pydoc_data.topics import topics
 
+from hdtrain.backbone.tensors import tensor_shapes
 from hdtrain.cli.main import main
-from hdtrain.method.tensors import tensor_shapes
 from hdtrain.model.placement import block
 from hdtrain.stored import open_model
 from tests.support.models import Weights

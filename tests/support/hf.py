@@ -9,53 +9,49 @@ import transformers
 
 from hdtrain.config.model import HDConfig, ModelConfig
 from hdtrain.data.tokenizer import load_tokenizer
-from hdtrain.hf.export import Cast, export_config, write_folder
-from hdtrain.hf.export_config import stream_config
-from hdtrain.inference.causal_lm import assemble
-from hdtrain.method.tensors import tensor_shapes
+from hdtrain.hf.export import Cast, export_config, exported_tensors, write_folder
+from tests.families.cases import hf_config
+from tests.support.commands import scores, write_jsonl
 from tests.support.models import random_weights
 
-SHAPE = {
-    "vocab_size": 261,
-    "hidden_size": 48,
-    "intermediate_size": 40,
-    "num_hidden_layers": 4,
-    "num_attention_heads": 6,
-    "num_key_value_heads": 2,
-    "head_dim": 16,
-    "max_position_embeddings": 512,
-}
-FAMILIES = {
-    "llama": {},
-    "mistral": {"sliding_window": 9},
-    "qwen2": {"use_sliding_window": True, "sliding_window": 7, "max_window_layers": 2, "tie_word_embeddings": True},
-    "qwen3": {},
-    "qwen3_moe": {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 24, "mlp_only_layers": [1]},
-    "mixtral": {"num_local_experts": 4, "num_experts_per_tok": 2},
-}
+DOCUMENTS = [torch.randint(261, (size,), generator=torch.Generator().manual_seed(1)).tolist() for size in (300, 2, 40)]
+
+
+@torch.no_grad()
+def randomize(model):
+    """Norms and biases too, so that a swap among them shows."""
+    torch.manual_seed(0)
+    for name, tensor in model.state_dict().items():
+        tensor.normal_(mean=float("norm" in name and bool(tensor.any())), std=0.15)
+        if name.endswith("A_log"):
+            tensor.uniform_(-4, 2)  # some heads remember across chunks
+    return model.eval()
 
 
 def save_random_model(folder, family, dtype=torch.float32, save=None, **settings):
-    """Returns the model. Norms and biases are random too, so that a swap among them shows."""
-    torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(family, **SHAPE | FAMILIES[family] | settings)
-    model = transformers.AutoModelForCausalLM.from_config(config).eval()
-    with torch.no_grad():
-        for name, parameter in model.named_parameters():
-            parameter.normal_(mean=float("norm" in name), std=0.15)
+    model = randomize(transformers.AutoModelForCausalLM.from_config(hf_config(family, **settings)))
     model.to(dtype).save_pretrained(folder, **save or {})
     return model
+
+
+def edit_config(folder, **changes):
+    values = json.loads((folder / "config.json").read_text()) | changes
+    (folder / "config.json").write_text(json.dumps({key: value for key, value in values.items() if value is not None}))
+
+
+def write_documents(folder):
+    return write_jsonl(folder / "documents.jsonl", [{"input_ids": ids} for ids in DOCUMENTS])
+
+
+def assert_scores_as(model, folder, documents):
+    for ids, actual in zip(DOCUMENTS, scores(folder, documents), strict=True):
+        torch.testing.assert_close(torch.tensor(actual), logprobs(model, ids), atol=1e-4, rtol=0)
 
 
 @torch.no_grad()
 def logprobs(model, ids):
     ids = torch.tensor(ids)
     return model(ids[None]).logits[0, :-1].float().log_softmax(-1).gather(1, ids[1:, None])[:, 0]
-
-
-def stream_model(model, hd, streams, weights):
-    """The model of the modeling file, around weights under our names."""
-    return assemble(stream_config(model, hd, streams), weights)
 
 
 def load_export(folder, **options):
@@ -71,8 +67,8 @@ def load_export(folder, **options):
 def save_stream_model(folder, model, hd, streams, weights, tokenizer=None):
     """An export of weights that no run made."""
     folder.mkdir(parents=True)
-    config, shapes = export_config(model, hd, streams), tensor_shapes(model, streams)
-    write_folder(folder, config, shapes, Cast(weights, torch.float32), tokenizer, 1e9)
+    config = export_config(model, hd, streams)
+    write_folder(folder, config, exported_tensors(config, model, streams), Cast(weights, torch.float32), tokenizer, 1e9)
     return folder
 
 
@@ -88,7 +84,7 @@ def save_byte_model(folder, seed=0, **tokenizer_settings):
 
 @torch.no_grad()
 def greedy_without_cache(model, prompt, count):
-    ids = list(prompt)
+    ids = list(map(int, prompt))
     for _ in range(count):
         ids.append(model(torch.tensor([ids]), use_cache=False).logits[0, -1].argmax().item())
     return ids[len(prompt) :]

@@ -12,10 +12,11 @@ from hdtrain.config.compose import compose
 from hdtrain.engine import world
 from hdtrain.engine.settings import execution_of
 from hdtrain.method.plan import make_plan
-from hdtrain.method.ranks import check_layout, micro_batch_size
 from hdtrain.model.pipeline import build_chunks
 from hdtrain.model.placement import pieces_of, placed_buffers
-from hdtrain.training.step import Trainer
+from hdtrain.model.trainer import Trainer
+from hdtrain.planner.ranks import check_layout, micro_batch_size
+from tests.families.cases import CASES, model_and_method
 from tests.support.models import STEADY_ADAM, owned_gradients, random_samples, random_weights, whole_tensors
 
 # n=4, seven layers of all kinds, a mirror, a dense layer among the MoE ones, an odd vocabulary, two KV heads.
@@ -47,6 +48,8 @@ def run_steps(overrides, variant=None):
 
     balance_loss_alone = variant == "balance"
     config = compose([*MODEL, *overrides])
+    if variant in CASES:
+        config.model, config.hd = model_and_method(variant)
     with world.layout(config.parallel):
         check_layout(config, dist.get_world_size())
         weights = random_weights(config.model, 4, seed=0)
@@ -63,7 +66,7 @@ def run_steps(overrides, variant=None):
         trainer = Trainer(chunks, config.optim, micro_batch_size(config, dist.get_world_size()))
         rank, ranks = parallel_state.get_data_parallel_rank(), parallel_state.get_data_parallel_world_size()
         steps = []
-        for step in range(1 if balance_loss_alone else STEPS):
+        for step in range(1 if balance_loss_alone else 2 if variant in CASES else STEPS):
             samples = random_samples(step, config.train.global_batch, config.data.seq_len, config.model.vocab)
             result = trainer.step(samples[rank::ranks], lr=1e-3)
             gradients = from_all_ranks(owned_gradients(trainer.optimizer))

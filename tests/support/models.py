@@ -5,9 +5,9 @@ import random
 import numpy as np
 import torch
 
+from hdtrain.backbone.tensors import is_trained, tensor_shapes
 from hdtrain.config.model import HDConfig, ModelConfig, MoEConfig, RopeConfig
 from hdtrain.data.sample import pack
-from hdtrain.method.tensors import is_trained, tensor_shapes
 from hdtrain.model.placement import pieces_of, placement_of
 
 # At 1e-8, Adam turns the rounding of a gradient near zero into a visible step, and later steps inherit it.

@@ -100,6 +100,7 @@ def test_spikes_are_skipped_a_lasting_rise_is_not_and_both_resume_bitwise(tmp_pa
 
 
 @pytest.mark.parametrize(("mishap", "status"), [(crash, 1), (kill, -9)])
+@pytest.mark.long
 def test_a_rank_stuck_in_a_collective_follows_one_that_fails(mishap, status, tmp_path, corpus):
     hooks = [Before(STEP, 3, stall, rank=0), Before(STEP, 3, mishap, rank=1)]
     ranks = Ranks(2, small_run(tmp_path, corpus, *SETTINGS, "checkpoint.every=2"), tmp_path / "log", hooks)
@@ -119,6 +120,7 @@ sys.exit(main(["train", *sys.argv[1:]]))
 """
 
 
+@pytest.mark.long
 def test_torchrun_ends_with_the_real_cause(tmp_path, corpus):
     (tmp_path / "crash.py").write_text(CRASH)
     run = small_run(tmp_path, corpus, *SETTINGS, "checkpoint.every=1")

@@ -3,7 +3,7 @@ import signal
 
 import pytest
 
-from hdtrain.training.step import Trainer
+from hdtrain.model.trainer import Trainer
 from tests.support.commands import file_stamps, hdtrain, metrics, refusal, small_run, torchrun
 
 
@@ -43,6 +43,7 @@ def test_runs_see_the_same_data_and_equal_single_runs(command, tmp_path, monkeyp
     assert losses(tmp_path / "single") == physical != scaled
 
 
+@pytest.mark.long
 def test_a_stop_ends_the_sweep_and_the_same_command_goes_on(command, tmp_path, monkeypatch):
     sweep, step, steps = (*command("train.steps=2", "train.seed=1,2,3"), "--multirun"), Trainer.step, []
 
@@ -66,6 +67,7 @@ def test_a_mistake_in_the_last_run_is_found_before_the_first_begins(command, tmp
     assert not (tmp_path / "sweep").exists()
 
 
+@pytest.mark.long
 def test_a_sweep_runs_under_torchrun(command, tmp_path):
     torchrun(2, "-m", "hdtrain", *command("train.steps=2", "parallel.pp=1,2"), "--multirun")
     assert losses(tmp_path / "sweep/parallel.pp=2") == pytest.approx(losses(tmp_path / "sweep/parallel.pp=1"), rel=1e-5)

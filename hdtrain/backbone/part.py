@@ -1,0 +1,95 @@
+"""What every part says of itself. A row is one stream of one token; a part knows nothing else of streams."""
+
+import math
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
+
+from hdtrain.config.model import ModelConfig
+
+FLOAT32 = 4  # bytes
+
+# The rows that a tensor works on, and where: those that ask; those that give K and V; or those that give K and V, in
+# the layer whose input they are. Only for a mirror layer is that another layer.
+Side = Literal["query", "key", "source"]
+Shape = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    shape: Shape
+    split: int | None = None  # the dimension that tensor parallelism divides; None is whole on every rank
+    init: Literal["normal", "residual", "zeros", "ones", "decay"] = "normal"
+    side: Side = "query"
+    trained: bool = True
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def is_matrix(self) -> bool:
+        return len(self.shape) == 2 and self.init != "zeros"
+
+    def held(self, ranks: int) -> int:
+        """Parameters on one of these tensor-parallel ranks."""
+        return self.trained * self.size // (1 if self.split is None else ranks)
+
+
+Specs = dict[str, TensorSpec]
+
+
+def linear(name: str, shape: Shape, *, split: int | None = 0, bias: bool = False, side: Side = "query") -> Specs:
+    """`shape` is [outputs, inputs]. One that is split by its inputs ends a part, and writes to the residual."""
+    specs = {name: TensorSpec(shape, split, "residual" if split == 1 else "normal", side)}
+    if bias:
+        specs[f"{name}_bias"] = TensorSpec(shape[:1], 0 if split == 0 else None, "zeros", side)
+    return specs
+
+
+def norm(model: ModelConfig, width: int, *, split: int | None = None, side: Side = "query") -> TensorSpec:
+    return TensorSpec((width,), split, "zeros" if model.zero_centered_norms else "ones", side)
+
+
+class Part(ABC):
+    """Bytes are those of one row on one of `tp` ranks, where an activation takes `width` bytes."""
+
+    def __init__(self, model: ModelConfig) -> None:
+        self.model = model
+
+    @cached_property
+    def tensors(self) -> Specs:
+        """By their names within a layer."""
+        return self.describe()
+
+    @abstractmethod
+    def describe(self) -> Specs: ...
+
+    @abstractmethod
+    def split_sizes(self) -> dict[str, int]:
+        """What the number of tensor-parallel ranks must divide, by the keys that set it."""
+
+    @abstractmethod
+    def saved_bytes(self, side: Side, tp: int, width: int) -> float:
+        """What autograd keeps until the backward pass, beside the part's input."""
+
+    @abstractmethod
+    def workspace_bytes(self, side: Side, tp: int, width: int) -> float:
+        """What exists only while its backward pass runs."""
+
+    def flops(self, side: Side) -> int:
+        """Of a row's forward pass."""
+        return 2 * sum(spec.size for spec in self.tensors.values() if spec.is_matrix and spec.side == side)
+
+
+class Mixer(Part):
+    """The part through which a token sees earlier ones."""
+
+    name: str
+    softmax = True  # only then has it K and V, which other streams or a mirror could read
+    pair_flops = 0  # for each query and each key that it sees, forward
+
+    def kv_shapes(self, tokens: int, streams: int, tp: int) -> tuple[Shape, ...]:
+        """What one rank of the source layer hands to a mirror layer."""
+        return ()

@@ -1,0 +1,40 @@
+"""The name and shape of every tensor of a model: the same in every layout, and the keys of a checkpoint."""
+
+from hdtrain.backbone.layer import LayerParts, layer_parts
+from hdtrain.backbone.part import Specs, TensorSpec, norm
+from hdtrain.config.model import ModelConfig
+
+Shapes = dict[str, tuple[int, ...]]
+
+
+def tensor_specs(model: ModelConfig, streams: int) -> Specs:
+    table = TensorSpec((model.vocab, model.hidden), split=0)
+    specs = {f"embedding.{stream}": table for stream in range(streams)}
+    for layer, parts in enumerate(layer_parts(model)):
+        specs |= {f"layers.{layer}.{name}": spec for name, spec in _with_experts(parts).items()}
+    specs["final_norm"] = norm(model, model.hidden)
+    if not model.tied_head:
+        specs["head"] = table
+    return specs
+
+
+def _with_experts(parts: LayerParts) -> Specs:
+    experts, of_each = range(parts.feed_forward.experts), parts.feed_forward.expert_tensors
+    return parts.tensors | {f"experts.{at}.{name}": spec for at in experts for name, spec in of_each.items()}
+
+
+def tensor_shapes(model: ModelConfig, streams: int) -> Shapes:
+    return {key: spec.shape for key, spec in tensor_specs(model, streams).items()}
+
+
+def layer_shapes(model: ModelConfig, layer: int) -> Shapes:
+    return {name: spec.shape for name, spec in _with_experts(layer_parts(model)[layer]).items()}
+
+
+def is_trained(key: str) -> bool:
+    """The expert bias follows the load, not a gradient."""
+    return not key.endswith("expert_bias")
+
+
+def parameter_count(model: ModelConfig, streams: int) -> int:
+    return sum(spec.held(1) for spec in tensor_specs(model, streams).values())

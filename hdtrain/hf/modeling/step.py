@@ -1,0 +1,153 @@
+"""Positions and masks, which the layers of one forward pass share."""
+
+from functools import cached_property
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from transformers import LlamaConfig
+from transformers.cache_utils import Cache
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+from hdtrain.hf.modeling.configuration import HiddenDecodingConfig
+
+QUERY_BLOCK = 256  # tokens whose mask is made at once
+
+Ropes = dict[
+    str, tuple[Tensor, float]
+]  # the angle per position of each pair of dimensions, and a factor on cos and sin
+
+
+def make_ropes(config: HiddenDecodingConfig) -> Ropes:
+    windowed = {"rope_type": "default", "rope_theta": config.rope_local_base_freq or 1.0}
+    return {"main": _frequencies(config, dict(config.rope_parameters)), "windowed": _frequencies(config, windowed)}
+
+
+def _frequencies(config: HiddenDecodingConfig, rope: dict[str, Any]) -> tuple[Tensor, float]:
+    dims = config.rotary_dim
+    with torch.device("cpu"):
+        if rope["rope_type"] == "default" or not dims:
+            return 1.0 / rope["rope_theta"] ** (torch.arange(0, dims, 2, dtype=torch.float32) / dims), 1.0
+        if rope["rope_type"] not in ("linear", "llama3", "yarn"):
+            raise ValueError(f"The RoPE scaling {rope['rope_type']!r} is not supported.")
+        one_head = LlamaConfig(
+            hidden_size=dims,
+            num_attention_heads=1,
+            max_position_embeddings=config.max_position_embeddings,
+            rope_parameters=rope,
+        )
+        return ROPE_INIT_FUNCTIONS[rope["rope_type"]](one_head)
+
+
+def _softmax_attention(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, sinks: Tensor | None
+) -> Tensor:
+    if sinks is None:
+        return F.scaled_dot_product_attention(q, k, v, mask, scale=scale)
+    scores = (q @ k.mT).float() * scale
+    scores = scores if mask is None else scores.masked_fill(~mask, -torch.inf)
+    return torch.cat([scores, sinks.float()], -1).softmax(-1)[..., :-1].to(v.dtype) @ v
+
+
+class Step:
+    """`positions` is [batch or 1, new tokens], and `attention_mask` [batch, all tokens]."""
+
+    def __init__(
+        self, streams: int, ropes: Ropes, positions: Tensor, attention_mask: Tensor | None, cache: Cache | None
+    ) -> None:
+        self.streams, self.ropes, self.positions, self.cache = streams, ropes, positions, cache
+        past = 0 if cache is None else cache.get_seq_length()
+        self.tokens = past + positions.shape[1]
+        if attention_mask is not None and attention_mask.shape[1:] != (self.tokens,):
+            raise ValueError("attention_mask must be [batch, cached and new tokens].")
+        self.real = None if attention_mask is None or attention_mask.all() else attention_mask.bool()
+        self.documents = None
+        if attention_mask is None and not past:
+            # Packed documents are known by their positions, which start again.
+            documents = F.pad(positions.diff() != 1, (1, 0)).cumsum(1)
+            self.documents = documents if documents.any() else None
+        # A token sees only those of its own segment, which sets padding and packed documents apart.
+        self.segments = self.documents if self.real is None else self.real
+        self._made: dict[tuple[Any, ...], Any] = {}
+
+    @cached_property
+    def positions_in_documents(self) -> Tensor | None:
+        if self.documents is None:
+            return None
+        index = torch.arange(self.tokens, device=self.documents.device)
+        return index - (index * F.pad(self.documents.diff(), (1, 0))).cummax(1).values
+
+    def rotate(self, x: Tensor, rope: str | None, rule: str) -> Tensor:
+        """x is [batch, the last tokens, the last streams, heads, head_dim]."""
+        if rope is None:
+            return x
+        key, (frequencies, amplitude) = (rope, rule, x.shape[1], x.shape[2], x.device), self.ropes[rope]
+        if key not in self._made:
+            n, position = self.streams, self.positions[:, -x.shape[1] :, None].to(x.device, torch.float32)
+            if rule != "token":
+                row = n * position + torch.arange(n - x.shape[2], n, device=x.device)
+                position = row / n if rule == "scaled" else row
+            angles = position[..., None, None] * frequencies.to(x.device)
+            cos, sin = (amplitude * angles.cos()).to(x.dtype), (amplitude * angles.sin()).to(x.dtype)
+            self._made[key] = torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
+        cos, sin = self._made[key]
+        dims = cos.shape[-1]
+        if dims == x.shape[-1]:
+            return torch.addcmul(x * cos, x.roll(dims // 2, -1), sin)
+        return torch.cat([x[..., :dims] * cos + x[..., :dims].roll(dims // 2, -1) * sin, x[..., dims:]], -1)
+
+    def attend(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        asking: int,
+        rows: int,
+        window: int | None,
+        scale: float,
+        sinks: Tensor | None,
+    ) -> Tensor:
+        """All are [batch, heads, rows, head_dim], and end at the newest token.
+
+        k and v have `rows` rows for each token, and q has the last `asking` of those. `sinks` is [heads].
+        """
+        tokens, group = q.shape[2] // asking, q.shape[1] // k.shape[1]
+        sinks = None if sinks is None else sinks[:, None, None].expand(*q.shape[:3], 1)
+        end = self.tokens * rows
+        start, reach = end - k.shape[2], end if window is None else window * rows
+        if tokens == 1 and k.shape[2] < reach + asking:
+            # The heads that share a key become its queries, so the cache is read once and never repeated.
+            key = (asking, rows, start, reach, q.device)
+            if key not in self._made:
+                sees_all = asking == 1 and self.segments is None
+                newest, keys = range(self.tokens - 1, self.tokens), range(start, end)
+                self._made[key] = None if sees_all else self._mask(newest, asking, keys, rows, reach, q).tile(group, 1)
+            grouped = q.reshape(*k.shape[:2], group * asking, -1)
+            sinks = None if sinks is None else sinks.reshape(*grouped.shape[:3], 1)
+            return _softmax_attention(grouped, k, v, self._made[key], scale, sinks).reshape(q.shape)
+
+        if group > 1:  # CUDA's kernels take either a mask or grouped heads
+            k, v = k.repeat_interleave(group, 1), v.repeat_interleave(group, 1)
+        if q.shape[2] == k.shape[2] <= reach and self.segments is None and sinks is None:
+            return F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale)
+        outputs, first = [], self.tokens - tokens
+        for block in q.split(QUERY_BLOCK * asking, 2):
+            queries = range(first, first + block.shape[2] // asking)
+            keys = range(max(start, first * rows - reach + 1), queries.stop * rows)
+            seen, mask = slice(keys.start - start, keys.stop - start), self._mask(queries, asking, keys, rows, reach, q)
+            own_sinks = None if sinks is None else sinks[:, :, : block.shape[2]]
+            outputs.append(_softmax_attention(block, k[:, :, seen], v[:, :, seen], mask, scale, own_sinks))
+            first = queries.stop
+        return torch.cat(outputs, 2)
+
+    def _mask(self, tokens: range, asking: int, keys: range, rows: int, reach: int, like: Tensor) -> Tensor:
+        """[batch or 1, 1, the last `asking` rows of each of `tokens`, the rows `keys`]: which query sees which key."""
+        query = torch.arange(tokens.start * rows, tokens.stop * rows, device=like.device)
+        query = query.view(-1, rows)[:, -asking:].reshape(-1, 1)
+        key = torch.arange(keys.start, keys.stop, device=like.device)[None]
+        visible = ((key <= query) & (key > query - reach))[None]
+        if self.segments is not None:
+            segments = self.segments.to(like.device)
+            visible = visible & (segments[:, query // rows] == segments[:, key // rows])
+        return visible[:, None]

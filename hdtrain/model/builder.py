@@ -1,0 +1,134 @@
+"""Megatron's parallel linears, norms and plain weights, each told which blocks of the model it holds."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from megatron.core import parallel_state
+from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
+from torch import Tensor, nn
+
+from hdtrain.backbone.tensors import tensor_specs
+from hdtrain.engine import world
+from hdtrain.engine.settings import Execution, transformer_config
+from hdtrain.method.plan import Plan
+from hdtrain.model.experts import Experts
+from hdtrain.model.fused_norms import FusedNorm, FusedResidualNorm, FusedRotaryHeads
+from hdtrain.model.norm import ResidualNorm, RMSNorm, SplitNorm
+from hdtrain.model.placement import Block, block, place
+from hdtrain.model.rope import Rope, RotaryHeads
+
+
+class Builder:
+    """Builds the pieces of one model in the current layout. `TEBuilder` builds the same from Transformer Engine.
+
+    Which tensors exist, and how each is split, it reads from `backbone`.
+    """
+
+    column_type: Any = ColumnParallelLinear
+    row_type: Any = RowParallelLinear
+    rope_type: type[Rope] = Rope
+
+    def __init__(self, plan: Plan, execution: Execution) -> None:
+        self.plan, self.model, self.execution = plan, plan.model, execution
+        self.config = transformer_config(plan, execution)
+        self.specs = tensor_specs(plan.model, plan.streams)
+        self.tp_group = parallel_state.get_tensor_model_parallel_group()
+        self.tp, self.tp_rank = self.tp_group.size(), self.tp_group.rank()
+
+    def block(self, key: str, group: dist.ProcessGroup | None = None) -> Block:
+        """What this rank holds of a tensor, among the tensor-parallel ranks or those of `group`."""
+        spec, group = self.specs[key], group or self.tp_group
+        if spec.split is None:
+            return block(key, spec.shape)
+        return block(key, spec.shape, spec.split, group.rank(), group.size())
+
+    def place(self, tensor: Tensor, *keys: str) -> None:
+        split = self.specs[keys[0]].split is not None
+        place(tensor, [self.block(key) for key in keys], split=split, tp_rank=self.tp_rank)
+
+    def parameter(self, *keys: str) -> nn.Parameter:
+        """This rank's blocks, one below the other. All but matrices are flat, which spares them weight decay."""
+        sizes = [self.block(key).size for key in keys]
+        empty = torch.empty(sum(size[0] for size in sizes), *sizes[0][1:], dtype=self.dtype, device=world.device())
+        parameter = nn.Parameter(empty if self.specs[keys[0]].is_matrix else empty.flatten())
+        self.place(parameter, *keys)
+        return parameter
+
+    def optional_parameter(self, key: str) -> nn.Parameter | None:
+        return self.parameter(key) if key in self.specs else None
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.execution.dtype
+
+    def is_zero_centered(self, norm_key: str) -> bool:
+        return self.specs[norm_key].init == "zeros"
+
+    def norm(self, key: str, eps: float | None = None) -> nn.Module:
+        arguments = self.parameter(key), eps or self.model.norm_eps, self.is_zero_centered(key)
+        if self.specs[key].split is not None and self.tp > 1:
+            return SplitNorm(*arguments, self.tp_group)
+        # torch's own kernel cannot add the 1.
+        return (FusedNorm if self.execution.fuse and self.is_zero_centered(key) else RMSNorm)(*arguments)
+
+    def optional_norm(self, key: str) -> nn.Module:
+        return self.norm(key) if key in self.specs else nn.Identity()
+
+    def residual_norm(self, key: str) -> nn.Module:
+        if self.execution.fuse and key in self.specs:
+            return FusedResidualNorm(self.parameter(key), self.model.norm_eps, self.is_zero_centered(key))
+        return ResidualNorm(self.optional_norm(key))
+
+    def rope(self, layer: int) -> Rope | None:
+        if (settings := self.model.rope_of(layer)) is None:
+            return None
+        return self.rope_type(settings, self.model.rotary_dims, self.plan.streams, world.device())
+
+    def rotary_heads(self, layer: int, norm_key: str | None) -> nn.Module:
+        """The RoPE of `layer`, if it has any, after the norm on each head, if the model has that tensor."""
+        rope, key = self.rope(layer), norm_key if norm_key in self.specs else None
+        if not (self.execution.fuse and rope):
+            return RotaryHeads(self.norm(key) if key else nn.Identity(), rope)
+        weight = self.parameter(key) if key else None
+        return FusedRotaryHeads(weight, self.model.norm_eps, self.model.zero_centered_norms, rope)
+
+    def column_linear(self, keys: Sequence[str]) -> nn.Module:
+        """The projections `keys` as one product. A rank's output is its share of each, side by side."""
+        outputs = sum(self.specs[key].shape[0] for key in keys)
+        return self._linear(self.column_type, keys, outputs, gather_output=False)
+
+    def row_linear(self, key: str) -> nn.Module:
+        return self._linear(self.row_type, [key], self.specs[key].shape[0], input_is_parallel=True)
+
+    def _linear(self, kind: Any, keys: Sequence[str], outputs: int, **options: bool) -> nn.Module:
+        biases = [f"{key}_bias" for key in keys]
+        has_bias = all(key in self.specs for key in biases)
+        linear = kind(
+            self.specs[keys[0]].shape[1],
+            outputs,
+            config=self.config,
+            init_method=self.config.init_method,
+            bias=has_bias,
+            skip_bias_add=False,
+            is_expert=False,
+            **options,
+        )
+        self.place(linear.weight, *keys)
+        if has_bias:
+            self.place(linear.bias, *biases)
+        return linear
+
+    def experts(self, count: int) -> Any:
+        """A module like `Experts`, for this rank's `count`."""
+        return Experts(count, self.expert_width, self.model, self.execution)
+
+    @property
+    def expert_width(self) -> int:
+        return self.model.moe.hidden // self.execution.parallel.expert_tp
+
+
+def final_streams(rows: Tensor, streams: int) -> Tensor:
+    """[tokens, n, …] → [tokens, streams, …]. Ranks share out tokens, not streams, so this needs no communication."""
+    return rows if rows.shape[1] == streams else rows[:, -streams:].contiguous()

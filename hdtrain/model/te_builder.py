@@ -1,0 +1,94 @@
+"""The pieces of `Builder` from Transformer Engine, through Megatron's wrappers."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from megatron.core import fp8_utils
+from megatron.core.extensions import transformer_engine as te
+from megatron.core.transformer.moe.experts import TEGroupedMLP
+from megatron.core.transformer.moe.moe_utils import get_default_pg_collection
+from torch import Tensor, nn
+
+from hdkernels.grouped import Groups, has_grouped_kernel
+from hdtrain.engine import world
+from hdtrain.engine.settings import FP8_MULTIPLE
+from hdtrain.engine.versions import grouped_linears
+from hdtrain.model.batch import Batch
+from hdtrain.model.builder import Builder
+from hdtrain.model.rope import Rope
+
+
+class FusedRope(Rope):
+    """The kernel takes an angle table with a line for each position. Ours has one for each row, so any will do."""
+
+    def rotate(self, x: Tensor, batch: Batch, rule: str) -> Tensor:
+        # It cannot scale as YaRN does, and its offsets have 32 bits.
+        if self.amplitude != 1 or max(len(x) * x.stride(0), x.numel()) >= 2**31:
+            return super().rotate(x, batch, rule)
+        key = self.name, f"{rule} angles", x.shape[1]
+        if key not in batch.rotations:
+            angles = self.angles(batch, rule, x.shape[1]).flatten(0, 1)[:, None]
+            batch.rotations[key] = (torch.cat([angles, angles], dim=-1),)
+        (table,) = batch.rotations[key]
+        # [positions, rows at each, heads, d]
+        return te.fused_apply_rotary_pos_emb(x.reshape(len(table), -1, *x.shape[2:]), table).view(x.shape)
+
+
+class TEBuilder(Builder):
+    column_type, row_type, rope_type = te.TEColumnParallelLinear, te.TERowParallelLinear, FusedRope
+
+    def norm(self, key: str, eps: float | None = None) -> nn.Module:
+        if self.is_zero_centered(key) or self.specs[key].split is not None:
+            return super().norm(key, eps)
+        norm = te.TENorm(self.config, self.specs[key].shape[0], eps or self.model.norm_eps)
+        self.place(norm.weight, key)
+        return norm
+
+    def column_linear(self, keys: Sequence[str]) -> nn.Module:
+        return self._in_fp8_if_it_fits(super().column_linear(keys))
+
+    def row_linear(self, key: str) -> nn.Module:
+        return self._in_fp8_if_it_fits(super().row_linear(key))
+
+    def experts(self, count: int) -> Any:
+        """Transformer Engine needs each expert's row count on the host. `auto` does not add a wait just for that."""
+        model, execution, shape = self.model, self.execution, (count, self.model.hidden, self.expert_width)
+        able = model.activation == "silu" and not model.moe.linear_bias
+        wanted = execution.transformer_engine == "on" or execution.fp8 or execution.parallel.ep > 1
+        if able and (wanted or not has_grouped_kernel(world.device(), execution.dtype, shape)):
+            return TEExperts(count, self.config)
+        return super().experts(count)
+
+    def _in_fp8_if_it_fits(self, linear: Any) -> nn.Module:
+        """An output gate's few columns can leave a width that FP8 does not take. That product stays in bf16."""
+        fits = not any(size % FP8_MULTIPLE for size in linear.weight.shape)
+        return _InFp8(self.config, linear) if self.config.fp8 and fits else linear
+
+
+class _InFp8(nn.Module):
+    def __init__(self, config: Any, linear: nn.Module) -> None:
+        super().__init__()
+        self.config, self.linear = config, linear
+
+    def forward(self, x: Tensor) -> tuple[Tensor, None]:
+        with fp8_utils.get_fp8_context(self.config):
+            return self.linear(x)
+
+
+class TEExperts(nn.Module):
+    """As `Experts`."""
+
+    def __init__(self, count: int, config: Any) -> None:
+        super().__init__()
+        self.count, self.config = count, config
+        linears = grouped_linears(te.TEColumnParallelGroupedLinear, te.TERowParallelGroupedLinear)
+        self.mlp = TEGroupedMLP(count, config, linears, pg_collection=get_default_pg_collection())
+
+    def forward(self, rows: Tensor, weights: Tensor, groups: Groups) -> Tensor:
+        with fp8_utils.get_fp8_context(self.config):
+            return self.mlp(rows, torch.tensor(groups.sizes), weights.flatten())[0]
+
+    def matrices(self) -> list[tuple[Tensor, Tensor]]:
+        first, second = self.mlp.linear_fc1, self.mlp.linear_fc2
+        return [(getattr(first, f"weight{at}"), getattr(second, f"weight{at}")) for at in range(self.count)]

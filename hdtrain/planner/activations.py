@@ -1,0 +1,113 @@
+"""The bytes that a micro-batch holds on one rank between its forward and its backward pass.
+
+It counts what autograd saves without Transformer Engine, when experts are evenly loaded.
+"""
+
+import math
+from dataclasses import dataclass
+
+from hdtrain.backbone.part import FLOAT32, Side
+from hdtrain.config.schema import ParallelConfig
+from hdtrain.method.plan import LayerPlan, Plan
+from hdtrain.planner.parameters import layer_parameters, vocab_per_rank
+
+LOGITS_AT_ONCE = 2**28  # as the head takes them on CUDA
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    plan: Plan
+    parallel: ParallelConfig
+    tokens: int
+    width: int  # bytes of an activation or a weight
+
+    def residual_bytes(self, streams: int) -> int:
+        return self.tokens // self.parallel.tp * streams * self.plan.model.hidden * self.width
+
+    def kv_bytes(self, reader: LayerPlan) -> int:
+        shapes = self.plan.parts[reader.index].mixer.kv_shapes(self.tokens, reader.key_streams, self.parallel.tp)
+        return sum(map(math.prod, shapes)) * self.width
+
+    def boundary_bytes(self, boundary: int) -> int:
+        """What a chunk that begins with this layer receives: the residual, and K and V of later mirror layers."""
+        if boundary == 0:
+            return 0
+        waiting = sum(map(self.kv_bytes, self.plan.in_flight(boundary)))
+        return self.residual_bytes(self.plan.layers[boundary].input_streams) + waiting
+
+
+def layer_inputs(batch: MicroBatch, layer: LayerPlan) -> float:
+    """All that a recomputed layer keeps."""
+    return batch.residual_bytes(layer.input_streams) + layer.mirrored * batch.kv_bytes(layer)
+
+
+def waiting_gradients(batch: MicroBatch, layer: LayerPlan) -> float:
+    """Beside a layer that is run again: the gradients of its output and of the K and V in flight."""
+    return batch.residual_bytes(layer.query_streams) + sum(map(batch.kv_bytes, batch.plan.in_flight(layer.index + 1)))
+
+
+def layer_activations(batch: MicroBatch, layer: LayerPlan) -> float:
+    return _mixer(batch, layer) + _feed_forward(batch, layer)
+
+
+def layer_workspace(batch: MicroBatch, layer: LayerPlan) -> float:
+    """What exists only while the layer runs: gradients, gathered inputs, and rows on their way to experts."""
+    parts, parallel, sizes = batch.plan.parts[layer.index], batch.parallel, (batch.parallel.tp, batch.width)
+    queries, keys = batch.tokens * layer.query_streams, batch.tokens * layer.key_streams
+    gathered = parallel.tp * batch.residual_bytes(layer.input_streams)
+    mixer = queries * parts.mixer.workspace_bytes("query", *sizes) + keys * parts.mixer.workspace_bytes("key", *sizes)
+    routed = parts.feed_forward.top_k * parallel.expert_tp * batch.residual_bytes(layer.query_streams)
+    experts = layer_parameters(batch.plan, layer, parallel).experts * batch.width  # a placeholder gradient
+    dense = queries * parts.feed_forward.workspace_bytes("query", *sizes)
+    return 2 * gathered + max(mixer, 4 * routed + experts, dense)
+
+
+def rope_bytes(batch: MicroBatch, span: range) -> float:
+    """A table of cos and sin for each kind of position that these layers use."""
+    model, layers = batch.plan.model, batch.plan.layers[span.start : span.stop]
+    kinds = {
+        (repr(rope), layer.positions, streams)
+        for layer in layers
+        if (rope := model.rope_of(layer.index))
+        for streams in (layer.query_streams, layer.key_streams)
+    }
+    rows = sum(1 if positions == "token" else streams for _, positions, streams in kinds)
+    return batch.tokens * rows * (model.head_dim + model.rotary_dims // 2) * batch.width
+
+
+def table_workspace(batch: MicroBatch) -> float:
+    """Autograd wants a gradient of the table's size, though nothing is written to it."""
+    return vocab_per_rank(batch.plan.model, batch.parallel.tp) * batch.plan.model.hidden * batch.width
+
+
+def head_activations(batch: MicroBatch) -> float:
+    """The head keeps no logits, but the finished gradient of its input."""
+    return (1 + batch.parallel.tp) * batch.residual_bytes(batch.plan.supervised_streams)
+
+
+def head_workspace(batch: MicroBatch) -> float:
+    words = vocab_per_rank(batch.plan.model, batch.parallel.tp)
+    logits = min(LOGITS_AT_ONCE, batch.tokens * batch.plan.supervised_streams * words)
+    return max(logits * (FLOAT32 + batch.width), table_workspace(batch))
+
+
+def _mixer(batch: MicroBatch, layer: LayerPlan) -> float:
+    parts, readers = batch.plan.parts[layer.index], batch.plan.fed_by(layer.index)
+    # The layer's input, and its norm once for each set of streams that is projected from it.
+    projected = {layer.query_streams, *(reader.key_streams for reader in readers)}
+    residuals = parts.pre_norm * layer.input_streams + sum(projected) + parts.post_norm * layer.query_streams
+    streams: dict[Side, int] = {
+        "query": layer.query_streams,
+        "key": layer.key_streams,
+        "source": sum(reader.key_streams for reader in readers),
+    }
+    saved = (count * parts.mixer.saved_bytes(side, batch.parallel.tp, batch.width) for side, count in streams.items())
+    return batch.residual_bytes(residuals) + batch.tokens * sum(saved)
+
+
+def _feed_forward(batch: MicroBatch, layer: LayerPlan) -> float:
+    parts, tp = batch.plan.parts[layer.index], batch.parallel.tp
+    residuals = batch.residual_bytes((1 + parts.pre_norm + parts.post_norm) * layer.query_streams)
+    dense = parts.feed_forward.saved_bytes("query", tp, batch.width)
+    routed = parts.feed_forward.routed_bytes(batch.parallel.expert_tp, batch.width) / tp
+    return residuals + batch.tokens * layer.query_streams * (dense + routed)

@@ -1,0 +1,199 @@
+"""What a layout would take: memory, work and traffic for each pipeline rank, and the time of a step."""
+
+from bisect import bisect_left
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cache, partial
+
+from hdtrain.config.schema import Config
+from hdtrain.method.plan import make_plan
+from hdtrain.planner import activations, traffic
+from hdtrain.planner.activations import FLOAT32, MicroBatch
+from hdtrain.planner.flops import TRAINING_PASSES
+from hdtrain.planner.parameters import Held, end_parameters, layer_parameters
+from hdtrain.planner.pipeline import capped_counts, layer_costs, split_layers
+from hdtrain.planner.ranks import data_parallel_size, micro_batch_size, workable_layouts
+from hdtrain.planner.timeline import most_held, rank_loads, step_length
+from hdtrain.planner.traffic import GIB, Hardware
+
+USABLE_MEMORY = 0.9  # the rest is for the CUDA context, NCCL, fragmentation and unevenly loaded experts
+INTERLEAVINGS = (1, 2, 4)
+
+
+@dataclass(frozen=True)
+class Memory:
+    """Bytes on one GPU at its peak."""
+
+    weights: int
+    gradients: int
+    optimizer: int
+    activations: int
+    workspace: int
+
+    @property
+    def total(self) -> int:
+        return sum(vars(self).values())
+
+
+@dataclass(frozen=True)
+class RankEstimate:
+    spans: list[range]
+    parameters: int  # on one GPU
+    work_share: float
+    memory: Memory
+    sent_forward: int  # bytes from one GPU for one micro-batch
+    sent_backward: int
+
+
+@dataclass(frozen=True)
+class Estimate:
+    config: Config
+    gpus: int
+    micro_batch: int
+    micro_batches: int  # in a step, for each data-parallel rank
+    ranks: list[RankEstimate]
+    busy: float  # the share of a step that the mean pipeline rank does not wait
+    seconds: float
+    fits: bool
+
+    @property
+    def peak_memory(self) -> int:
+        return max(rank.memory.total for rank in self.ranks)
+
+
+@dataclass(frozen=True)
+class _Layer:
+    held: Held
+    received: int  # by a chunk that begins here
+    kept: float  # until the backward pass
+    workspace: float
+    seconds: float  # of communication
+
+
+class Estimator:
+    """Estimates layouts of one stage. Many layouts share a split or their layers' sizes, so it remembers both."""
+
+    def __init__(self, config: Config, hardware: Hardware, lengths: list[int]) -> None:
+        """`lengths` are the documents of one sequence."""
+        self.config, self.hardware = config, hardware
+        self.plan = make_plan(config.model, config.hd, config.stage.streams)
+        self._usable = USABLE_MEMORY * hardware.memory_gib * GIB
+        self.width = FLOAT32 if config.train.precision == "fp32" else 2
+        self._costs = layer_costs(self.plan, lengths)
+        self._capped = cache(partial(capped_counts, self._costs))
+        self._in_flight = cache(self.plan.in_flight)
+        self._splits: dict[tuple[int, int, str], list[range]] = {}
+        self._busy: dict[tuple[tuple[int, ...], int, int], float] = {}
+        self._layers: dict[tuple[int, ...], list[_Layer]] = {}
+
+    def fitting(self, gpus: int) -> list[Estimate]:
+        """The layouts that fit, fastest first."""
+        return sorted((estimate for estimate in self.candidates(gpus) if estimate.fits), key=lambda e: e.seconds)
+
+    def candidates(self, gpus: int) -> Iterator[Estimate]:
+        """For each layout that works, the fastest way to make it fit, or else the smallest."""
+        for parallel in workable_layouts(self.config, gpus, INTERLEAVINGS):
+            ways = []
+            for recompute in (False, True):
+                config = replace(self.config, parallel=parallel, train=replace(self.config.train, recompute=recompute))
+                balanced = self.estimate(config, gpus)
+                ways.append(self._relieved(balanced))
+                if balanced.fits:
+                    break
+            yield min(ways, key=lambda way: (not way.fits, way.seconds if way.fits else way.peak_memory))
+
+    def _relieved(self, balanced: Estimate) -> Estimate:
+        """Where the rank with the most layers runs out of memory, the least uneven split that fits."""
+        config, layers = balanced.config, len(self.plan.layers)
+        fullest = max(balanced.ranks, key=lambda rank: rank.parameters)
+        if config.parallel.vpp > 1 or fullest.memory.total <= self._usable:
+            return balanced
+
+        def capped(most_layers: int) -> Estimate:
+            split = self._capped(config.parallel.pp, most_layers)
+            return self.estimate(replace(config, parallel=replace(config.parallel, split=split)), balanced.gpus)
+
+        caps = range(-(-layers // config.parallel.pp), len(fullest.spans[0]))
+        if not caps or not capped(caps[0]).fits:
+            return balanced
+        return capped(caps[bisect_left(caps, True, lo=1, key=lambda cap: not capped(cap).fits) - 1])
+
+    def estimate(self, config: Config, gpus: int) -> Estimate:
+        """`config` is this stage's, with any layout that works on `gpus`."""
+        parallel, hardware, recompute = config.parallel, self.hardware, config.train.recompute
+        pp, dp, size = parallel.pp, data_parallel_size(parallel, gpus), micro_batch_size(config, gpus)
+        expert_dp, count = gpus // (parallel.expert_tp * parallel.ep * pp), config.train.global_batch // (dp * size)
+        batch = MicroBatch(self.plan, parallel, size * config.data.seq_len, self.width)
+        spans, layers = self._split(config), self._layers_of(batch, recompute)
+        costs = [sum(self._costs[span.start : span.stop]) for span in spans]
+        received = [layers[span.start].received for span in spans] + [0]
+        kept = [self._kept(batch, span, layers) for span in spans]
+
+        ranks, updates = [], []
+        for rank, load in enumerate(rank_loads(costs, pp)):
+            own = [layers[index] for span in spans[rank::pp] for index in span]
+            ends = [end_parameters(self.plan, span, parallel.tp) for span in spans[rank::pp]]
+            held = sum([*ends, *(layer.held for layer in own)], Held())
+            workspace = max(
+                *(layer.workspace for layer in own),
+                (rank == 0) * activations.table_workspace(batch),
+                (rank == pp - 1) * activations.head_workspace(batch),
+            )
+            memory = Memory(
+                weights=held.total * self.width,
+                gradients=held.total * FLOAT32,
+                # Two moments, and a master copy of weights that are not float32 already.
+                optimizer=round((2 + (self.width < FLOAT32)) * FLOAT32 * (held.dense / dp + held.experts / expert_dp)),
+                activations=round(most_held(kept, rank, pp, count)),
+                workspace=round(workspace + max(received[rank + 1 :: pp])),
+            )
+            sent = sum(received[rank + 1 :: pp]), sum(received[rank::pp])
+            ranks.append(RankEstimate(spans[rank::pp], held.total, load / sum(costs), memory, *sent))
+            updates.append(
+                traffic.update_seconds(held.dense, dp, gpus // pp, self.width, hardware)
+                + traffic.update_seconds(held.experts, expert_dp, gpus // pp, self.width, hardware)
+            )
+
+        computing = (TRAINING_PASSES + recompute) * size * sum(costs) / parallel.tp / (hardware.tflops * 1e12)
+        sending = sum(layer.seconds for layer in layers) + hardware.seconds(2 * sum(received), gpus)
+        busy = self._busy_share(costs, pp, count)
+        seconds = count * (computing + sending) / (pp * busy) + max(updates)
+        fits = all(rank.memory.total <= self._usable for rank in ranks)
+        return Estimate(config, gpus, size, count, ranks, busy, seconds, fits)
+
+    def _kept(self, batch: MicroBatch, span: range, layers: list[_Layer]) -> float:
+        """What one pass through a chunk holds. K and V that only pass through stay too: all arrives as one tensor."""
+        passing = [reader for reader in self._in_flight(span.start) if reader.index >= span.stop]
+        head = activations.head_activations(batch) if span.stop == len(layers) else 0
+        own = sum(layers[index].kept for index in span) + activations.rope_bytes(batch, span)
+        # An interleaved schedule keeps what it has sent, unless Megatron is 0.19 or later.
+        sent = layers[span.stop].received if batch.parallel.vpp > 1 and span.stop < len(layers) else 0
+        return own + sum(map(batch.kv_bytes, passing)) + head + sent
+
+    def _split(self, config: Config) -> list[range]:
+        key = config.parallel.pp, config.parallel.vpp, str(config.parallel.split)
+        if key not in self._splits:
+            self._splits[key] = split_layers(self.plan, config.parallel, config.data.seq_len)
+        return self._splits[key]
+
+    def _busy_share(self, costs: list[int], pp: int, count: int) -> float:
+        key = tuple(costs), pp, count
+        if key not in self._busy:
+            self._busy[key] = TRAINING_PASSES * count * sum(costs) / (pp * step_length(costs, pp, count))
+        return self._busy[key]
+
+    def _layers_of(self, batch: MicroBatch, recompute: bool) -> list[_Layer]:
+        key = batch.parallel.tp, batch.parallel.ep, batch.parallel.expert_tp, batch.tokens, recompute
+        if key not in self._layers:
+            self._layers[key] = []
+            for layer in self.plan.layers:
+                kept = activations.layer_activations(batch, layer)
+                workspace = activations.layer_workspace(batch, layer)
+                if recompute:
+                    workspace += kept + activations.waiting_gradients(batch, layer)
+                    kept = activations.layer_inputs(batch, layer)
+                held = layer_parameters(self.plan, layer, batch.parallel)
+                seconds = traffic.layer_seconds(batch, layer, self.hardware, recompute)
+                received = batch.boundary_bytes(layer.index)
+                self._layers[key].append(_Layer(held, received, kept, workspace, seconds))
+        return self._layers[key]

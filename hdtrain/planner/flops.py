@@ -1,0 +1,42 @@
+"""Floating-point operations of the matrix products, from the rows that a plan really computes."""
+
+from collections.abc import Sequence
+
+from hdtrain.method.plan import LayerPlan, Plan
+
+TRAINING_PASSES = 3  # forward, and twice that backward; recomputation is not counted
+
+
+def _causal_pairs(rows: int, window: int | None) -> int:
+    reach = min(rows, window or rows)
+    return reach * (reach + 1) // 2 + (rows - reach) * reach
+
+
+def attended_pairs(layer: LayerPlan, length: int) -> int:
+    """(query, key) pairs in one document of `length` tokens."""
+    if layer.shared_kv:  # stream 0 of the earlier tokens, and the rows of the token itself
+        earlier = 0 if layer.window == 1 else _causal_pairs(length - 1, layer.window and layer.window - 1)
+        return layer.query_streams * (earlier + layer.key_streams * length)
+    if layer.cross_stream and layer.query_streams > 1:
+        return _causal_pairs(layer.query_streams * length, layer.window and layer.query_streams * layer.window)
+    return (layer.key_streams if layer.cross_stream else layer.query_streams) * _causal_pairs(length, layer.window)
+
+
+def layer_flops(plan: Plan, layer: LayerPlan, lengths: Sequence[int]) -> int:
+    """Forward, over documents of these lengths. A mirror layer's K and V count where they are projected."""
+    mixer, feed_forward = plan.parts[layer.index].mixer, plan.parts[layer.index].feed_forward
+    per_token = (
+        layer.query_streams * (mixer.flops("query") + feed_forward.flops("query"))
+        + layer.key_streams * mixer.flops("key")
+        + sum(reader.key_streams for reader in plan.fed_by(layer.index)) * mixer.flops("source")
+    )
+    return per_token * sum(lengths) + mixer.pair_flops * sum(attended_pairs(layer, length) for length in lengths)
+
+
+def head_flops(plan: Plan, tokens: int) -> int:
+    return 2 * plan.model.hidden * plan.model.vocab * plan.supervised_streams * tokens
+
+
+def training_flops(plan: Plan, lengths: Sequence[int]) -> int:
+    forward = sum(layer_flops(plan, layer, lengths) for layer in plan.layers) + head_flops(plan, sum(lengths))
+    return TRAINING_PASSES * forward

@@ -1,0 +1,153 @@
+"""Everything that `hdtrain plan` says, as plain data."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from typing import Any
+
+from hdtrain.config.schema import Config, ParallelConfig
+from hdtrain.method.plan import Plan, make_plan
+from hdtrain.planner.estimate import USABLE_MEMORY, Estimate, Estimator
+from hdtrain.planner.flops import TRAINING_PASSES, layer_flops, training_flops
+from hdtrain.planner.parameters import active_parameters, backbone_parameters, vocabulary_parameters
+from hdtrain.planner.pipeline import split_layers
+from hdtrain.planner.ranks import as_overrides, check_layout, clashes, data_parallel_size
+from hdtrain.planner.traffic import Hardware
+
+VERSION = 1
+MOST_GPUS = 16384  # where the search for a count that fits gives up
+
+
+def propose(stages: Sequence[Config], hardware: Hardware, gpus: int | None, document: int | None) -> dict[str, Any]:
+    """The plan of the last stage. `document` is the length of a document; None fills a sequence with one."""
+    config = stages[-1]
+    lengths = _lengths(config, document)
+    estimator = Estimator(config, hardware, lengths)
+    plan, counted = estimator.plan, gpus is not None
+    gpus = gpus or _fewest_gpus(estimator)
+    for stage in stages:
+        if _is_chosen(stage.parallel):
+            check_layout(stage, gpus)
+            split_layers(make_plan(stage.model, stage.hd, stage.stage.streams), stage.parallel, stage.data.seq_len)
+    fitting = estimator.fitting(gpus)
+    shown, why = _shown_layout(estimator, gpus, fitting)
+    even = replace(shown.config, parallel=replace(shown.config.parallel, split="even"))
+    return {
+        "version": VERSION,
+        "stage": config.stage.name,
+        "streams": plan.streams,
+        "seq_len": config.data.seq_len,
+        "document_length": lengths[0],
+        "global_batch": config.train.global_batch,
+        "layers": [
+            asdict(layer)
+            | {"mixer": parts.mixer.name}
+            | {"flops_per_token": TRAINING_PASSES * layer_flops(plan, layer, lengths) / sum(lengths)}
+            for layer, parts in zip(plan.layers, plan.parts, strict=True)
+        ],
+        "parameters": {
+            "total": backbone_parameters(plan) + vocabulary_parameters(plan),
+            "without_embeddings": backbone_parameters(plan),
+            "active_without_embeddings": active_parameters(plan),
+        },
+        "flops_per_token": _compared_flops(plan, lengths),
+        "stages": [_budget(stage, document) for stage in stages],
+        "gpus": gpus,
+        "gpus_given": counted,
+        "hardware": asdict(hardware) | {"usable_memory": USABLE_MEMORY},
+        "layout": _layout(shown, config.parallel)
+        | {"shown_as": why, "even_split_seconds": estimator.estimate(even, gpus).seconds, "ranks": _ranks(shown)},
+        "layouts": [_layout(estimate, config.parallel) for estimate in fitting],
+    }
+
+
+def _lengths(config: Config, document: int | None) -> list[int]:
+    whole, rest = divmod(config.data.seq_len, document or config.data.seq_len)
+    return [document or config.data.seq_len] * whole + [rest] * (rest > 0)
+
+
+def _is_chosen(parallel: ParallelConfig) -> bool:
+    return replace(parallel, timeout_minutes=ParallelConfig.timeout_minutes) != ParallelConfig()
+
+
+def _fewest_gpus(estimator: Estimator) -> int:
+    """What the layout needs at least, doubled until it fits. If none was chosen, until any layout fits."""
+    config, parallel = estimator.config, estimator.config.parallel
+    least = parallel.pp * math.lcm(parallel.tp, parallel.expert_tp * parallel.ep)
+    smallest = []
+    for gpus in (least << doublings for doublings in range(max(1, (MOST_GPUS // least).bit_length()))):
+        if not _is_chosen(parallel):
+            estimates = list(estimator.candidates(gpus))
+        else:
+            estimates = [] if any(clashes(config, gpus)) else [estimator.estimate(config, gpus)]
+        if any(estimate.fits for estimate in estimates):
+            return gpus
+        smallest += [(estimate.peak_memory, gpus) for estimate in estimates]
+    return min(smallest, default=(0, least))[1]
+
+
+def _shown_layout(estimator: Estimator, gpus: int, fitting: list[Estimate]) -> tuple[Estimate, str]:
+    config = estimator.config
+    if not any(clashes(config, gpus)):
+        configured = estimator.estimate(config, gpus)
+        if configured.fits or _is_chosen(config.parallel):
+            return configured, "configured"
+    if fitting:
+        return fitting[0], "fastest"
+    candidates = list(estimator.candidates(gpus))
+    if not candidates:
+        check_layout(config, gpus)
+    return min(candidates, key=lambda estimate: estimate.peak_memory), "smallest"
+
+
+def _compared_flops(plan: Plan, lengths: list[int]) -> dict[str, float]:
+    plans = {
+        "planned": plan,
+        "one_stream": make_plan(plan.model, plan.hd, 1),
+        "all_full": make_plan(plan.model, replace(plan.hd, layout="full"), plan.streams),
+        "without_skip": make_plan(plan.model, replace(plan.hd, skip=False), plan.streams),
+    }
+    return {name: training_flops(other, lengths) / sum(lengths) for name, other in plans.items()}
+
+
+def _budget(config: Config, document: int | None) -> dict[str, Any]:
+    per_sequence = training_flops(make_plan(config.model, config.hd, config.stage.streams), _lengths(config, document))
+    return {
+        "name": config.stage.name,
+        "streams": config.stage.streams,
+        "steps": config.steps,
+        "tokens": config.steps * config.step_tokens,
+        "flops": float(config.steps * config.train.global_batch * per_sequence),
+    }
+
+
+def _layout(estimate: Estimate, asked: ParallelConfig) -> dict[str, Any]:
+    parallel, recompute = estimate.config.parallel, estimate.config.train.recompute
+    return {
+        **{name: getattr(parallel, name) for name in ("tp", "pp", "vpp", "ep")},
+        "etp": parallel.expert_tp,
+        "dp": data_parallel_size(parallel, estimate.gpus),
+        "split": parallel.split,
+        "recompute": recompute,
+        "micro_batch": estimate.micro_batch,
+        "micro_batches": estimate.micro_batches,
+        "fits": estimate.fits,
+        "peak_memory": estimate.peak_memory,
+        "busy": estimate.busy,
+        "step_seconds": estimate.seconds,
+        "overrides": f"{as_overrides(parallel, asked)} train.recompute={str(recompute).lower()}",
+    }
+
+
+def _ranks(estimate: Estimate) -> list[dict[str, Any]]:
+    return [
+        {
+            "chunks": [[span.start, span.stop - 1] for span in rank.spans],
+            "parameters": rank.parameters,
+            "work_share": rank.work_share,
+            "memory": asdict(rank.memory) | {"total": rank.memory.total},
+            "sent_forward": rank.sent_forward,
+            "sent_backward": rank.sent_backward,
+        }
+        for rank in estimate.ranks
+    ]

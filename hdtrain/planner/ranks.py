@@ -1,0 +1,106 @@
+"""Whether a parallel layout can work, and if not, the nearest that can."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import product
+
+from hdtrain.backbone.layer import layer_parts
+from hdtrain.config.schema import Config, ParallelConfig
+from hdtrain.errors import UserError
+
+AUTO_MICRO_BATCH_ROWS = 4096
+
+
+def divisors(number: int) -> list[int]:
+    small = [value for value in range(1, math.isqrt(number) + 1) if number % value == 0]
+    return sorted({*small, *(number // value for value in small)})
+
+
+def data_parallel_size(parallel: ParallelConfig, ranks: int) -> int:
+    return ranks // (parallel.tp * parallel.pp)
+
+
+def micro_batch_size(config: Config, ranks: int) -> int:
+    if config.train.micro_batch is not None:
+        return config.train.micro_batch
+    if config.parallel.pp > 1:
+        return 1
+    most = max(1, AUTO_MICRO_BATCH_ROWS // (config.stage.streams * config.data.seq_len))
+    per_rank = max(1, config.train.global_batch // data_parallel_size(config.parallel, ranks))
+    return max(size for size in divisors(per_rank) if size <= most)
+
+
+def clashes(config: Config, ranks: int) -> Iterator[str]:
+    """Every reason why the layout cannot work on `ranks` ranks."""
+    model, moe, parallel = config.model, config.model.moe, config.parallel
+    tp, pp, vpp, ep, etp = parallel.tp, parallel.pp, parallel.vpp, parallel.ep, parallel.expert_tp
+
+    split_by_tp = {"data.seq_len": config.data.seq_len}
+    for parts in dict.fromkeys(layer_parts(model)):
+        split_by_tp |= parts.mixer.split_sizes() | parts.feed_forward.split_sizes()
+    yield from (f"parallel.tp={tp} does not divide {key} ({size})" for key, size in split_by_tp.items() if size % tp)
+    if model.kv_heads % tp and tp % model.kv_heads:
+        yield f"parallel.tp={tp} is neither a divisor nor a multiple of model.kv_heads ({model.kv_heads})"
+    if pp * vpp > model.layers:
+        yield f"parallel.pp={pp} × parallel.vpp={vpp} makes {pp * vpp} chunks of only {model.layers} layers"
+    if vpp > 1 and pp == 1:
+        yield f"parallel.vpp={vpp} interleaves a pipeline, but parallel.pp is 1"
+    if not moe.experts and (ep > 1 or etp != tp):
+        yield f"parallel.ep={ep} and parallel.etp={etp} split experts, but the model has none"
+    elif moe.experts % ep:
+        yield f"parallel.ep={ep} does not divide model.moe.experts ({moe.experts})"
+    if moe.experts and moe.hidden % etp:
+        yield f"expert tensor parallelism of {etp} does not divide model.moe.hidden ({moe.hidden})"
+    if ranks % (tp * pp):
+        yield f"parallel.tp={tp} × parallel.pp={pp} needs a multiple of {tp * pp} ranks, but there are {ranks}"
+        return
+    if ranks % (etp * ep * pp):
+        yield f"etp={etp} × ep={ep} × pp={pp} needs a multiple of {etp * ep * pp} ranks, but there are {ranks}"
+
+    dp, micro, batch = data_parallel_size(parallel, ranks), micro_batch_size(config, ranks), config.train.global_batch
+    group = pp if vpp > 1 else 1
+    if batch % (unit := dp * micro * group):
+        interleaved = f" × pp={pp}, as interleaving needs" if vpp > 1 else ""
+        yield (
+            f"train.global_batch={batch} is no multiple of {dp} data-parallel ranks × train.micro_batch={micro}"
+            f"{interleaved} (train.global_batch={max(1, round(batch / unit)) * unit} is)"
+        )
+
+
+def workable_layouts(config: Config, ranks: int, interleavings: tuple[int, ...] = (1,)) -> Iterator[ParallelConfig]:
+    model = config.model
+    tps, eps = (divisors(math.gcd(ranks, size)) for size in (model.heads, model.moe.experts or 1))
+    pps = [pp for pp in divisors(ranks) if pp <= model.layers]
+    for tp, pp, ep, vpp in product(tps, pps, eps, interleavings):
+        parallel = replace(config.parallel, tp=tp, pp=pp, ep=ep, vpp=vpp, etp=None, split="balanced")
+        if next(clashes(replace(config, parallel=parallel), ranks), None) is None:
+            yield parallel
+
+
+def as_overrides(parallel: ParallelConfig, asked: ParallelConfig) -> str:
+    """What to add to a command line that asks for `asked`, to get `parallel`."""
+    words = [f"parallel.{name}={getattr(parallel, name)}" for name in ("tp", "pp", "vpp", "ep")]
+    if parallel.etp or asked.etp:
+        words.append(f"parallel.etp={parallel.etp or 'null'}")
+    if isinstance(parallel.split, list):
+        words.append(f"'parallel.split=[{','.join(map(str, parallel.split))}]'")
+    elif (parallel.split, asked.split) != ("balanced", "balanced"):
+        words.append(f"parallel.split={parallel.split}")
+    return " ".join(words)
+
+
+def check_layout(config: Config, ranks: int) -> None:
+    reasons = list(clashes(config, ranks))
+    if not reasons:
+        return
+    asked = config.parallel
+
+    def distance(other: ParallelConfig) -> float:
+        return sum(abs(math.log(getattr(other, name) / getattr(asked, name))) for name in ("tp", "pp", "vpp", "ep"))
+
+    message = f"This layout cannot work: {'; '.join(reasons)}."
+    nearest = min(workable_layouts(config, ranks, (1, asked.vpp)), key=distance, default=None)
+    if nearest is not None:
+        message += f" The nearest that works on {ranks} rank{'s' * (ranks > 1)} is {as_overrides(nearest, asked)}."
+    raise UserError(message)

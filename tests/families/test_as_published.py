@@ -1,0 +1,217 @@
+"""Wrappers, quantised weights and extra heads, as their makers publish them; and what is refused."""
+
+import json
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+import hdtrain as api
+from hdtrain.data.tokenizer import load_tokenizer
+from hdtrain.stored import open_model
+from tests.families.cases import hf_config
+from tests.support.chats import write_chats
+from tests.support.commands import hdtrain, metrics, refusal, saved_tensors, scores
+from tests.support.hf import assert_scores_as, edit_config, load_export, logprobs, randomize, save_random_model
+
+QWEN_VISION = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 2, "out_hidden_size": 48}
+GEMMA_VISION = {"num_hidden_layers": 1, "hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2}
+WRAPPERS = {
+    "qwen3_5": ("qwen3_5_text", QWEN_VISION),
+    "qwen3_5_moe": ("qwen3_5_moe_text", QWEN_VISION),
+    "gemma3": ("gemma3_text", GEMMA_VISION),
+}
+
+
+def change_tensors(folder, change):
+    tensors = load_file(folder / "model.safetensors")
+    change(tensors)
+    save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, folder / "changed", {"format": "pt"})
+    (folder / "changed").replace(folder / "model.safetensors")
+
+
+def save_wrapped(folder, wrapper, **saving):
+    text, vision = hf_config(WRAPPERS[wrapper][0]), WRAPPERS[wrapper][1]
+    parts = {"text_config": text.to_dict(), "vision_config": dict(vision)}
+    config = transformers.AutoConfig.for_model(wrapper, **parts, tie_word_embeddings=text.tie_word_embeddings)
+    model = randomize(transformers.AutoModelForImageTextToText.from_config(config))
+    model.save_pretrained(folder, **saving)
+    return model
+
+
+@pytest.mark.parametrize("original", [True, False])
+@pytest.mark.parametrize("wrapper", WRAPPERS)
+def test_the_text_model_is_taken_out_of_its_wrapper(wrapper, original, tmp_path, documents):
+    model = save_wrapped(tmp_path, wrapper, save_original_format=original)
+    assert_scores_as(model, tmp_path, documents)
+    assert "left out the vision model" in hdtrain("score", tmp_path, documents).err
+
+
+@pytest.mark.parametrize(
+    ("family", "name", "settings"),
+    [
+        ("deepseek_v3", "model.layers.4.eh_proj.weight", {"num_nextn_predict_layers": 1}),
+        ("glm4_moe", "model.layers.4.shared_head.norm.weight", {"num_nextn_predict_layers": 1}),
+        ("qwen3_next", "mtp.fc.weight", {}),
+    ],
+)
+def test_a_multi_token_head_is_left_out_but_a_further_layer_is_not(family, name, settings, tmp_path, documents):
+    model = save_random_model(tmp_path, family, **settings)
+    change_tensors(tmp_path, lambda tensors: tensors.update({name: torch.ones(2)}))
+    assert_scores_as(model, tmp_path, documents)
+    assert "left out the multi-token-prediction head (1 tensors)" in hdtrain("score", tmp_path, documents).err
+    change_tensors(tmp_path, lambda tensors: tensors.update({"model.layers.5.mlp.gate.weight": torch.ones(2)}))
+    assert "has unknown model.layers.5.mlp.gate.weight" in refusal("score", tmp_path, documents)
+
+
+@pytest.mark.parametrize("family", ["deepseek_v3", "qwen3_next", "qwen3_5_moe_text"])
+def test_block_fp8_is_read_with_the_scale_of_each_tile(family, tmp_path, documents):
+    """Tiles of 8 × 16 do not divide all sides."""
+    exact, quantised = tmp_path / "exact", tmp_path / "quantised"
+    for folder in (exact, quantised):
+        save_random_model(folder, family)
+    stored = load_file(exact / "model.safetensors")
+    packed, floats = {}, {}
+    for name, weight in stored.items():
+        if "proj" in name and weight.dim() > 1:
+            scales = (1 + torch.rand(*weight.shape[:-2], -(-weight.shape[-2] // 8), -(-weight.shape[-1] // 16))) / 100
+            spread = torch.kron(scales, torch.ones(8, 16))[..., : weight.shape[-2], : weight.shape[-1]]
+            packed |= {name: (weight / spread).to(torch.float8_e4m3fn), f"{name}_scale_inv": scales}
+            floats[name] = packed[name].float() * spread
+    change_tensors(exact, lambda tensors: tensors.update(floats))
+    change_tensors(quantised, lambda tensors: tensors.update(packed))
+    assert "has unknown" in refusal("score", quantised, documents)
+    edit_config(quantised, quantization_config={"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [8, 16]})
+    assert f"converted {len(floats)} tensors from block-FP8" in hdtrain("score", quantised, documents).err
+    assert_same_in_blocks(quantised, exact)
+
+    change_tensors(quantised, lambda tensors: tensors.pop(f"{min(floats)}_scale_inv"))
+    assert f"lacks {min(floats)}_scale_inv" in refusal("score", quantised, documents)
+
+
+def assert_same_in_blocks(folder, exact):
+    """As a rank reads them: from an odd corner to short of the end."""
+    source = open_model(str(folder)).weights
+    for key, whole in saved_tensors(exact).items():
+        box = tuple(slice(size // 3, size - size // 5) for size in whole.shape)
+        assert torch.equal(source.read(key, box), whole[box]), key
+
+
+def test_mxfp4_is_read_as_transformers_dequantises_it(tmp_path, documents):
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    exact, quantised, generator = tmp_path / "exact", tmp_path / "quantised", torch.Generator().manual_seed(0)
+    for folder in (exact, quantised):
+        save_random_model(folder, "gpt_oss", hidden_size=64, intermediate_size=96)
+    packed, floats = {}, {}
+    for name, weight in load_file(exact / "model.safetensors").items():
+        if weight.dim() == 3:
+            shape = len(weight), weight.shape[2], weight.shape[1] // 32
+            blocks = torch.randint(256, (*shape, 16), dtype=torch.uint8, generator=generator)
+            scales = torch.randint(119, 124, shape, dtype=torch.uint8, generator=generator)
+            packed |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
+            floats[name] = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32)
+    change_tensors(exact, lambda tensors: tensors.update(floats))
+    change_tensors(quantised, lambda tensors: (tensors.update(packed), *map(tensors.pop, floats)))
+    edit_config(quantised, quantization_config={"quant_method": "mxfp4", "modules_to_not_convert": ["lm_head"]})
+    assert "converted 8 tensors from MXFP4" in hdtrain("score", quantised, documents).err
+    assert_same_in_blocks(quantised, exact)
+    assert_scores_as(transformers.AutoModelForCausalLM.from_pretrained(exact), quantised, documents)
+
+
+OLDER_SPELLINGS = {
+    "gemma3_text": {
+        **{"rope_parameters": None, "layer_types": None, "sliding_window_pattern": 2, "cache_implementation": "hybrid"},
+        **{"rope_theta": 9e3, "rope_local_base_freq": 50.0, "rope_scaling": {"rope_type": "linear", "factor": 8.0}},
+    },
+    "deepseek_v3": {
+        **{"rope_parameters": None, "rope_theta": 700, "head_dim": None, "rope_interleave": None, "ep_size": 1},
+        **{
+            "scoring_func": "sigmoid",
+            "topk_method": "noaux_tc",
+            "moe_layer_freq": 1,
+            "auto_map": {"AutoConfig": "x.Y"},
+        },
+        "rope_scaling": {"type": "yarn", "factor": 6, "original_max_position_embeddings": 48}
+        | {"mscale": 1.2, "mscale_all_dim": 0.7},
+    },
+    "qwen3_next": {"rope_parameters": None, "rope_theta": 10000, "layer_types": None, "full_attention_interval": 2},
+    "qwen3_5_text": {"attn_output_gate": True, "mamba_ssm_dtype": "float32", "mlp_only_layers": []},
+    "gpt_oss": {"experts_per_token": 3, "initial_context_length": 48},
+}
+
+
+@pytest.mark.parametrize("family", OLDER_SPELLINGS)
+def test_the_spellings_of_published_configs_are_read(family, tmp_path, documents):
+    model = save_random_model(tmp_path, family)
+    edit_config(tmp_path, **OLDER_SPELLINGS[family])
+    assert_scores_as(model, tmp_path, documents)
+
+
+def test_latent_attention_without_a_latent_for_q_or_interleaving(tmp_path, documents):
+    model = save_random_model(tmp_path / "base", "deepseek_v3", q_lora_rank=None, rope_interleave=False)
+    assert_scores_as(model, tmp_path / "base", documents)
+    assert "a plain deepseek_v3" in hdtrain("export", tmp_path / "base", tmp_path / "out").err
+    (found,) = api.load(tmp_path / "base").score([[5, 9, 200, 4]])
+    assert found == pytest.approx(logprobs(model, [5, 9, 200, 4]).tolist(), abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "named"),
+    [
+        ("olmoe", {"clip_qkv": 8.0}, "clip_qkv=8.0"),
+        ("gemma3_text", {"final_logit_softcapping": 30.0}, "final_logit_softcapping=30.0"),
+        ("gemma3_text", {"use_bidirectional_attention": True}, "use_bidirectional_attention=True"),
+        ("gemma3_text", {"hidden_activation": "relu"}, "hidden_activation='relu'"),
+        ("deepseek_v3", {"topk_method": "greedy"}, "topk_method='greedy'"),
+        ("deepseek_v3", {"quantization_config": {"quant_method": "awq"}}, "quant_method='awq'"),
+        ("deepseek_v3", {"quantization_config": {"quant_method": "fp8"}}, "fp8 with a weight_block_size"),
+        ("glm4_moe", {"n_group": 5}, "model.moe.groups (5) must divide"),
+        ("qwen3_5_text", {"attn_output_gate": False}, "attn_output_gate=False"),
+        ("qwen3_next", {"residual_multiplier": 0.2}, "residual_multiplier=0.2 is not a setting"),
+        ("phi3", {"resid_pdrop": 0.1}, "resid_pdrop=0.1"),
+    ],
+)
+def test_what_is_not_understood_is_refused_by_name(family, changes, named, tmp_path, documents):
+    (tmp_path / "config.json").write_text(json.dumps(hf_config(family).to_dict() | changes))
+    assert named in refusal("score", tmp_path, documents)
+
+
+def test_a_family_of_the_first_release_still_opens_with_an_unknown_key_but_names_it(tmp_path, documents):
+    save_random_model(tmp_path, "llama")
+    edit_config(tmp_path, trained_by="someone")
+    assert "does not read trained_by" in hdtrain("score", tmp_path, documents).err
+
+
+@pytest.mark.parametrize(
+    ("override", "reason"),
+    [
+        ("model.mirror_layers=1", "layer 3 mirror layer 0, but layer 0 is a DeltaNet layer"),
+        ("hd.layout=[full,full,intra,full]", "makes layer 0 full, but that is a DeltaNet layer"),
+        ("hd.kv=shared", "layer 0 is a DeltaNet layer"),
+        ("parallel.tp=8", "does not divide model.deltanet.key_heads (4)"),
+    ],
+)
+def test_what_has_no_meaning_for_deltanet_is_refused_from_the_config_alone(override, reason, tmp_path):
+    hf_config("qwen3_next").save_pretrained(tmp_path)
+    assert reason in refusal("plan", "+stage=hd4", f"init.checkpoint={tmp_path}", override, "--gpus=8")
+
+
+def test_qwen3_5_goes_from_import_through_hd4_and_fine_tuning_to_an_export(tmp_path, corpus, documents):
+    save_wrapped(tmp_path / "base", "qwen3_5_moe")
+    load_tokenizer("bytes").save(tmp_path / "base")
+    run = ("data.seq_len=32", "train.global_batch=2", "data.valid_fraction=0.2", "data.valid_sequences=2")
+    run += (f"run.dir={tmp_path}", "optim.lr=0.01", "train.steps=4")
+    log = hdtrain("train", "+stage=hd4", f"init.checkpoint={tmp_path / 'base'}", f"data.train={corpus}", *run).err
+    assert "torch for 2 DeltaNet, torch for 1 full, torch for 1 full staircase" in log
+    assert metrics(tmp_path / "hd4")[-1]["loss"] < metrics(tmp_path / "hd2")[0]["loss"] - 0.5
+    hdtrain("probe", tmp_path / "hd4", documents, f"--output={tmp_path / 'probe'}")
+    assert json.loads((tmp_path / "probe/probes.json").read_text())["layers"][0]["attention"] == [0, 0, 0, 1]
+
+    chats = write_chats(tmp_path, [("q" * (at % 5), "answer") for at in range(30)])
+    hdtrain("train", "+stage=sft", f"init.checkpoint={tmp_path / 'hd4'}", *chats, *run, f"run.dir={tmp_path / 'tuned'}")
+    hdtrain("export", tmp_path / "tuned/sft", tmp_path / "out")
+    exported, ids = load_export(tmp_path / "out"), json.loads(documents.read_text().splitlines()[0])["input_ids"]
+    assert logprobs(exported, ids).tolist() == pytest.approx(scores(tmp_path / "tuned/sft", documents)[0], abs=1e-4)
+    assert len(api.load(tmp_path / "out").generate(["The"], max_new_tokens=3)[0].token_ids) == 3

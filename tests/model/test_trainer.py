@@ -1,0 +1,95 @@
+import gc
+import weakref
+from dataclasses import replace
+
+import pytest
+import torch
+
+from hdtrain.config.model import MoEConfig
+from hdtrain.config.schema import OptimConfig
+from hdtrain.engine.settings import Execution
+from hdtrain.method.plan import make_plan
+from hdtrain.model.pipeline import build_chunks
+from hdtrain.model.router import Router
+from hdtrain.model.trainer import Trainer
+from tests.support import reference
+from tests.support.models import (
+    assert_same_tensors,
+    owned_gradients,
+    random_case,
+    random_samples,
+    random_weights,
+    weights_of,
+    whole_tensors,
+)
+
+pytestmark = pytest.mark.usefixtures("one_rank")
+
+MOE = MoEConfig(experts=4, hidden=8, shared_hidden=8, balance_loss=0.3)
+MODEL = replace(random_case(1)[0], layers=4, mirror_layers=1, qkv_bias=False, moe=MOE)
+HD = replace(random_case(1)[1], layout=["intra", "local", "full", "full"])
+
+
+def trainer_of(model, weights, optim, micro_batch):
+    return Trainer(build_chunks(make_plan(model, HD, 2), Execution(), 1, weights), optim, micro_batch)
+
+
+def mean_objective(model, exact, samples):
+    total, logprobs, loads = reference.objective(model, HD, 2, exact, samples)
+    targets = sum(int((sample.targets >= 0).sum()) for sample in samples)
+    return total / targets, -logprobs.sum().item() / targets, loads
+
+
+@pytest.mark.parametrize("micro_batch", [1, 2, 4])
+def test_every_target_weighs_the_same_for_any_accumulation(micro_batch):
+    weights, samples = random_weights(MODEL, 2, 0), random_samples(0, 4, 16, MODEL.vocab)
+    samples[0].targets[2:] = samples[1].targets[:] = -1
+    exact = weights.differentiable()
+    objective, loss, _ = mean_objective(MODEL, exact, samples)
+    objective.backward()
+
+    trainer = trainer_of(MODEL, weights, OptimConfig(clip=0), micro_batch)
+    result = trainer.step(samples, lr=0)
+    assert result.loss == pytest.approx(loss, rel=1e-6)
+    expected = {key: value.grad for key, value in exact.items()}
+    assert_same_tensors(whole_tensors(owned_gradients(trainer.optimizer)), expected, 1e-5)
+
+
+def test_steps_match_plain_adamw_with_clipping():
+    weights, optim = random_weights(MODEL, 2, 0), OptimConfig(clip=0.5, weight_decay=0.3, eps=1e-4)
+    trainer, exact = trainer_of(MODEL, weights, optim, 1), weights.differentiable()
+    groups = [
+        {"params": [value for value in exact.values() if value.dim() == dims], "weight_decay": decay}
+        for dims, decay in ((1, 0), (2, 0.3))
+    ]
+    adam = torch.optim.AdamW(groups, lr=0.01, betas=(optim.beta1, optim.beta2), eps=optim.eps)
+    for step in range(3):
+        samples = random_samples(step, 2, 16, MODEL.vocab)
+        adam.zero_grad()
+        mean_objective(MODEL, exact, samples)[0].backward()
+        norm = torch.nn.utils.clip_grad_norm_(exact.values(), optim.clip).item()
+        adam.step()
+        assert trainer.step(samples, lr=0.01).grad_norm == pytest.approx(norm, rel=1e-5)
+        assert norm > optim.clip
+    assert_same_tensors(weights_of(trainer.chunks[0]), exact, 1e-5)
+
+
+def test_the_expert_bias_moves_against_the_load_of_the_needed_rows():
+    model = replace(MODEL, moe=replace(MOE, router="sigmoid", expert_bias=True, balance_loss=0, bias_rate=0.01))
+    weights, samples = random_weights(model, 2, 0), random_samples(0, 2, 16, MODEL.vocab)
+    _, _, loads = mean_objective(model, weights.differentiable(), samples)
+    trainer = trainer_of(model, weights, OptimConfig(), 1)
+    trainer.step(samples, lr=0.01)
+    routers = [module for module in trainer.chunks[0].modules() if isinstance(module, Router)]
+    for layer, (router, load) in enumerate(zip(routers, loads, strict=True)):
+        expected = weights[f"layers.{layer}.expert_bias"] + 0.01 * torch.sign(load.float().mean() - load)
+        torch.testing.assert_close(router.expert_bias, expected)
+
+
+def test_a_dropped_trainer_frees_its_weights():
+    trainer = trainer_of(MODEL, random_weights(MODEL, 2, 0), OptimConfig(), 1)
+    trainer.step(random_samples(0, 2, 16, MODEL.vocab), lr=0.01)
+    parameters = [weakref.ref(parameter) for parameter in trainer.chunks[0].parameters()]
+    del trainer
+    gc.collect()
+    assert all(parameter() is None for parameter in parameters)

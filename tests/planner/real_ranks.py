@@ -1,0 +1,50 @@
+"""Run on four ranks by test_costs.py: each compares its own chunks with the planner's estimate."""
+
+import os
+
+import torch
+
+from hdtrain.engine import world
+
+# isort: split
+from megatron.core import parallel_state
+
+from hdtrain.config.compose import compose
+from hdtrain.engine.settings import execution_of
+from hdtrain.planner.estimate import Estimator
+from hdtrain.planner.traffic import Hardware
+from hdtrain.training.stage import build_trainer
+from tests.support.commands import SMALL
+from tests.support.models import random_samples
+
+MODEL = "+stage=hd4 train.precision=fp32 model.output_gate=true model.qkv_bias=true model.moe.shared_hidden=8"
+LAYOUTS = [
+    "parallel.tp=2 parallel.pp=2 parallel.ep=2 model.tied_head=true",
+    "parallel.tp=2 parallel.pp=2 parallel.vpp=2 model.kv_heads=1",
+    "parallel.pp=4 hd.skip=false",
+    "parallel.ep=2",
+]
+
+
+def check(layout):
+    config = compose([*SMALL, *MODEL.split(), *layout.split()])
+    estimate = Estimator(config, Hardware(), [32]).estimate(config, gpus=4)
+    with world.layout(config.parallel):
+        planned = estimate.ranks[parallel_state.get_pipeline_model_parallel_rank()]
+        trainer, sent = build_trainer(config, execution_of(config), None), []
+        for chunk in trainer.chunks:
+            if not chunk.post_process:
+                chunk.register_forward_hook(lambda chunk, inputs, packed: sent.append(packed.nbytes))
+        trainer.step(random_samples(0, estimate.micro_batch * estimate.micro_batches, 32, 257), lr=0)
+        assert planned.parameters == sum(p.numel() for chunk in trainer.chunks for p in chunk.parameters())
+        assert planned.sent_forward * estimate.micro_batches == sum(sent)
+        moments = sum(state.exp_avg.nbytes + state.exp_avg_sq.nbytes for state in trainer.optimizer.owned())
+        # The optimizer shares out padded buffers.
+        torch.testing.assert_close(float(planned.memory.optimizer), float(moments), rtol=0.05, atol=0)
+    os.write(1, b"as planned\n")
+
+
+if __name__ == "__main__":
+    for layout in LAYOUTS:
+        check(layout)
+    world.stop()

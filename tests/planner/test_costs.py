@@ -1,0 +1,193 @@
+"""The planner's counts against models that are built and run."""
+
+import gc
+import math
+import weakref
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+from torch.utils.flop_counter import FlopCounterMode
+
+from hdtrain.config.compose import compose
+from hdtrain.config.schema import OptimConfig, ParallelConfig
+from hdtrain.data.sample import pack
+from hdtrain.engine.settings import Execution, execution_of
+from hdtrain.method.plan import make_plan
+from hdtrain.model.batch import Batch
+from hdtrain.model.builder import Builder
+from hdtrain.model.model import HiddenDecodingModel
+from hdtrain.model.norm import RMSNorm
+from hdtrain.model.pipeline import build_chunks
+from hdtrain.model.placement import fill
+from hdtrain.model.trainer import Trainer
+from hdtrain.planner.activations import MicroBatch
+from hdtrain.planner.estimate import Estimator
+from hdtrain.planner.flops import attended_pairs, training_flops
+from hdtrain.planner.parameters import (
+    Held,
+    active_parameters,
+    backbone_parameters,
+    end_parameters,
+    layer_parameters,
+    vocabulary_parameters,
+)
+from hdtrain.planner.traffic import Hardware
+from tests.support.commands import torchrun
+from tests.support.models import random_case, random_samples, random_weights, weights_of
+
+pytestmark = pytest.mark.usefixtures("one_rank")
+aten = torch.ops.aten
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_parameters_and_bytes_sent_are_those_of_real_chunks(seed):
+    model, hd, streams = random_case(seed)
+    plan, weights = make_plan(model, replace(hd, skip=seed % 4 > 0), streams), random_weights(model, streams, seed)
+    builder, batch = Builder(plan, Execution()), Batch(random_samples(seed, 2, 12, model.vocab))
+    modelled = MicroBatch(plan, ParallelConfig(), tokens=24, width=4)
+    for boundary in range(1, model.layers + 1):
+        for span in filter(None, (range(boundary), range(boundary, model.layers))):
+            chunk = HiddenDecodingModel(builder, span)
+            layers = (layer_parameters(plan, plan.layers[index], ParallelConfig()) for index in span)
+            held: Held = sum(layers, end_parameters(plan, span, tp=1))
+            assert held.total == sum(parameter.numel() for parameter in chunk.parameters())
+            if not chunk.post_process:
+                fill(chunk, weights)
+                assert chunk(batch).nbytes == modelled.boundary_bytes(boundary)
+
+    (whole,) = build_chunks(plan, Execution(), 1, weights)
+    built = sum(tensor.numel() for tensor in weights_of(whole).values())
+    assert backbone_parameters(plan) + vocabulary_parameters(plan) == built
+
+
+@pytest.mark.long
+def test_every_real_rank_holds_and_sends_what_is_planned():
+    assert torchrun(4, "-m", "tests.planner.real_ranks").out.count("as planned") == 4 * 4
+
+
+@pytest.mark.parametrize(
+    ("preset", "total", "active", "kinds"),
+    [("welm-80b", 80e9, 3e9, (20, 23, 6)), ("welm-617b", 617e9, 23e9, (69, 0, 25))],
+)
+def test_the_welm_presets_have_the_published_shapes(preset, total, active, kinds):
+    config = compose(["+stage=hd4", f"model={preset}"])
+    plan = make_plan(config.model, config.hd, 4)
+    assert backbone_parameters(plan) == pytest.approx(total, rel=0.02)
+    assert round(active_parameters(plan), -9) == active
+    assert tuple(sum(layer.kind == kind for layer in plan.layers) for kind in ("intra", "local", "full")) == kinds
+
+
+@pytest.mark.parametrize(("preset", "published"), [("qwen3-8b", 8.2e9), ("qwen3-30b-a3b", 30.5e9)])
+def test_the_qwen_presets_have_the_published_sizes(preset, published):
+    config = compose(["+stage=hd1", f"model={preset}"])
+    plan = make_plan(config.model, config.hd, 1)
+    assert round(backbone_parameters(plan) + vocabulary_parameters(plan), -8) == published
+
+
+def attention_flops(products, query_at, causal_at):
+    """Counts the pairs that a call of the CPU kernel leaves unmasked. Torch has no formula for it."""
+
+    def count(*args, attn_mask=None, out_val=None, **unused):
+        (_, heads, queries, size), keys = args[query_at].shape, args[query_at + 1].shape[2]
+        seen = torch.ones(queries, keys).tril() if args[causal_at:] == (True,) else attn_mask.isfinite()
+        return products * 2 * heads * size * int(seen.sum())
+
+    count._get_raw = True
+    return count
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_flops_are_those_of_a_real_step(seed, monkeypatch):
+    # The norm as on CUDA. The CPU's takes its sums as matrix-vector products, which the counter would add.
+    monkeypatch.setattr(RMSNorm, "forward", lambda norm, x: torch.rms_norm(x, x.shape[-1:], norm.weight, norm.eps))
+    model, hd, streams = random_case(seed)
+    model = replace(model, vocab=40)  # no padding
+    hd = replace(hd, skip=seed % 4 > 0, supervise=("final", "final", "all", "final", "sum")[seed % 5])
+    plan = make_plan(model, hd, streams)
+    trainer = Trainer(build_chunks(plan, Execution(), 1, random_weights(model, streams, seed)), OptimConfig(), 1)
+    samples = [pack([np.arange(length) % 40 for length in lengths], 96) for lengths in ([96], [1, 70, 25])]
+    formulas = {
+        aten._scaled_dot_product_flash_attention_for_cpu: attention_flops(2, query_at=0, causal_at=4),
+        aten._scaled_dot_product_flash_attention_for_cpu_backward: attention_flops(4, query_at=1, causal_at=7),
+    }
+    grouped = {aten._grouped_mm: lambda rows, matrices, *args, **unused: 2 * math.prod(rows) * matrices[2]}
+    with FlopCounterMode(display=False, custom_mapping=formulas | grouped) as counter:
+        trainer.step(samples, lr=0)
+    assert formulas.keys() <= counter.get_flop_counts()["Global"].keys()
+    padding_rows = len(samples) * model.moe.experts * sum(layer.moe for layer in plan.layers)  # one for each expert
+    padding = padding_rows * 3 * 2 * 3 * model.hidden * model.moe.hidden
+    assert counter.get_total_flops() == training_flops(plan, [96, 1, 70, 25]) + padding
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_shared_kv_counts_stream_0_of_the_past_and_the_rows_of_the_token(seed):
+    model, hd, _ = random_case(seed)
+    for layer in make_plan(model, replace(hd, kv="shared"), 3).layers:
+        rows = [(token, stream) for token in range(9) for stream in range(3)]
+        seen = sum(
+            other == token or (stream == 0 and 0 < token - other < (layer.window or 9))
+            for token in range(9)
+            for other, stream in rows
+        )
+        assert attended_pairs(layer, 9) == layer.query_streams * seen
+
+
+class LiveBytes(TorchDispatchMode):
+    """The bytes of the tensors made under it that are still alive."""
+
+    def __init__(self):
+        super().__init__()
+        self.now = self.peak = 0
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        result = operator(*args, **(kwargs or {}))
+        given = {id(value.untyped_storage()) for value in tree_leaves((args, kwargs)) if torch.is_tensor(value)}
+        for storage in {value.untyped_storage() for value in tree_leaves(result) if torch.is_tensor(value)}:
+            if id(storage) not in given:
+                self.add(storage.nbytes())
+                weakref.finalize(storage, self.add, -storage.nbytes())
+        return result
+
+    def add(self, size):
+        self.now += size
+        self.peak = max(self.peak, self.now)
+
+
+SHRUNK = {
+    "tiny-moe": "",
+    "tiny-dense": "hd.skip=false",
+    "welm-80b": "model.layers=6 model.mirror_layers=2 hd.layout=count:1 model.window=32 model.hidden=64 model.heads=12 "
+    "model.kv_heads=1 model.head_dim=16 model.rope.dims=4 model.vocab=512 "
+    "model.moe.experts=16 model.moe.hidden=16 model.moe.shared_hidden=16",
+}
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+@pytest.mark.parametrize(("preset", "precision"), [("tiny-moe", "fp32"), ("tiny-dense", "fp32"), ("welm-80b", "bf16")])
+def test_memory_is_that_of_a_real_step(preset, precision, recompute):
+    settings = f"model={preset} train.precision={precision} train.recompute={recompute} {SHRUNK[preset]}"
+    config = compose(["+stage=hd4", "data.seq_len=256", "train.global_batch=1", *settings.split()])
+    estimator = Estimator(config, Hardware(), [256])
+    memory = estimator.estimate(config, gpus=1).ranks[0].memory
+    chunks = build_chunks(estimator.plan, execution_of(config), 1, random_weights(config.model, 4, 0))
+    trainer = Trainer(chunks, OptimConfig(), 1)
+
+    parameters = list(chunks[0].parameters())
+    states = [(state.master, state.exp_avg, state.exp_avg_sq) for state in trainer.optimizer.owned()]
+    lasting = [*parameters, *(parameter.main_grad for parameter in parameters), *tree_leaves(states)]
+    size = sum({tensor.untyped_storage().data_ptr(): tensor.untyped_storage().nbytes() for tensor in lasting}.values())
+    assert memory.weights + memory.gradients + memory.optimizer == pytest.approx(size, rel=0.01)
+
+    batch = Batch([pack([np.arange(256)], 256)])
+    trainer.optimizer.zero_grad()
+    with LiveBytes() as live:
+        loss, _ = trainer.optimizer.wrapped[0](batch)
+        gc.collect()
+        kept = live.now
+        loss.backward()
+    assert memory.activations == pytest.approx(kept, rel=0.05)
+    assert 1 <= (memory.activations + memory.workspace) / live.peak <= 1.3
