@@ -2,7 +2,7 @@ PYTHON ?= python3.11
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: setup train test test-long lint pins
+.PHONY: setup train test test-long lint docs pins
 
 setup: $(VENV)/.installed
 
@@ -25,6 +25,9 @@ lint: setup
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
+
+docs: setup
+	$(BIN)/python scripts/key_reference.py > docs/keys.md
 
 # Keeps the hand-set pins at the top of constraints.txt, and rewrites the rest from the environment.
 pins:

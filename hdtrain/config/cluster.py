@@ -1,4 +1,4 @@
-"""The keys under `cluster`: what `hdtrain submit` asks of Slurm. Training itself reads none of them."""
+"""The keys under `cluster`: what `hdtrain submit` asks of Slurm. Training itself reads only gpus_per_node."""
 
 from dataclasses import dataclass, field
 
@@ -7,27 +7,27 @@ from hdtrain.config.fields import choice, from_zero, verbatim
 
 @dataclass
 class ContainerConfig:
-    runtime: str = choice("none", "pyxis", "apptainer")
-    image: str | None = verbatim()
+    runtime: str = choice("none", "pyxis", "apptainer")  # what starts the container
+    image: str | None = verbatim()  # its path or name
     mounts: list[str] = field(default_factory=list)  # PATH or SOURCE:TARGET[:ro]
     options: list[str] = field(default_factory=list)  # for `apptainer exec`, or with pyxis for srun
 
 
 @dataclass
 class ClusterConfig:
-    nodes: int = 1
+    nodes: int = 1  # for each job
     gpus_per_node: int | None = from_zero(None)  # None until a cluster is chosen; 0 trains on CPUs
-    gpu_type: str | None = verbatim()
+    gpu_type: str | None = verbatim()  # for --gres
     ranks_per_node: int | None = None  # None is one for each GPU, or one without GPUs
-    cpus_per_rank: int | None = None
+    cpus_per_rank: int | None = None  # None is Slurm's default
     memory: str | None = verbatim()  # of each node, such as 500G
-    partition: str | None = verbatim()
-    account: str | None = verbatim()
-    qos: str | None = verbatim()
+    partition: str | None = verbatim()  # Slurm's
+    account: str | None = verbatim()  # Slurm's
+    qos: str | None = verbatim()  # Slurm's
     time: str | None = verbatim()  # of one attempt: [DAYS-]HH:MM:SS
     stop_seconds: int = 600  # the ranks are asked to save this long before the time limit
-    sbatch_options: list[str] = field(default_factory=list)
-    srun_options: list[str] = field(default_factory=list)
+    sbatch_options: list[str] = field(default_factory=list)  # further long options
+    srun_options: list[str] = field(default_factory=list)  # further long options
     setup: list[str] = field(default_factory=list)  # lines of shell, run before the ranks start
     python: str | None = verbatim()  # None is the one that submits, or `python` in a container
     container: ContainerConfig = field(default_factory=ContainerConfig)

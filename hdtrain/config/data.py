@@ -8,14 +8,14 @@ from hdtrain.config.fields import fraction, from_zero, verbatim
 
 @dataclass
 class DataConfig:
-    train: Any = verbatim()
-    valid: Any = verbatim()
+    train: Any = verbatim()  # files, folders, globs or prefixes, or a blend of them
+    valid: Any = verbatim()  # held-out text; None takes valid_fraction of the training text
     tokenizer: str | None = verbatim()  # None is that of init.checkpoint, or bytes from scratch
-    text_field: str = "text"
+    text_field: str = "text"  # the field of a record that holds its text
     chat: bool = False  # records are conversations, and only the assistant's tokens have a loss
     chat_template: str | None = verbatim()  # a Jinja file, or a model to take one from; None is the tokenizer's
     skip_bad_records: bool = False  # count them, rather than stop at the first
-    seq_len: int = 256
+    seq_len: int = 256  # tokens in a sequence
     valid_fraction: float = fraction(0.01, below_one=True)  # of the documents, held out when `valid` is not set
-    valid_sequences: int = from_zero(32)
-    cache_dir: str | None = verbatim()
+    valid_sequences: int = from_zero(32)  # sequences in a validation; 0 is none
+    cache_dir: str | None = verbatim()  # for tokenised data; None is .cache in run.dir

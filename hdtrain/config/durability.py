@@ -7,13 +7,13 @@ from hdtrain.config.fields import from_zero
 
 @dataclass
 class CheckpointConfig:
-    every: int = from_zero(500)  # steps; 0 is never
-    minutes: float = from_zero(30.0)  # since the last save; 0 is never
-    keep: int = 2
+    every: int = from_zero(500)  # steps between saves; 0 is never
+    minutes: float = from_zero(30.0)  # also save when the last save is this old; 0 is never
+    keep: int = 2  # the newest checkpoints of each stage to keep
 
 
 @dataclass
 class FailuresConfig:
     most_in_a_row: int = 5  # this many non-finite steps in a row stop the run
     spike_factor: float | None = None  # skips a step whose gradient norm is above this many times the recent median
-    spike_window: int = 32  # steps
+    spike_window: int = 32  # steps in that median

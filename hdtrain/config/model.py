@@ -8,17 +8,17 @@ from hdtrain.config.fields import choice, from_zero
 
 @dataclass
 class RopeConfig:
-    theta: float = 10000.0
+    theta: float = 10000.0  # the base
     dims: int | None = from_zero(None)  # rotated dimensions of each head; None is all
-    scaling: str = choice("none", "linear", "llama3", "yarn")
-    factor: float = 1.0
-    original_length: int | None = None  # llama3 and yarn
-    low_freq_factor: float = 1.0  # llama3
-    high_freq_factor: float = 4.0
-    beta_fast: float = 32.0  # yarn
-    beta_slow: float = 1.0
-    truncate: bool = True
-    attention_factor: float | None = None
+    scaling: str = choice("none", "linear", "llama3", "yarn")  # the rule that stretches the context
+    factor: float = 1.0  # by how much it stretches
+    original_length: int | None = None  # the context before, for llama3 and yarn
+    low_freq_factor: float = 1.0  # for llama3
+    high_freq_factor: float = 4.0  # for llama3
+    beta_fast: float = 32.0  # for yarn
+    beta_slow: float = 1.0  # for yarn
+    truncate: bool = True  # yarn rounds its range of dimensions
+    attention_factor: float | None = None  # yarn's factor on cos and sin; None follows from `factor`
     layers: list[bool] = field(default_factory=lambda: [True])  # which layers have RoPE; repeats over the depth
     windowed_theta: float | None = None  # windowed layers have this base and no scaling; None is as the others
 
@@ -43,17 +43,17 @@ class DeltaNetConfig:
 
 @dataclass
 class MoEConfig:
-    experts: int = from_zero(0)  # 0 is a dense model
-    top_k: int = 2
-    hidden: int = from_zero(0)
+    experts: int = from_zero(0)  # routed experts; 0 is a dense model
+    top_k: int = 2  # experts for each row
+    hidden: int = from_zero(0)  # width of an expert
     shared_hidden: int = from_zero(0)  # width of all shared experts together
-    dense_layers: list[int] = field(default_factory=list)
-    router: str = choice("softmax", "sigmoid")
-    renormalize: bool = True
-    scale: float = 1.0
-    balance_loss: float = from_zero(0.0)
-    expert_bias: bool = False
-    bias_rate: float = from_zero(1e-3)
+    dense_layers: list[int] = field(default_factory=list)  # layers that have a dense MLP instead
+    router: str = choice("softmax", "sigmoid")  # how logits become scores
+    renormalize: bool = True  # make the chosen scores sum to 1
+    scale: float = 1.0  # on the chosen scores
+    balance_loss: float = from_zero(0.0)  # coefficient of the balance loss
+    expert_bias: bool = False  # a float32 bias that only steers the choice, and follows the load
+    bias_rate: float = from_zero(1e-3)  # how far that bias moves in a step
     shared_gate: bool = False  # a sigmoid gate on the shared experts' output
     groups: int = 1  # equal groups of experts, each ranked by its two best scores
     top_groups: int = 1  # groups from which a row may choose
@@ -63,25 +63,25 @@ class MoEConfig:
 @dataclass
 class ModelConfig:
     family: str | None = None  # the Hugging Face model type that the weights came from
-    layers: int = 0
-    hidden: int = 0
-    heads: int = 0
-    kv_heads: int = 0
-    head_dim: int = 0
-    ffn_hidden: int = from_zero(0)
-    vocab: int = 0
+    layers: int = 0  # the depth
+    hidden: int = 0  # the width
+    heads: int = 0  # heads of Q
+    kv_heads: int = 0  # heads of K and V
+    head_dim: int = 0  # size of a head of Q or K
+    ffn_hidden: int = from_zero(0)  # width of a dense MLP
+    vocab: int = 0  # rows of each table
     max_length: int | None = None  # the context that the model was made for
-    norm_eps: float = 1e-6
-    q_norm: bool = False
-    k_norm: bool = False
-    qkv_bias: bool = False
-    output_bias: bool = False
-    output_gate: bool = False
-    tied_head: bool = False
-    window: int | None = None  # the backbone's sliding window
+    norm_eps: float = 1e-6  # of the RMS norms
+    q_norm: bool = False  # an RMS norm on Q, before RoPE
+    k_norm: bool = False  # an RMS norm on K, before RoPE
+    qkv_bias: bool = False  # biases in attention's input projections
+    output_bias: bool = False  # a bias in its output projection
+    output_gate: bool = False  # a sigmoid gate on each head's output, projected from the attention input
+    tied_head: bool = False  # the head is the first table
+    window: int | None = None  # the backbone's sliding window, in tokens
     windowed: list[bool] = field(default_factory=lambda: [True])  # which layers have it; repeats over the depth
-    mirror_layers: int = from_zero(0)
-    init_std: float = 0.02
+    mirror_layers: int = from_zero(0)  # the last so many layers take K and V from the first, in reverse order
+    init_std: float = 0.02  # of fresh weights
     rope: RopeConfig = field(default_factory=RopeConfig)
     moe: MoEConfig = field(default_factory=MoEConfig)
     norm_position: str = choice("pre", "post", "sandwich")  # norms on each part's input, its output, or both
@@ -128,9 +128,9 @@ def _in_pattern(pattern: list[bool], layer: int) -> bool:
 
 @dataclass
 class HDConfig:
-    layout: Any = "auto"  # a kind for each layer, or a rule: see method/layout.py
+    layout: Any = "auto"  # intra, local or full for each layer, or a rule such as every:4
     window: int | None = None  # of local layers; None is the backbone's
-    positions: str = choice("scaled", "physical")
-    skip: bool = True
-    supervise: str = choice("final", "all", "sum")
-    kv: str = choice("separate", "shared")
+    positions: str = choice("scaled", "physical")  # in cross-stream layers, row p is at p / n or at p
+    skip: bool = True  # compute only the rows that the loss depends on
+    supervise: str = choice("final", "all", "sum")  # which streams have a loss; all and sum are ablations
+    kv: str = choice("separate", "shared")  # shared, an ablation, sees only stream 0 of earlier tokens

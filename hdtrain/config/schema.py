@@ -13,57 +13,57 @@ from hdtrain.config.tracking import TensorBoardConfig, WandbConfig
 
 @dataclass
 class StageConfig:
-    name: str = ""
-    streams: int = 1
+    name: str = ""  # of the stage's folder
+    streams: int = 1  # n
     keep_streams: bool = False  # train at the n of init.checkpoint, whatever `streams` says
-    tokens: float = from_zero(0)  # a float, so that 1e9 can be typed
-    lr_factor: float = from_zero(1.0)
+    tokens: float = from_zero(0)  # the stage's budget; a float, so that 1e9 can be typed
+    lr_factor: float = from_zero(1.0)  # on optim.base_lr
 
 
 @dataclass
 class TrainConfig:
-    steps: int | None = from_zero(None)
-    progressive: bool = True
-    global_batch: int = 8
-    micro_batch: int | None = None  # None is as many sequences as make 4,096 rows, and 1 in a pipeline
-    seed: int = from_zero(1234)
+    steps: int | None = from_zero(None)  # replaces stage.tokens
+    progressive: bool = True  # run the stages before the target too
+    global_batch: int = 8  # sequences in a step
+    micro_batch: int | None = None  # sequences in a pass; None is 4,096 rows' worth, and 1 in a pipeline
+    seed: int = from_zero(1234)  # of the initial weights and the data order
     precision: str = choice("auto", "fp32", "bf16", "fp8")  # auto is bf16 on CUDA, fp32 on a CPU
-    recompute: bool = False
-    attention: str = choice("auto", "torch", "flash2", "flash3", "flash4", "cudnn", "te")
+    recompute: bool = False  # keep only each layer's input, and run the layer again in the backward pass
+    attention: str = choice("auto", "torch", "flash2", "flash3", "flash4", "cudnn", "te")  # the kernel
     transformer_engine: str = choice("auto", "on", "off")  # for linears, norms, RoPE and experts
     fuse: str = choice("auto", "on", "off")  # compile the element-wise functions; auto is on for CUDA
     startup_check: bool = True  # on CUDA, compare the kernels with a reference before each stage
     peak_tflops: float | None = None  # of one device, for MFU; None measures a large matrix product
-    profile_step: int | None = None
-    valid_every: int = from_zero(200)
-    log_every: int = 10
+    profile_step: int | None = None  # the step to trace with torch's profiler
+    valid_every: int = from_zero(200)  # steps; 0 validates only at a stage's end
+    log_every: int = 10  # steps between log lines
 
 
 @dataclass
 class OptimConfig:
-    lr: float | None = from_zero(None)  # None is base_lr × stage.lr_factor
-    base_lr: float = from_zero(3e-4)
-    schedule: str = choice("cosine", "wsd")
-    warmup: float = fraction(0.05)  # of the stage
-    decay: float = fraction(0.2)  # of the stage, for wsd
-    final_lr_factor: float = fraction(0.1)
-    beta1: float = fraction(0.9, below_one=True)
-    beta2: float = fraction(0.95, below_one=True)
-    eps: float = 1e-8
-    weight_decay: float = from_zero(0.1)
-    clip: float = from_zero(1.0)
+    lr: float | None = from_zero(None)  # the peak rate; None is base_lr × stage.lr_factor
+    base_lr: float = from_zero(3e-4)  # comes with the preset or the checkpoint
+    schedule: str = choice("cosine", "wsd")  # wsd is warm-up, stable, then linear decay
+    warmup: float = fraction(0.05)  # share of the stage
+    decay: float = fraction(0.2)  # share of the stage, for wsd
+    final_lr_factor: float = fraction(0.1)  # the last rate over the peak
+    beta1: float = fraction(0.9, below_one=True)  # of AdamW
+    beta2: float = fraction(0.95, below_one=True)  # of AdamW
+    eps: float = 1e-8  # of AdamW
+    weight_decay: float = from_zero(0.1)  # none on norms and biases
+    clip: float = from_zero(1.0)  # the largest gradient norm; 0 is no clipping
 
 
 @dataclass
 class ParallelConfig:
-    tp: int = 1
-    pp: int = 1
-    vpp: int = 1
-    ep: int = 1
-    etp: int | None = None  # None is 1 with expert parallelism, else tp
+    tp: int = 1  # tensor-parallel ranks
+    pp: int = 1  # pipeline ranks
+    vpp: int = 1  # chunks on each pipeline rank
+    ep: int = 1  # expert-parallel ranks
+    etp: int | None = None  # ranks that share one expert; None is 1 with expert parallelism, else tp
     split: Any = "balanced"  # balanced, even, or the number of layers in each pipeline chunk
     overlap: str = choice("auto", "on", "off")  # of communication with computation; auto is on for CUDA
-    timeout_minutes: float = 30.0
+    timeout_minutes: float = 30.0  # how long a rank waits for the others
 
     @property
     def expert_tp(self) -> int:
@@ -72,12 +72,12 @@ class ParallelConfig:
 
 @dataclass
 class RunConfig:
-    dir: str = verbatim("runs/default")
+    dir: str = verbatim("runs/default")  # holds a folder for each stage
 
 
 @dataclass
 class InitConfig:
-    checkpoint: str | None = verbatim()
+    checkpoint: str | None = verbatim()  # the trained model to start from; None is from scratch
 
 
 @dataclass

@@ -7,13 +7,13 @@ from hdtrain.config.fields import choice, verbatim
 
 @dataclass
 class WandbConfig:
-    project: str | None = verbatim()  # None is off
-    entity: str | None = verbatim()
+    project: str | None = verbatim()  # turns W&B on
+    entity: str | None = verbatim()  # as in W&B
     group: str | None = verbatim()  # None is the name of run.dir
-    tags: list[str] = field(default_factory=list)
+    tags: list[str] = field(default_factory=list)  # as in W&B
     mode: str = choice("auto", "online", "offline")  # auto leaves it to WANDB_MODE
 
 
 @dataclass
 class TensorBoardConfig:
-    enabled: bool = False
+    enabled: bool = False  # write event files into each stage's folder

@@ -1,7 +1,7 @@
 """The gated delta rule over packed documents and streams. No state crosses from one to another."""
 
 from collections.abc import Callable
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from importlib import import_module
 from types import ModuleType
 
@@ -19,8 +19,8 @@ OLDEST_FLA = (0, 6)
 
 def in_torch(inputs: list[Tensor], documents: Documents) -> Tensor:
     """Run again in the backward pass, as autograd would keep several times what a kernel does."""
-    positions = documents.positions[None]
-    return checkpoint(chunked_delta_rule, *inputs, positions, use_reentrant=False, preserve_rng_state=False)[0]
+    rerun = partial(checkpoint, use_reentrant=False, preserve_rng_state=False, determinism_check="none")
+    return rerun(chunked_delta_rule, *inputs, documents.positions[None])[0]
 
 
 @cache

@@ -1,11 +1,11 @@
 """What test_pretend_gpu.py runs on the pretend GPU: on one rank, or under torchrun on two."""
 
 import json
-import os
 import shutil
 import subprocess
 import sys
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -28,12 +28,15 @@ from hdtrain.method.plan import make_plan
 from hdtrain.model.batch import Batch
 from hdtrain.model.pipeline import build_chunks
 from hdtrain.model.router import Router
+from hdtrain.model.sources import RandomWeights, Replicated
 from hdtrain.model.trainer import Trainer
+from tests.families.cases import model_and_method
 from tests.pretend_gpu import ledger
 from tests.pretend_gpu.memory import DeviceMistake
 from tests.support import reference
 from tests.support.cases import run_cases
 from tests.support.commands import hdtrain, metrics, refusal, scores, small_run, write_jsonl
+from tests.support.hf import save_stream_model
 from tests.support.models import assert_same_tensors, owned_gradients, random_weights, whole_tensors
 from tests.support.sabotage import assert_same_run
 
@@ -191,6 +194,23 @@ def auto_runs_unfused_without_a_compiler(folder, corpus):
     assert "runs unfused, and so more slowly: there is no cc" in log and ", fused" not in log
 
 
+def a_family_runs(family, folder, corpus):
+    """Its parts pass the start-up check and train; the result scores and generates."""
+    model, hd = model_and_method(family)
+    if model.latent.kv_rank:
+        model = replace(model, head_dim=24)  # so that V is padded
+    base = save_stream_model(folder / "base", model, hd, 2, Replicated(RandomWeights(model, 0, torch.device("cpu")), 1))
+    run = [item for item in small_run(folder, corpus, *RUN, "data.valid_sequences=0") if not item.startswith("model.")]
+    assert "the kernels agree" in hdtrain("train", *run, f"init.checkpoint={base}", "data.tokenizer=bytes").err
+    loaded, documents = api.load(folder / "hd2"), write_jsonl(folder / "docs.jsonl", [{"text": TEXTS[0]}])
+    assert loaded.score(TEXTS[:1])[0] == pytest.approx(scores(folder / "hd2", documents)[0], abs=0.05)
+    assert [len(each.token_ids) for each in loaded.generate(TEXTS, max_new_tokens=2)] == [2, 2]
+
+
+FAMILIES = {
+    family: partial(a_family_runs, family)
+    for family in ("olmo3", "gemma3_text", "gpt_oss", "deepseek_v3", "qwen3_next")
+}
 ONE_RANK = {
     "a whole run": trains_resumes_scores_generates_and_exports,
     "gradients, unfused": partial(gradients_match_the_definition, False),
@@ -223,5 +243,5 @@ TWO_RANKS = {
 if __name__ == "__main__":
     world.start()
     stop, world.stop = world.stop, lambda: None  # ranks cannot meet twice through one store
-    run_cases(TWO_RANKS if "RANK" in os.environ else ONE_RANK, Path(sys.argv[1]), sys.argv[2])
+    run_cases(globals()[sys.argv[1]], Path(sys.argv[2]), sys.argv[3])
     stop()

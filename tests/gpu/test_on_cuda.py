@@ -5,7 +5,10 @@ import torch
 
 from hdkernels.grouped import has_grouped_kernel
 from hdkernels.selection import NAMES, available_backends, obstacle
+from hdkernels.stream_delta_rule import fla_obstacle, in_fla
+from hdtrain.config.model import DeltaNetConfig
 from hdtrain.doctor.attention import check_backend, forms_of
+from hdtrain.doctor.deltanet import check_delta_backend
 from hdtrain.doctor.small_model import SteadyWeights, small_plan, small_samples
 from hdtrain.engine import libraries, world
 from hdtrain.engine.settings import Execution
@@ -50,6 +53,12 @@ def test_odd_shapes_and_offsets_match_a_dense_mask(name):
     backend = backend_named(name, 8)
     for arguments in cases("cuda"):
         assert_within_bf16_rounding(*arguments, backend)
+
+
+def test_flash_linear_attention_matches_the_recurrence():
+    skip_for(fla_obstacle(world.device()))
+    finding = check_delta_backend("fla", in_fla, torch.bfloat16, DeltaNetConfig())
+    assert finding.passed, str(finding)
 
 
 def test_the_doctor_passes():

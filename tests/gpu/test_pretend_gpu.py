@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from tests.gpu.pretend_cases import ONE_RANK, TWO_RANKS
+from tests.gpu.pretend_cases import FAMILIES, ONE_RANK, TWO_RANKS
 from tests.support.cases import assert_passed
 from tests.support.commands import python, torchrun
 
@@ -14,13 +14,13 @@ CASES = ("-m", "tests.pretend_gpu", "tests.gpu.pretend_cases")
 @pytest.fixture(scope="module")
 def on_one_rank(tmp_path_factory, corpus):
     folder = tmp_path_factory.mktemp("one-rank")
-    return folder, python(*CASES, folder, corpus, check=False)
+    return folder, python(*CASES, "ONE_RANK", folder, corpus, check=False)
 
 
 @pytest.fixture(scope="module")
 def on_two_ranks(tmp_path_factory, corpus):
     folder = tmp_path_factory.mktemp("two-ranks")
-    return folder, torchrun(2, *CASES, folder, corpus, check=False)
+    return folder, torchrun(2, *CASES, "TWO_RANKS", folder, corpus, check=False)
 
 
 @pytest.mark.parametrize("case", ONE_RANK)
@@ -32,6 +32,13 @@ def test_one_rank(case, on_one_rank):
 @pytest.mark.parametrize("case", TWO_RANKS)
 def test_two_ranks(case, on_two_ranks):
     assert_passed(case, *on_two_ranks)
+
+
+@pytest.mark.long
+def test_the_parts_of_other_families(tmp_path, corpus):
+    outcome = python(*CASES, "FAMILIES", tmp_path, corpus, check=False)
+    for family in FAMILIES:
+        assert_passed(family, tmp_path, outcome)
 
 
 @pytest.mark.long

@@ -6,7 +6,7 @@ import pytest
 
 from hdtrain.checkpoint.reader import EXP_AVG
 from hdtrain.stored import open_model
-from tests.gpu.two_ranks import LAYOUTS
+from tests.gpu.two_ranks import FAMILIES, LAYOUTS
 from tests.support.commands import metrics, refusal, saved_tensors, small_run
 from tests.support.models import assert_same_tensors
 
@@ -16,7 +16,7 @@ def results(two_ranks):
     return json.loads((two_ranks / "results.json").read_text())
 
 
-@pytest.mark.parametrize("case", [*LAYOUTS, "bf16", "fp8", "idle rank", "idle rank, fp8"])
+@pytest.mark.parametrize("case", [*LAYOUTS, *FAMILIES, "bf16", "fp8", "idle rank", "idle rank, fp8"])
 def test_loss_gradients_and_update_are_those_without_it(results, case):
     result = results[case]
     step, adam = result["findings"]

@@ -16,6 +16,7 @@ LAYOUTS = {
     "tp2-ep2": {"tp": 2, "ep": 2},
     "pp2-vpp2": {"pp": 2, "vpp": 2},
 }
+FAMILIES = ("gemma3_text", "gpt_oss", "qwen3_next")
 
 OVERLAP_RUN = ["+stage=hd2", "train.progressive=false", "train.steps=3", "train.valid_every=2", "checkpoint.every=2"]
 OVERLAP_CASES = {
@@ -70,21 +71,24 @@ def main(source, version, folder, corpus):
     from hdtrain.config.schema import ParallelConfig
     from hdtrain.doctor.training import check_training
     from hdtrain.engine import libraries, settings, world
+    from tests.families.cases import model_and_method
     from tests.support.commands import hdtrain, small_run
 
     libraries.transformer_engine_obstacle = lambda: None
     stop, world.stop = world.stop, lambda: None  # ranks cannot meet twice through one store
 
-    def check(execution):
+    def check(execution, like=None):
         state.fp8_products = state.fused_accumulations = state.rotations = 0
         with world.layout(execution.parallel):
-            findings = [{"passed": finding.passed, "text": str(finding)} for finding in check_training(execution)]
+            findings = [{"passed": finding.passed, "text": str(finding)} for finding in check_training(execution, like)]
         return {"findings": findings, **{name: count for name, count in vars(state).items() if type(count) is int}}
 
     with_te = partial(settings.Execution, transformer_engine="on")
     results = {name: check(with_te("fp32", ParallelConfig(**layout))) for name, layout in LAYOUTS.items()}
     bf16 = with_te("bf16", ParallelConfig(tp=2, ep=2))
     results |= {"bf16": check(bf16), "fp8": check(replace(bf16, fp8=True, recompute=True))}
+    for family in FAMILIES:
+        results[family] = check(with_te("fp32", ParallelConfig(tp=2, ep=2)), model_and_method(family)[0])
     with one_rank_without_rows():
         results["idle rank"] = check(replace(bf16, precision="fp32"))
         results["idle rank, fp8"] = check(replace(bf16, fp8=True))

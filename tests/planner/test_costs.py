@@ -36,6 +36,7 @@ from hdtrain.planner.parameters import (
     vocabulary_parameters,
 )
 from hdtrain.planner.traffic import Hardware
+from tests.families.cases import model_and_method
 from tests.support.commands import torchrun
 from tests.support.models import random_case, random_samples, random_weights, weights_of
 
@@ -164,6 +165,20 @@ SHRUNK = {
     "model.kv_heads=1 model.head_dim=16 model.rope.dims=4 model.vocab=512 "
     "model.moe.experts=16 model.moe.hidden=16 model.moe.shared_hidden=16",
 }
+
+
+@pytest.mark.parametrize("family", ["olmo2", "gemma3_text", "gpt_oss", "deepseek_v3", "qwen3_next", "qwen3_5_text"])
+def test_each_kind_of_part_keeps_about_what_is_planned(family):
+    config = compose(["+stage=hd4", "data.seq_len=256", "train.global_batch=1", "train.precision=fp32"])
+    config.model, config.hd = model_and_method(family)
+    estimator = Estimator(config, Hardware(), [256])
+    (model,) = build_chunks(estimator.plan, execution_of(config), 1, random_weights(config.model, 4, 0))
+    Trainer([model], OptimConfig(), 1)
+    with LiveBytes() as live:
+        loss, _ = model(Batch([pack([np.arange(256)], 256)]))
+        gc.collect()
+    assert loss.requires_grad
+    assert estimator.estimate(config, gpus=1).ranks[0].memory.activations == pytest.approx(live.now, rel=0.1)
 
 
 @pytest.mark.parametrize("recompute", [False, True])

@@ -1,0 +1,47 @@
+"""Prints docs/keys.md, from the schema and the comment beside each key. `make docs` runs it."""
+
+import inspect
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import fields, is_dataclass
+from itertools import groupby
+from typing import Any
+
+from hdtrain.config.fields import Rule
+from hdtrain.config.schema import Config
+
+INTRODUCTION = """# Keys
+
+Every key of a configuration. `make docs` writes this page from the schema in `hdtrain/config/`.
+
+The defaults are the schema's: the files of the chosen stage, model and experiment override some. To see what a run
+took, read the `config.yaml` in any of its checkpoints. `null` is how the command line and YAML spell None.
+"""
+
+
+def rows(section: Any, prefix: str = "") -> Iterator[tuple[str, str, str]]:
+    """Each key, its default, and its meaning."""
+    comments = dict(re.findall(r"^    (\w+): .*?  # (.*)$", inspect.getsource(type(section)), re.MULTILINE))
+    for entry in fields(section):
+        key, value = prefix + entry.name, getattr(section, entry.name)
+        if is_dataclass(value):
+            yield from rows(value, f"{key}.")
+            continue
+        if entry.name not in comments:
+            raise SystemExit(f"{key} has no comment in the schema.")
+        choices = entry.metadata.get("rule", Rule()).choices
+        listed = f". One of {', '.join(f'`{choice}`' for choice in choices)}" if choices else ""
+        yield key, value if isinstance(value, str) and value else json.dumps(value), comments[entry.name] + listed
+
+
+def page() -> str:
+    lines = [INTRODUCTION]
+    for section, keys in groupby(rows(Config()), key=lambda row: row[0].partition(".")[0]):
+        lines += [f"## {section}", "", "| Key | Default | Meaning |", "|---|---|---|"]
+        lines += [*(f"| `{key}` | `{default}` | {meaning} |" for key, default, meaning in keys), ""]
+    return "\n".join(lines)
+
+
+if __name__ == "__main__":
+    print(page(), end="")
