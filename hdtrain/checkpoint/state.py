@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from hdtrain.checkpoint.reader import EXP_AVG, EXP_AVG_SQ, MASTER, WEIGHTS, Checkpoint
 from hdtrain.engine.optimizer import Optimizer, OwnedState
-from hdtrain.model.placement import Block, pieces_of, placed_buffers, placement_of
+from hdtrain.model.placement import Block, TensorSource, pieces_of, placed_buffers, placement_of
 from hdtrain.model.sources import Replicated
 
 
@@ -37,12 +37,12 @@ def owned_pieces(chunks: Sequence[nn.Module], optimizer: Optimizer) -> Iterator[
 
 
 @torch.no_grad()
-def restore(chunks: Sequence[nn.Module], optimizer: Optimizer, checkpoint: Checkpoint) -> None:
-    """Loads weights and optimizer state. Tables that the checkpoint lacks take those of their source, moments too."""
+def restore(chunks: Sequence[nn.Module], optimizer: Optimizer, checkpoint: Checkpoint, masters: TensorSource) -> None:
+    """Loads the weights from `masters`, and all else from `checkpoint`. New tables take their source's moments."""
     streams = checkpoint.manifest.config.stage.streams
     for state in optimizer.owned():
         for prefix, flat in _sections(state).items():
-            source = Replicated(checkpoint.section(prefix), streams)
+            source = masters if prefix == MASTER else Replicated(checkpoint.section(prefix), streams)
             for block, view in placement_of(state.parameter).pieces(flat, state.start):
                 view.copy_(source.read(block.key, block.box))
     for buffer in (buffer for chunk in chunks for buffer in placed_buffers(chunk)):

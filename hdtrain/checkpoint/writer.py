@@ -17,6 +17,7 @@ from torch import Tensor
 
 from hdtrain.background import Background
 from hdtrain.checkpoint.manifest import TOKENIZER, Manifest, checkpoint_name, checkpoints, checksum
+from hdtrain.config.durability import CheckpointConfig
 from hdtrain.data.tokenizer import Tokenizer
 from hdtrain.engine import world
 from hdtrain.engine.saving import DeferredSave
@@ -39,8 +40,8 @@ def _snapshot(prefix: str, block: Block, values: Tensor) -> dist_checkpointing.S
 class CheckpointWriter:
     """Saves the checkpoints of one stage in the background, one at a time. Every rank calls it alike."""
 
-    def __init__(self, stage_folder: Path, tokenizer: Tokenizer | None, keep: int) -> None:
-        self._folder, self._tokenizer, self._keep = stage_folder, tokenizer, keep
+    def __init__(self, stage_folder: Path, tokenizer: Tokenizer | None, policy: CheckpointConfig) -> None:
+        self._folder, self._tokenizer, self._policy = stage_folder, tokenizer, policy
         self._partial = stage_folder / ".partial"
         self._group = world.background_group()
         self._thread = Background("checkpoint")
@@ -66,7 +67,7 @@ class CheckpointWriter:
         self._pruned = False
 
     def prune(self) -> None:
-        """Removes all but the newest checkpoints, once the last save is whole."""
+        """Removes all but the milestones and the newest checkpoints, once the last save is whole."""
         if not self._pruned and dist.get_rank() == 0:
             self._thread.submit(self._prune)
         self._pruned = True
@@ -119,9 +120,20 @@ class CheckpointWriter:
 
     def _prune(self) -> None:
         shutil.rmtree(self._partial, ignore_errors=True)  # a killed run may have left one
-        for old in checkpoints(self._folder)[: -self._keep]:
-            # Renamed first, so that a kill during the removal leaves nothing that passes for a checkpoint.
-            shutil.rmtree(old.rename(self._partial), ignore_errors=True)
+        for old in checkpoints(self._folder)[: -self._policy.keep]:
+            if not self._is_milestone(old):
+                # Renamed first, so that a kill during the removal leaves nothing that passes for a checkpoint.
+                shutil.rmtree(old.rename(self._partial), ignore_errors=True)
+
+    def _is_milestone(self, folder: Path) -> bool:
+        """By today's keys, or by those that it was saved with. So is the end of a stage that was later extended."""
+        try:
+            saved = Manifest.read(folder)
+        except (UserError, OSError):
+            return self._policy.is_milestone(int(folder.name.removeprefix("step_")))
+        return saved.finished or any(
+            each.is_milestone(saved.progress.step) for each in (self._policy, saved.config.checkpoint)
+        )
 
     def _failure(self, error: BaseException) -> BaseException:
         """The error to raise: a fault of the disk in plain words, anything else as it is."""

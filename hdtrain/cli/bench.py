@@ -5,6 +5,7 @@ import logging
 import time
 from pathlib import Path
 
+from hdtrain.cli.arguments import counts
 from hdtrain.config.checks import check_config
 from hdtrain.config.compose import compose
 from hdtrain.config.overrides import key_of
@@ -16,12 +17,6 @@ TRAINING_SECTIONS = ("steps", "attention", "memory")
 REFERENCE = ("stage=hd4", "model=reference", "data.seq_len=2048", "train.global_batch=1")
 
 
-def _counts(text: str) -> list[int]:
-    if not all(part.isdecimal() and int(part) > 0 for part in text.split(",")):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a list such as 1,2,4")
-    return [int(part) for part in text.split(",")]
-
-
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "words",
@@ -30,14 +25,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help=f"any of {', '.join(TRAINING_SECTIONS)} (the default) and decode; overrides after {' '.join(REFERENCE)}",
     )
     parser.add_argument("--config-dir", type=Path, metavar="DIR", help="more config files, laid out like configs/")
-    parser.add_argument("--streams", type=_counts, default=[1, 2, 4, 8], metavar="N,…", help="default: 1,2,4,8")
+    parser.add_argument("--streams", type=counts, default=[1, 2, 4, 8], metavar="N,…", help="default: 1,2,4,8")
     parser.add_argument("--rounds", type=int, default=3, help="turns of each case; the median counts (default: 3)")
     parser.add_argument("--plot", type=Path, metavar="PNG", help="draw the cost of a step against n")
     parser.add_argument("--output", type=Path, metavar="JSON", help="all results (default: hdtrain-bench-TIME.json)")
     decode = parser.add_argument_group("decode")
     decode.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M", help="default: %(default)s")
-    decode.add_argument("--batch-sizes", type=_counts, default=[1, 8], metavar="N,…", help="default: 1,8")
-    decode.add_argument("--prompt-lengths", type=_counts, default=[32, 512], metavar="N,…", help="default: 32,512")
+    decode.add_argument("--batch-sizes", type=counts, default=[1, 8], metavar="N,…", help="default: 1,8")
+    decode.add_argument("--prompt-lengths", type=counts, default=[32, 512], metavar="N,…", help="default: 32,512")
 
 
 def run(options: argparse.Namespace) -> None:

@@ -12,6 +12,7 @@ from hdtrain.errors import UserError
 
 COMMANDS = {
     "train": "bring a run to the end of a stage",
+    "trial": "train matched arms, and say whether streams pay",
     "plan": "sizes, costs and the layouts that fit; trains nothing",
     "submit": "send a run to Slurm",
     "prepare": "tokenise text into Megatron's indexed format",

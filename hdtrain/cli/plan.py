@@ -4,8 +4,8 @@ import argparse
 import json
 import math
 import re
-from pathlib import Path
 
+from hdtrain.cli.arguments import add_config_arguments
 from hdtrain.cli.plan_text import as_text
 from hdtrain.config.compose import compose
 from hdtrain.errors import require
@@ -20,8 +20,7 @@ _RATES = {
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="as for hdtrain train")
-    parser.add_argument("--config-dir", type=Path, metavar="DIR", help="more config files, laid out like configs/")
+    add_config_arguments(parser, "as for hdtrain train")
     parser.add_argument("--gpus", type=int, metavar="N", help="default: the cluster's, or as few as are found to fit")
     parser.add_argument(
         "--memory", default=f"{Hardware.memory_gib:g}", metavar="GIB", help="of one GPU (default: %(default)s)"

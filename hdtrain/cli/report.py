@@ -4,6 +4,7 @@ import argparse
 import logging
 from pathlib import Path
 
+from hdtrain.config.recipe import listed_values, recipe_differences
 from hdtrain.errors import require
 
 log = logging.getLogger(__name__)
@@ -24,6 +25,8 @@ def run(options: argparse.Namespace) -> None:
     from hdtrain.report.runs import read_runs
 
     runs = read_runs([path.expanduser() for path in options.runs])
+    if differences := recipe_differences([run.config for run in runs if run.config]):
+        log.warning("The runs' recipes differ in %s.", listed_values(differences))
     page = render(runs, options.title)
     output.parent.mkdir(parents=True, exist_ok=True)
     output.write_text(page, encoding="utf-8", errors="replace")

@@ -5,6 +5,7 @@ import logging
 from collections.abc import Sequence
 from pathlib import Path
 
+from hdtrain.cli.arguments import add_config_arguments
 from hdtrain.cluster import slurm
 from hdtrain.cluster.job import Job
 from hdtrain.config.compose import compose
@@ -15,8 +16,7 @@ log = logging.getLogger(__name__)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="such as +stage=hd8 cluster=gpu")
-    parser.add_argument("--config-dir", type=Path, metavar="DIR", help="more config files, laid out like configs/")
+    add_config_arguments(parser, "such as +stage=hd8 cluster=gpu")
     parser.add_argument("-m", "--multirun", action="store_true", help="a run for each combination of KEY=A,B")
     parser.add_argument("--dry-run", action="store_true", help="check, and print the scripts; needs no Slurm")
 
@@ -24,17 +24,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> None:
     commands = expand_sweep(options.overrides, options.config_dir) if options.multirun else [options.overrides]
     compose(commands[0], config_dir=options.config_dir)  # a mistyped key need not wait for torch
+    if options.multirun:
+        from hdtrain.training.sweep import warn_of_unswept_differences
 
+        warn_of_unswept_differences(commands, options.config_dir)
+    submit_runs(commands, options.config_dir, options.dry_run)
+
+
+def submit_runs(commands: Sequence[Sequence[str]], config_dir: Path | None, dry_run: bool) -> None:
     from hdtrain.cluster.stages import plan_run
 
-    runs = [plan_run(overrides, options.config_dir) for overrides in commands]
+    runs = [plan_run(overrides, config_dir) for overrides in commands]
     for planned in runs:
         for note in planned.notes:
-            log.info("%s%s", f"{planned.folder}: " if options.multirun else "", note)
+            log.info("%s%s", f"{planned.folder}: " if len(runs) > 1 else "", note)
     chains = [planned.jobs for planned in runs if planned.jobs]
     if not chains:
         log.info("Every stage is finished, so there is nothing to submit.")
-    elif options.dry_run:
+    elif dry_run:
         print("\n".join(job.script for chain in chains for job in chain), end="")
     else:
         chains = _not_yet_queued(chains)

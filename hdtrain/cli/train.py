@@ -1,15 +1,14 @@
 """Brings run.dir to the end of a stage. Finished stages are skipped, and an interrupted one resumes."""
 
 import argparse
-from pathlib import Path
 
+from hdtrain.cli.arguments import add_config_arguments
 from hdtrain.config.compose import compose
 from hdtrain.config.sweep import expand_sweep
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="such as +stage=hd4 optim.lr=1e-4")
-    parser.add_argument("--config-dir", type=Path, metavar="DIR", help="more config files, laid out like configs/")
+    add_config_arguments(parser, "such as +stage=hd4 optim.lr=1e-4")
     parser.add_argument(
         "--multirun", "-m", action="store_true", help="a run for each combination of KEY=a,b, in sub-folders of run.dir"
     )

@@ -24,7 +24,8 @@ class Run:
 
 
 def plan_run(overrides: Sequence[str], config_dir: Path | None) -> Run:
-    stages = resolve_chain(overrides, config_dir).stages
+    chain = resolve_chain(overrides, config_dir)
+    stages = chain.stages
     agenda, target, jobs = make_agenda(stages), stages[-1], []
     for config in agenda.to_run:
         try:
@@ -33,7 +34,7 @@ def plan_run(overrides: Sequence[str], config_dir: Path | None) -> Run:
             jobs.append(make_job(config, own, config_dir))
         except UserError as error:
             raise UserError(f"{config.stage.name}: {error}") from error
-    return Run(target.run.dir, agenda.notes, jobs)
+    return Run(target.run.dir, agenda.notes + chain.notes(), jobs)
 
 
 def _check(config: Config) -> None:

@@ -9,6 +9,8 @@ from hdtrain.config.model import ModelConfig
 from hdtrain.config.schema import Config
 from hdtrain.errors import require
 
+PARTS = ("tables", "head", "backbone", "attention", "mlp", "experts", "router", "norms")  # that can be frozen
+
 
 def check_config(config: Config) -> None:
     require(config.stage.name, "Say which stage to reach, such as +stage=hd4.")
@@ -20,6 +22,27 @@ def check_config(config: Config) -> None:
     _check_values(config)
     require(config.data.seq_len > 1, "data.seq_len is 1, but a sequence needs at least 2 tokens.")
     check_model(config.model)
+    _check_frozen(config)
+    for name in config.data.valid_sets:
+        require(re.fullmatch(r"[\w-]+", name), f"data.valid_sets has the name {name!r}. Use letters, digits, - and _.")
+    require(
+        all(step > 0 for step in config.checkpoint.milestones),
+        f"checkpoint.milestones is {config.checkpoint.milestones}, but steps count from 1.",
+    )
+
+
+def _check_frozen(config: Config) -> None:
+    frozen, model = config.optim.frozen, config.model
+    for part in frozen:
+        require(part in PARTS, f"optim.frozen has {part!r}. Choose from: {', '.join(PARTS)}.")
+        require(
+            model.moe.experts or part not in ("experts", "router"), f"optim.frozen has {part}, but the model is dense."
+        )
+    require(
+        not {"backbone", "tables", *["head"] * (not model.tied_head)} <= set(frozen),
+        "optim.frozen leaves nothing to train.",
+    )
+    require(frozen or not config.optim.frozen_steps, "optim.frozen_steps is set, but optim.frozen names no part.")
 
 
 def _check_values(section: Any, prefix: str = "") -> None:

@@ -1,6 +1,6 @@
 """The keys under `data`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from hdtrain.config.fields import fraction, from_zero, verbatim
@@ -10,6 +10,7 @@ from hdtrain.config.fields import fraction, from_zero, verbatim
 class DataConfig:
     train: Any = verbatim()  # files, folders, globs or prefixes, or a blend of them
     valid: Any = verbatim()  # held-out text; None takes valid_fraction of the training text
+    valid_sets: dict[str, Any] = field(default_factory=dict)  # name → further held-out text, with a curve of its own
     tokenizer: str | None = verbatim()  # None is that of init.checkpoint, or bytes from scratch
     text_field: str = "text"  # the field of a record that holds its text
     chat: bool = False  # records are conversations, and only the assistant's tokens have a loss

@@ -1,6 +1,6 @@
 """The keys that keep a run alive and its work safe."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from hdtrain.config.fields import from_zero
 
@@ -10,6 +10,11 @@ class CheckpointConfig:
     every: int = from_zero(500)  # steps between saves; 0 is never
     minutes: float = from_zero(30.0)  # also save when the last save is this old; 0 is never
     keep: int = 2  # the newest checkpoints of each stage to keep
+    milestones: list[int] = field(default_factory=list)  # steps of a stage that are saved, and never pruned
+    milestone_every: int = from_zero(0)  # so are the multiples of this; 0 is none
+
+    def is_milestone(self, step: int) -> bool:
+        return step in self.milestones or (self.milestone_every > 0 and step % self.milestone_every == 0)
 
 
 @dataclass

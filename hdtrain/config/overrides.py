@@ -14,6 +14,7 @@ from hdtrain.errors import UserError, require
 KEYS = frozenset(key for key, _, _ in settings(Config()))
 DEFAULT_GROUPS = ("model", "data", "optim", "parallel")  # in the defaults list, so chosen without a plus
 OPTIONAL_GROUPS = ("stage", "experiment", "cluster")
+NAMED_SET = "data.valid_sets."
 VERBATIM_KEYS = frozenset(key for key, _, rule in settings(Config()) if rule.verbatim)
 
 
@@ -33,7 +34,9 @@ def did_you_mean(word: str, choices: Collection[str]) -> str:
 
 def check_key(key: str, known: Collection[str] = KEYS) -> None:
     is_section = any(choice.startswith(key + ".") for choice in known)
-    require(key in known or is_section, f"There is no key {key}.{did_you_mean(key, known)}")
+    require(
+        key in known or is_section or key.startswith(NAMED_SET), f"There is no key {key}.{did_you_mean(key, known)}"
+    )
 
 
 def normalize(overrides: Iterable[str]) -> list[str]:
@@ -48,11 +51,12 @@ def _normalize(override: str) -> str:
         return f"{'+' if key in OPTIONAL_GROUPS else ''}{key}={value}"
     setting = key.split(".", 2)[-1] if key.startswith("stages.") else key
     check_key(setting)
-    if setting in VERBATIM_KEYS and value != "null" and not value.startswith(("[", "{", "'", '"')):
+    is_path = setting in VERBATIM_KEYS or setting.startswith(NAMED_SET)
+    if is_path and value != "null" and not value.startswith(("[", "{", "'", '"')):
         value = quoted(value)
     try:
         parsed = OverridesParser.create().parse_override(f"{key}={value}")
     except HydraException as error:
         raise UserError(f"Cannot read the value of {key}: {value}. Put text in quotes: \"{key}='…'\".") from error
     require(not parsed.is_sweep_override(), f"{key}={value} has several values. Write a list as '{key}=[{value}]'.")
-    return f"{'++' if key.startswith('stages.') else ''}{key}={value}"
+    return f"{'++' if key.startswith(('stages.', 'data.valid_sets')) else ''}{key}={value}"

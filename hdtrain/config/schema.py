@@ -1,5 +1,6 @@
 """The whole configuration, with types and defaults. Lengths and budgets count tokens, never rows."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -35,6 +36,7 @@ class TrainConfig:
     startup_check: bool = True  # on CUDA, compare the kernels with a reference before each stage
     peak_tflops: float | None = None  # of one device, for MFU; None measures a large matrix product
     profile_step: int | None = None  # the step to trace with torch's profiler
+    table_noise: float = from_zero(0.0)  # on copied tables at an expansion, in units of a table's deviation
     valid_every: int = from_zero(200)  # steps; 0 validates only at a stage's end
     log_every: int = 10  # steps between log lines
 
@@ -45,6 +47,7 @@ class OptimConfig:
     base_lr: float = from_zero(3e-4)  # comes with the preset or the checkpoint
     schedule: str = choice("cosine", "wsd")  # wsd is warm-up, stable, then linear decay
     warmup: float = fraction(0.05)  # share of the stage
+    warmup_steps: int | None = from_zero(None)  # replaces optim.warmup
     decay: float = fraction(0.2)  # share of the stage, for wsd
     final_lr_factor: float = fraction(0.1)  # the last rate over the peak
     beta1: float = fraction(0.9, below_one=True)  # of AdamW
@@ -52,6 +55,11 @@ class OptimConfig:
     eps: float = 1e-8  # of AdamW
     weight_decay: float = from_zero(0.1)  # none on norms and biases
     clip: float = from_zero(1.0)  # the largest gradient norm; 0 is no clipping
+    z_loss: float = from_zero(0.0)  # coefficient of the squared log of the softmax's normaliser
+    table_lr_factor: float = from_zero(1.0)  # on the rate of the embedding tables
+    table_weight_decay: float | None = from_zero(None)  # None is optim.weight_decay
+    frozen: list[str] = field(default_factory=list)  # of tables, head, backbone, attention, mlp, experts, router, norms
+    frozen_steps: int | None = from_zero(None)  # they thaw after so many steps of the stage; None is never
 
 
 @dataclass
@@ -105,6 +113,11 @@ class Config:
     @property
     def steps(self) -> int:
         return self.train.steps if self.train.steps is not None else -(-int(self.stage.tokens) // self.step_tokens)
+
+    @property
+    def warmup_steps(self) -> int:
+        given = self.optim.warmup_steps
+        return math.ceil(round(self.optim.warmup * self.steps, 6)) if given is None else given
 
     @property
     def peak_lr(self) -> float:

@@ -46,12 +46,12 @@ def expand_sweep(overrides: Sequence[str], config_dir: Path | None = None) -> li
         config = compose(run, config_dir=config_dir)
         require(config.run.dir, "run.dir is empty. Name the folder that will hold the sweep.")
         root = Path(config.run.dir)
-        run = [override for override in run if key_of(override) != "run.dir"] + [_path("run.dir", root / name)]
-        runs.append(run if config.data.cache_dir else [*run, _path("data.cache_dir", root / ".cache")])
+        run = [override for override in run if key_of(override) != "run.dir"] + [path_override("run.dir", root / name)]
+        runs.append(run if config.data.cache_dir else [*run, path_override("data.cache_dir", root / ".cache")])
     return runs
 
 
-def _path(key: str, path: Path) -> str:
+def path_override(key: str, path: Path) -> str:
     text = as_literal(str(path))  # it has been resolved once already
     return f"{key}={quoted(text) if _is_hydra_syntax(text) else text}"
 

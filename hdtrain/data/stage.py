@@ -1,8 +1,10 @@
 """The training and validation data of one stage."""
 
+import heapq
 import logging
-import math
+from collections import Counter
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -26,28 +28,29 @@ from hdtrain.errors import require
 log = logging.getLogger(__name__)
 
 
-def stage_sources(config: Config) -> tuple[list[Source], list[Source]]:
-    """The training and validation sources. Fails if one is missing."""
+def stage_sources(config: Config) -> tuple[list[Source], list[Source], dict[str, list[Source]]]:
+    """The sources of training, of validation, and of each named set. Fails if one is missing."""
     data, run_dir = config.data, Path(config.run.dir).expanduser()
     train = parse_sources("data.train", data.train, run_dir)
     valid = parse_sources("data.valid", data.valid, run_dir) if data.valid else []
-    for source in train + valid:
+    named = {name: parse_sources(f"data.valid_sets.{name}", value, run_dir) for name, value in data.valid_sets.items()}
+    for source in chain(train, valid, *named.values()):
         require(
             not data.chat or (source.name != BUILTIN and source.indexed_prefix is None),
             f"{config.stage.name} reads conversations, but {source.name} holds plain text or tokens. "
             'Set data.train, and data.valid if you use it, to JSONL files of {"messages": […]}.',
         )
     require(data.chat or not data.chat_template, "data.chat_template is set, but only +stage=sft reads conversations.")
-    return train, valid
+    return train, valid, named
 
 
-def _warn_of_overlap(train: Sequence[Source], valid: Sequence[Source]) -> None:
+def _warn_of_overlap(train: Sequence[Source], valid: Sequence[Source], key: str) -> None:
     def paths(source: Source) -> list[Path]:
         return [Path(source.indexed_prefix + ".bin")] if source.indexed_prefix else source.files()
 
     trained, held = ({path.resolve() for source in sources for path in paths(source)} for sources in (train, valid))
     if both := trained & held:
-        log.warning("%s is in both data.train and data.valid, so the validation loss will flatter.", min(both))
+        log.warning("%s is in both data.train and %s, so the validation loss will flatter.", min(both), key)
 
 
 def _shares(sources: Sequence[Source], tokens: Sequence[int]) -> list[float]:
@@ -55,12 +58,19 @@ def _shares(sources: Sequence[Source], tokens: Sequence[int]) -> list[float]:
     return [weight / sum(weights) for weight in weights]
 
 
+def apportion(total: int, shares: Sequence[float], limits: Sequence[int]) -> list[int]:
+    """Whole counts in proportion to `shares`, by highest averages. They add up to `total` if `limits` allow."""
+    claims = (((place + 0.5) / share, at) for at, share in enumerate(shares) for place in range(min(limits[at], total)))
+    won = Counter(at for _, at in heapq.nsmallest(total, claims))
+    return [won[at] for at in range(len(shares))]
+
+
 class StageData:
     """Tokenises what is not yet cached. `tokenizer` is the one to save with the model: it has the chat template."""
 
     def __init__(self, config: Config, tokenizer: Tokenizer | None) -> None:
         data, vocab = config.data, config.model.vocab
-        train, valid = stage_sources(config)
+        train, valid, named = stage_sources(config)
         self._encoder: Encoder
         if data.chat:
             self._encoder = ChatEncoder(with_template(tokenizer, data.chat_template), vocab)
@@ -71,13 +81,20 @@ class StageData:
         self._epochs = [self._epoch_tokens(split) for split in self._splits]
         self._shares = _shares(train, self._epochs)
         if valid:
-            _warn_of_overlap(train, valid)
-            corpora = [self._open(source) for source in valid]
-            every = [np.arange(0, corpus.documents, -(-corpus.documents // MOST_HELD_OUT)) for corpus in corpora]
-            held = [(corpus, corpus.spans(documents)) for corpus, documents in zip(corpora, every, strict=True)]
-            self.validation = self._sample(held, _shares(valid, [corpus.size for corpus in corpora]))
+            self.validation = self._given_text("data.valid", valid, train)
         else:
-            self.validation = self._sample([(split.corpus, split.held_spans) for split in self._splits], self._shares)
+            # By size and not by weight, so that runs with other weights validate on the same text.
+            held = [(split.corpus, split.held_spans) for split in self._splits]
+            self.validation = self._sample(held, [split.corpus.size for split in self._splits])
+        sets = {name: self._given_text(f"data.valid_sets.{name}", sources, train) for name, sources in named.items()}
+        self.validation_sets = {name: samples for name, samples in sets.items() if samples}
+
+    def _given_text(self, key: str, sources: Sequence[Source], train: Sequence[Source]) -> list[Sample]:
+        _warn_of_overlap(train, sources, key)
+        corpora = [self._open(source) for source in sources]
+        every = [np.arange(0, corpus.documents, -(-corpus.documents // MOST_HELD_OUT)) for corpus in corpora]
+        held = [(corpus, corpus.spans(documents)) for corpus, documents in zip(corpora, every, strict=True)]
+        return self._sample(held, _shares(sources, [corpus.size for corpus in corpora]))
 
     def _open(self, source: Source) -> Corpus:
         data, vocab = self._config.data, self._config.model.vocab
@@ -102,12 +119,10 @@ class StageData:
         return count * split.shards * length
 
     def _sample(self, held: Sequence[tuple[Corpus, np.ndarray]], shares: Sequence[float]) -> list[Sample]:
-        data, samples = self._config.data, []
-        for (corpus, spans), share in zip(held, shares, strict=True):
-            packed = sequences(corpus, spans, data.seq_len, seed=[0])
-            count = math.ceil(round(share * data.valid_sequences, 6))
-            samples += [packed[index] for index in range(min(count, len(packed)))]
-        return samples
+        data = self._config.data
+        packed = [sequences(corpus, spans, data.seq_len, seed=[0]) for corpus, spans in held]
+        counts = apportion(data.valid_sequences, shares, list(map(len, packed)))
+        return [of_source[index] for of_source, count in zip(packed, counts, strict=True) for index in range(count)]
 
     def blend(self, position: dict[str, Any]) -> Blend:
         return Blend(self._splits, self._shares, self._config.data.seq_len, self._config.train.seed, position)
@@ -123,6 +138,10 @@ class StageData:
             )
             if isinstance(corpus, Conversations):
                 yield from self._describe_conversations(corpus, epoch)
+        wanted = self._config.data.valid_sequences
+        for name, samples in {"validation": self.validation, **self.validation_sets}.items():
+            if 0 < len(samples) < wanted:
+                yield f"{name}: the held-out text makes {len(samples):,} sequences, not data.valid_sequences={wanted:,}"
 
     def _describe_conversations(self, corpus: Conversations, epoch: int) -> Iterator[str]:
         length = self._config.data.seq_len

@@ -1,6 +1,6 @@
 """Megatron's DDP and distributed AdamW, with the state that each rank owns laid open."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -72,7 +72,19 @@ class Optimizer:
             part.init_state_fn(part.optimizer)
         for group in self._megatron.param_groups:
             group["weight_decay"] = optim.weight_decay * group["wd_mult"]  # none on norms and biases
+            group["lr_factor"] = 1.0
+        self._owned = list(self._find_owned())
         self.set_steps_taken(0)
+
+    def set_apart(self, is_wanted: Callable[[Tensor], bool], lr_factor: float, weight_decay: float) -> None:
+        """Gives some parameters a rate and a decay of their own."""
+        masters = {id(state.master) for state in self._owned if is_wanted(state.parameter)}
+        for part in self._parts:
+            for group in list(part.optimizer.param_groups):
+                if moved := [master for master in group["params"] if id(master) in masters]:
+                    group["params"] = [master for master in group["params"] if id(master) not in masters]
+                    own = {"params": moved, "lr_factor": lr_factor, "weight_decay": weight_decay}
+                    part.optimizer.param_groups.append(group | own)  # add_param_group refuses views of a buffer
 
     @property
     def name(self) -> str:
@@ -93,6 +105,9 @@ class Optimizer:
                     group["step"] = steps
 
     def owned(self) -> Iterator[OwnedState]:
+        return iter(self._owned)
+
+    def _find_owned(self) -> Iterator[OwnedState]:
         for part in self._parts:
             for parameter in part.model_param_group_index_map:
                 state = part._get_main_param_and_optimizer_states(parameter)
@@ -112,18 +127,26 @@ class Optimizer:
             chunk.zero_grad_buffer()
         self._megatron.zero_grad()
 
-    def gradient_norm(self) -> float:
-        """Hands the reduced gradients to the master copies. The norm covers the whole model."""
+    def gradient_norm(self, is_frozen: Callable[[Tensor], bool] | None = None) -> float:
+        """Hands the reduced gradients to the master copies. The norm covers the whole model, but for frozen weights.
+
+        Those get no gradient, so the step leaves them and their moments as they are.
+        """
         self._megatron.prepare_grads()
+        for state in self._owned:
+            if is_frozen and is_frozen(state.parameter):
+                state.master.grad = None
         return float(self._megatron.get_grad_norm())
 
     @torch.no_grad()
     def step(self, lr: float, gradient_norm: float) -> None:
         if 0 < self._clip < gradient_norm:
-            grads = [master.grad for group in self._megatron.param_groups for master in group["params"]]
+            grads = [state.master.grad for state in self._owned if state.master.grad is not None]
             if grads:
                 torch._foreach_mul_(grads, self._clip / (gradient_norm + 1e-6))
         for group in self._megatron.param_groups:
-            group["lr"] = lr
+            group["lr"] = lr * group["lr_factor"]
         self._megatron.step_with_ready_grads()
         self.steps_taken += 1
+        if any(state.master.grad is None for state in self._owned):
+            self.set_steps_taken(self.steps_taken)  # one count for all, as a resume would set it

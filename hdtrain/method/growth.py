@@ -11,3 +11,8 @@ def source_key(key: str, source_streams: int) -> str:
 def can_grow(source_streams: int, streams: int) -> bool:
     """Only at a multiple does the new final stream start as the old final stream."""
     return streams % source_streams == 0
+
+
+def noisy_streams(source_streams: int, streams: int, tied_head: bool) -> range:
+    """Whose tables may get noise. The last copy of each old table stays exact, and so does a tied head."""
+    return range(tied_head, streams - source_streams)

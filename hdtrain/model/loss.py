@@ -12,7 +12,7 @@ from hdtrain.data.sample import NO_TARGET
 from hdtrain.engine.accumulation import WeightGradient
 from hdtrain.engine.compiler import fused
 
-# Logits exist for this many (token, word) pairs at a time.
+# Logits exist for this many (row, id) pairs at a time.
 CHUNK_ELEMENTS = {"cpu": 2**24, "cuda": 2**28}
 
 
@@ -22,6 +22,7 @@ class CrossEntropy:
     group: dist.ProcessGroup
     fuse: bool
     tied_here: bool  # a lookup on this rank reads the same weight
+    z_loss: float = 0.0  # times the squared log-sum-exp. It is in the gradient, and not in the returned loss
 
     def __call__(self, x: Tensor, weight: Tensor, targets: Tensor, scale: float) -> tuple[Tensor, Tensor]:
         """`scale` times the summed loss of the rows `x`, and each row's log-probability of its target (or 0)."""
@@ -36,20 +37,27 @@ class CrossEntropy:
         dtype, logits = logits.dtype, logits.float()
         is_mine = (columns >= 0) & (columns < width)
         logits[:, width:] = -torch.inf
-        logits -= self._over_ranks(logits.amax(1, keepdim=True), dist.ReduceOp.MAX)
+        peak = self._over_ranks(logits.amax(1, keepdim=True), dist.ReduceOp.MAX)
+        logits -= peak
         target = torch.where(is_mine, logits.gather(1, columns * is_mine), 0)
         target, total = self._over_ranks(torch.stack([target, logits.exp_().sum(1, keepdim=True)]))
         if shares is None:
             return target - total.log(), None
-        dlogits = logits.mul_(shares / total).scatter_add_(1, columns * is_mine, -shares * is_mine)
+        dlogits = logits.mul_(shares / self._divisor(peak, total)).scatter_add_(1, columns * is_mine, -shares * is_mine)
         return target - total.log(), dlogits.to(dtype)
 
     def _fused(self, logits: Tensor, columns: Tensor, width: int, shares: Tensor | None) -> tuple[Tensor, Any]:
         own_peak, own_total, target = fused(_softmax_statistics)(logits, columns, width)
         peak = self._over_ranks(own_peak.clone(), dist.ReduceOp.MAX)
         target, total = self._over_ranks(torch.stack([target, own_total * (own_peak - peak).exp()]))
-        dlogits = None if shares is None else fused(_logit_gradient)(logits, columns, width, peak, total, shares)
+        if shares is None:
+            return target - peak - total.log(), None
+        dlogits = fused(_logit_gradient)(logits, columns, width, peak, self._divisor(peak, total), shares)
         return target - peak - total.log(), dlogits
+
+    def _divisor(self, peak: Tensor, total: Tensor) -> Tensor:
+        """Of exp(logit − peak) in the gradient. The z-loss adds a multiple of the probabilities."""
+        return total / (1 + 2 * self.z_loss * (peak + total.log())) if self.z_loss else total
 
     def _over_ranks(self, tensor: Tensor, op: Any = dist.ReduceOp.SUM) -> Tensor:
         if self.group.size() > 1:

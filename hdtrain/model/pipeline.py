@@ -35,10 +35,18 @@ def build_chunks(
     return chunks
 
 
-def run_schedule(chunks: Sequence[nn.Module], samples: Sequence[Sample], micro_batch: int, *, train: bool) -> Tensor:
+def run_schedule(
+    chunks: Sequence[nn.Module],
+    samples: Sequence[Sample],
+    micro_batch: int,
+    *,
+    train: bool,
+    losses_by_sequence: list[Tensor] | None = None,
+) -> Tensor:
     """Runs this data-parallel rank's samples. In training, gradients end as the mean over all ranks' targets.
 
-    Returns this rank's part of [summed loss, targets], in float64: the sum over all ranks is the whole.
+    Returns this rank's part of [summed loss, targets], in float64: the sum over all ranks is the whole. The last
+    pipeline rank also appends to `losses_by_sequence`, for each micro-batch.
     """
     batches = [Batch(samples[first : first + micro_batch]) for first in range(0, len(samples), micro_batch)]
     totals = torch.zeros(2, dtype=torch.float64, device=world.device())
@@ -49,6 +57,8 @@ def run_schedule(chunks: Sequence[nn.Module], samples: Sequence[Sample], micro_b
         def loss(output: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor, None]:
             targets = batch.supervised.sum(dtype=torch.int32)
             totals.add_(torch.stack([-output[1].sum(dtype=torch.float64), targets]))
+            if losses_by_sequence is not None:
+                losses_by_sequence.append(-output[1].view(batch.sequences, -1).sum(1, dtype=torch.float64))
             return output[0], targets, None
 
         output = chunk(batch)

@@ -1,7 +1,8 @@
 """Weights that come from no file: seeded random ones, and those of a model with fewer streams."""
 
 import hashlib
-from dataclasses import dataclass
+from collections.abc import Collection
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -11,6 +12,7 @@ from hdtrain.config.model import ModelConfig
 from hdtrain.method.growth import source_key
 from hdtrain.model.placement import Box, TensorSource
 
+NOISE_ROWS = 1024  # of a table, drawn at a time
 DECAY_RATES = 0.01, 16  # of a fresh DeltaNet's heads, as in Transformers
 
 
@@ -29,8 +31,7 @@ class RandomWeights:
         whole = torch.empty(spec.shape, device=self._device)
         if spec.init in ("zeros", "ones"):
             return whole.fill_(spec.init == "ones")[box]
-        digest = hashlib.sha256(f"{self._seed}/{key}".encode()).digest()
-        generator = torch.Generator(self._device).manual_seed(int.from_bytes(digest[:7]))
+        generator = torch.Generator(self._device).manual_seed(_seed_of(f"{self._seed}/{key}"))
         if spec.init == "decay":
             return whole.uniform_(*DECAY_RATES, generator=generator).log_()[box]
         if spec.init == "residual":
@@ -47,3 +48,39 @@ class Replicated:
 
     def read(self, key: str, box: Box) -> Tensor:
         return self.source.read(source_key(key, self.streams), box)
+
+
+@dataclass(frozen=True)
+class WithNoise:
+    """`source`, with Gaussian noise on the tables of `streams`. It depends on the seed, never on the layout."""
+
+    source: TensorSource
+    streams: Collection[int]
+    scale: float  # in units of the table's own deviation
+    seed: int
+    model: ModelConfig
+    _deviations: dict[str, float] = field(default_factory=dict)
+
+    def read(self, key: str, box: Box) -> Tensor:
+        values = self.source.read(key, box)
+        if key not in {f"embedding.{stream}" for stream in self.streams} or not values.numel():
+            return values
+        rows, columns = box
+        first, shape = rows.start // NOISE_ROWS, (NOISE_ROWS, self.model.hidden)
+        runs = range(first, -(-rows.stop // NOISE_ROWS))
+        # With the number of noisy tables in the seed, a table that gets noise at two expansions gets new noise.
+        seeds = (_seed_of(f"{self.seed}/{len(self.streams)}/{key}/{run}") for run in runs)
+        noise = torch.cat([torch.randn(shape, generator=torch.Generator().manual_seed(seed)) for seed in seeds])
+        noise = noise[rows.start - first * NOISE_ROWS :][: len(values), columns]
+        return values.float() + self.scale * self._deviation(key) * noise.to(values.device)
+
+    def _deviation(self, key: str) -> float:
+        """Of the first rows, which are the commonest tokens'. Every rank can afford to read those."""
+        if key not in self._deviations:
+            first = self.source.read(key, (slice(0, min(self.model.vocab, 8192)), slice(0, self.model.hidden)))
+            self._deviations[key] = first.double().std().item()
+        return self._deviations[key]
+
+
+def _seed_of(name: str) -> int:
+    return int.from_bytes(hashlib.sha256(name.encode()).digest()[:7])

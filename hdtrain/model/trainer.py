@@ -1,8 +1,10 @@
 """One optimizer step."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import filterfalse
 
 import torch
 import torch.distributed as dist
@@ -11,6 +13,7 @@ from hdtrain.config.schema import OptimConfig
 from hdtrain.data.sample import Sample
 from hdtrain.engine import world
 from hdtrain.engine.optimizer import Optimizer
+from hdtrain.model.freezing import is_among
 from hdtrain.model.model import HiddenDecodingModel
 from hdtrain.model.pipeline import run_schedule
 from hdtrain.model.router import Router
@@ -36,19 +39,30 @@ class Trainer:
         self.chunks, self.micro_batch = chunks, micro_batch
         self.optimizer = Optimizer(chunks, optim)
         plan = chunks[0].plan
+        self._model = plan.model
+        if optim.table_lr_factor != 1 or optim.table_weight_decay is not None:
+            decay = optim.weight_decay if optim.table_weight_decay is None else optim.table_weight_decay
+            self.optimizer.set_apart(
+                partial(is_among, parts=["tables"], model=plan.model), optim.table_lr_factor, decay
+            )
+        for head in (chunk.head for chunk in chunks if chunk.post_process):
+            head.cross_entropy = replace(head.cross_entropy, z_loss=optim.z_loss)
         self._moe, self._moe_layers = plan.model.moe, [layer.index for layer in plan.layers if layer.moe]
         self._routers = [module for chunk in chunks for module in chunk.modules() if isinstance(module, Router)]
 
-    def step(self, samples: Sequence[Sample], lr: float, largest_norm: float = math.inf) -> StepResult:
+    def step(
+        self, samples: Sequence[Sample], lr: float, largest_norm: float = math.inf, frozen: Collection[str] = ()
+    ) -> StepResult:
         """`samples` are this data-parallel rank's. Every rank gets the same result, so all skip a step or none."""
         self.optimizer.zero_grad()
         totals = run_schedule(self.optimizer.wrapped, samples, self.micro_batch, train=True)
-        grad_norm = self.optimizer.gradient_norm()
+        is_frozen = partial(is_among, parts=frozen, model=self._model)
+        grad_norm = self.optimizer.gradient_norm(is_frozen if frozen else None)
         loss, imbalance, load = self._statistics(totals)
         applied = math.isfinite(loss) and math.isfinite(grad_norm) and grad_norm <= largest_norm
         if applied:
             self.optimizer.step(lr, grad_norm)
-            for router in self._routers:
+            for router in filterfalse(lambda router: is_frozen(router.weight), self._routers):
                 router.rebalance(load[self._moe_layers.index(router.plan.index)])
         balance = imbalance / len(self._moe_layers) if self._moe_layers and self._moe.balance_loss else None
         return StepResult(loss, grad_norm, applied, balance, load)

@@ -10,8 +10,9 @@ from matplotlib import colormaps
 from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
 
+from hdtrain.config.recipe import listed_values, recipe_differences
 from hdtrain.report import run_figures, tables
-from hdtrain.report.runs import Run
+from hdtrain.report.runs import NAMED_SET, Run
 
 _PALETTE = [to_hex(colormaps["tab20"](index)) for index in (*range(0, 20, 2), *range(1, 20, 2))]
 
@@ -27,6 +28,10 @@ def render(runs: Sequence[Run], title: str) -> str:
     figures = {"training": run_figures.training_loss(coloured), "throughput": run_figures.throughput(coloured)}
     if any(stage.validation() is not None for stage in stages):
         figures["validation"] = run_figures.validation_loss(coloured)
+    if gaps := run_figures.gaps(coloured):
+        figures["gaps"] = gaps
+    columns = dict.fromkeys(name for stage in stages for name in stage.columns if name.startswith(NAMED_SET))
+    named_sets = {name.removeprefix(NAMED_SET): _as_address(run_figures.named_set(coloured, name)) for name in columns}
     if any(len(stage.known("expert_load_max")) for stage in stages):
         figures["experts"] = run_figures.expert_extremes(coloured)
     expert_maps = [
@@ -48,6 +53,8 @@ def render(runs: Sequence[Run], title: str) -> str:
         over_seeds=tables.over_seeds(runs),
         stages=tables.stages(runs),
         validation_differences=tables.validation_differences(runs),
+        recipe_differences=listed_values(recipe_differences([run.config for run in runs if run.config])),
+        named_sets=named_sets,
         figures={name: _as_address(figure) for name, figure in figures.items()},
         expert_maps=expert_maps,
         most_points=run_figures.MOST_POINTS,

@@ -29,7 +29,7 @@ def binned(stage: StageRecord, name: str, unit: str) -> tuple[np.ndarray, np.nda
 
 def _curves(panel: Any, runs: Coloured, name: str, unit: str, **style: Any) -> None:
     for run, colour in runs:
-        for stage in run.stages:
+        for stage in (stage for stage in run.stages if name in stage.columns):
             x, y = binned(stage, name, unit)
             panel.plot(x, y, **{"color": colour, "linewidth": 1, "marker": "." if len(x) == 1 else None} | style)
     panel.set_xlabel(_AXES[unit])
@@ -88,6 +88,49 @@ def validation_loss(runs: Coloured) -> Figure:
         _boundaries(panel, runs, unit)
         panel.set_ylabel("validation loss")
     return figure
+
+
+def named_set(runs: Coloured, column: str) -> Figure:
+    figure, axes = panels(2)
+    for panel, unit in zip(axes, _AXES, strict=True):
+        _curves(panel, runs, column, unit, marker="o", ms=3.5)
+        _boundaries(panel, runs, unit)
+        panel.set_ylabel("validation loss")
+    return figure
+
+
+def _validated(run: Run, unit: str) -> tuple[np.ndarray, np.ndarray]:
+    points = [binned(stage, "valid_loss", unit) for stage in run.stages]
+    return np.concatenate([[], *(x for x, _ in points)]), np.concatenate([[], *(y for _, y in points)])
+
+
+def gap(run: Run, control: Run, unit: str) -> tuple[np.ndarray, np.ndarray]:
+    """The validation loss of `run` less that of `control` at the same cost, as far as the control's curve reaches."""
+    (x, y), (control_x, control_y) = _validated(run, unit), _validated(control, unit)
+    if not len(control_x):
+        return control_x, control_y
+    reached = (x >= control_x[0]) & (x <= control_x[-1])
+    return x[reached], (y - np.interp(x, control_x, control_y))[reached]
+
+
+def gaps(runs: Coloured) -> Figure | None:
+    """Each run against the first that has its seed, or else against the first of all."""
+    first_of_seed: dict[int | None, Run] = {}
+    controls = [first_of_seed.setdefault(run.config.train.seed if run.config else None, run) for run, _ in runs]
+    if len(first_of_seed) == len(runs):
+        controls = [runs[0][0]] * len(runs)
+    figure, axes = panels(2)
+    drawn = False
+    for panel, unit in zip(axes, _AXES, strict=True):
+        for (run, colour), control in zip(runs, controls, strict=True):
+            if run is not control:
+                x, y = gap(run, control, unit)
+                panel.plot(x, y, color=colour, linewidth=1, marker="o", ms=3.5)
+                drawn |= len(x) > 0
+        panel.axhline(0, color="0.4", linewidth=0.8)
+        panel.set(xlabel=_AXES[unit], ylabel="validation loss less the first run's")
+        panel.xaxis.set_major_formatter(EngFormatter(sep=""))
+    return figure if drawn else None
 
 
 def throughput(runs: Coloured) -> Figure:

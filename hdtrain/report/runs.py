@@ -12,9 +12,11 @@ from typing import Any
 import numpy as np
 
 from hdtrain.checkpoint.manifest import Manifest, checkpoints, newest_manifest
+from hdtrain.config.schema import Config
 from hdtrain.errors import UserError, require
 
 METRICS = "metrics.jsonl"
+NAMED_SET = "valid_loss/"
 COLUMNS = (
     *("step", "tokens", "total_tokens", "flops", "total_flops", "loss", "valid_loss", "valid_bpb", "skipped"),
     *("tokens_per_second", "mfu", "memory_gib", "expert_load_max", "expert_load_min"),
@@ -55,6 +57,11 @@ class StageRecord:
 class Run:
     name: str
     stages: list[StageRecord]
+
+    @property
+    def config(self) -> Config | None:
+        """That of the last stage with a checkpoint."""
+        return next((stage.manifest.config for stage in reversed(self.stages) if stage.manifest), None)
 
 
 def read_runs(paths: Sequence[Path]) -> list[Run]:
@@ -102,6 +109,9 @@ def _read_columns(path: Path) -> dict[str, np.ndarray]:
                 break
             try:
                 values = json.loads(line)
+                for name in values.keys() - columns.keys():
+                    if name.startswith(NAMED_SET):
+                        columns[name] = array("d", [math.nan] * (number - 1))
                 for name, column in columns.items():
                     column.append(math.nan if values.get(name) is None else values[name])
             except (ValueError, TypeError, AttributeError) as error:

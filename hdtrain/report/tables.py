@@ -24,9 +24,7 @@ class Table:
 
 
 def settings(run: Run) -> dict[str, Any]:
-    """Those of the last stage with a checkpoint."""
-    configs = [stage.manifest.config for stage in run.stages if stage.manifest]
-    return {key: value for key, value in flatten(configs[-1] if configs else {}).items() if _is_compared(key)}
+    return {key: value for key, value in flatten(run.config or {}).items() if _is_compared(key)}
 
 
 def _is_compared(key: str) -> bool:

@@ -7,7 +7,7 @@ from hdtrain.checkpoint.manifest import DamagedCheckpoint, checkpoints, newest_m
 from hdtrain.config.schema import Config
 from hdtrain.errors import require
 from hdtrain.training.chain import stage_folder
-from hdtrain.training.changes import Changes, changed_keys, changed_training, check_same_run, listed
+from hdtrain.training.changes import Changes, changed_keys, changed_training, check_same_run, listed, rate_note
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ def make_agenda(stages: Sequence[Config]) -> Agenda:
     )
     if saved.finished:
         _check_nothing_grew(config)
-    applied = listed(changed_keys(saved.config, config))
+    applied = listed(changed_keys(saved.config, config)) + rate_note(saved.config, config, step)
     notes.append(f"{name}: resumes at step {step} of {config.steps}" + (applied and f", now with {applied}"))
     return Agenda([config, *later], notes + [_fresh(config) for config in later])
 

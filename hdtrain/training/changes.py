@@ -1,14 +1,17 @@
 """A configuration against the one that a checkpoint was trained with. No change is ignored."""
 
 import logging
+import math
 from pathlib import Path
 from typing import Any
 
 from hdtrain.config.convert import differences
 from hdtrain.config.model import ModelConfig
+from hdtrain.config.recipe import recipe
 from hdtrain.config.schema import Config
 from hdtrain.errors import UserError
 from hdtrain.stored import StoredModel
+from hdtrain.training.schedule import learning_rate
 
 log = logging.getLogger(__name__)
 
@@ -20,11 +23,12 @@ _TRAINING_ONLY = ("model.moe.balance_loss", "model.moe.bias_rate", "model.init_s
 _BETWEEN_STAGES = ("model.mirror_layers", "model.rope.", "model.attention_scale", "model.window", "hd.")
 # These change neither the model nor its gradients.
 _INCIDENTAL = (
-    *("run.", "parallel.", "checkpoint.", "hd.skip", "data.cache_dir", "data.valid_sequences"),
+    *("run.", "parallel.", "checkpoint.", "hd.skip", "data.cache_dir", "data.valid_sequences", "data.valid_sets"),
     *("train.micro_batch", "train.fuse", "train.recompute", "train.valid_every", "train.log_every"),
     *("train.attention", "train.transformer_engine", "train.startup_check", "train.peak_tflops", "train.profile_step"),
     *("cluster.", "wandb.", "tensorboard.", "failures."),
 )
+_OPTIONAL = ("optim.z_loss", "optim.table_lr_factor", "optim.table_weight_decay", "optim.frozen")
 
 
 def listed(changes: Changes) -> str:
@@ -80,3 +84,20 @@ def report_new_function(source: StoredModel, config: Config) -> None:
     if changes := _without(_only(changes, _BETWEEN_STAGES), _TRAINING_ONLY):
         mirror = " KV-Mirror rewires trained layers." if "model.mirror_layers" in changes else ""
         log.warning("This changes the model, so expect the loss to jump: %s.%s", listed(changes), mirror)
+
+
+def branch_notes(parent: Config, config: Config) -> list[str]:
+    """A run from a checkpoint takes its model, and not how that was trained. So the differences are named."""
+    before, after = recipe(parent), recipe(config)
+    own = {key: change for key, change in differences(parent.optim, config.optim, "optim.").items() if key in _OPTIONAL}
+    changes = {name: (old, after[name]) for name, old in before.items() if old != after[name]} | own
+    return [f"{config.stage.name} does not inherit its parent's recipe: {listed(changes)}"] if changes else []
+
+
+def rate_note(old: Config, new: Config, step: int) -> str:
+    """Where a changed budget or schedule moves the rate of a stage that has taken `step` steps."""
+    last, planned = learning_rate(old, step), learning_rate(old, min(step + 1, old.steps))
+    coming = learning_rate(new, step + 1)
+    if step == 0 or math.isclose(coming, planned, rel_tol=0.05):
+        return ""
+    return f"; the rate {'jumps back up' if coming > last else 'drops'} from {last:.3g} to {coming:.3g}"

@@ -20,19 +20,39 @@ from hdtrain.training.validation import describe
 log = logging.getLogger(__name__)
 
 
+DETAILS = "validation.jsonl"
+
+
+def _parsed(line: bytes) -> dict[str, Any] | None:
+    try:
+        values = json.loads(line)
+        return values if line.endswith(b"\n") and isinstance(values["step"], int) else None
+    except (ValueError, KeyError, TypeError):
+        return None
+
+
+def whole_lines(path: Path) -> Iterator[dict[str, Any]]:
+    with open(path, "rb") as file:
+        yield from filter(None, map(_parsed, file))
+
+
 def keep_lines_to(path: Path, step: int) -> None:
-    """Drops the lines of steps that will be run again, and any that a kill cut short."""
+    """Drops the lines of steps that will be run again, and any that a kill cut short. Earlier lines all stay."""
     with open(path, "a+b") as file:
         file.seek(0)
-        size = 0
-        for line in file:
-            try:
-                if not line.endswith(b"\n") or json.loads(line)["step"] > step:
-                    break
-            except (ValueError, KeyError):
-                break
-            size += len(line)
-        file.truncate(size)
+        read = kept = 0
+        damaged = []
+        for number, line in enumerate(file, 1):
+            read += len(line)
+            if (values := _parsed(line)) is None:
+                damaged.append((read, number))
+            elif values["step"] <= step:
+                kept = read
+        file.truncate(kept)
+    if numbers := [str(number) for end, number in damaged if end <= kept]:
+        log.warning(
+            "%s is damaged in line %s. That stays as it is, as do the lines after it.", path, ", ".join(numbers)
+        )
 
 
 @contextmanager
@@ -53,6 +73,7 @@ class Reporter:
         self._config, self._path = config, folder / "metrics.jsonl"
         with _writing(self._path):
             keep_lines_to(self._path, step)
+            keep_lines_to(self._path.with_name(DETAILS), step)
         self._trackers = open_trackers(config, folder, step)
         self._bar = tqdm(
             desc=config.stage.name,
@@ -83,8 +104,15 @@ class Reporter:
             self._bar.update()
         elif step in (1, steps) or step % self._config.train.log_every == 0:
             log.info("%s step %d/%d: %s", name, step, steps, summary)
-        if "valid_loss" in line:
+        if any(key.startswith("valid_loss") for key in line):
             log.info("%s step %d/%d: validation loss %s", name, step, steps, describe(line))
+
+    def record_validation(self, step: int, detail: dict[str, Any]) -> None:
+        path = self._path.with_name(DETAILS)
+        with _writing(path), open(path, "a") as file:
+            file.write(json.dumps({"step": step, **detail}) + "\n")
+            file.flush()
+            os.fsync(file.fileno())
 
     def record_expert_load(self, step: int, shares: list[list[float]]) -> None:
         path = self._path.with_name("expert_load.json")

@@ -62,6 +62,8 @@ def train(chain: Chain) -> bool:
         agenda = _claim(chain, agenda, lock)
         for note in agenda.notes:
             log.info("%s", note)
+        for note in chain.notes():
+            log.warning("%s", note)
         if _run_stages(chain, agenda.to_run, stop):
             log.info("Done: the model is in %s", stage_folder(target))
             return any(on_any_rank(stop.arrived()))
@@ -88,6 +90,8 @@ def _claim(chain: Chain, agenda: Agenda, lock: RunLock) -> Agenda:
         fall_back(newest.parent)
     elif base := chain.base:
         world.together(lambda: base.verify(dist.get_rank(), dist.get_world_size()))
+    if chain.base and (origin := chain.origin):
+        world.on_first_rank(lambda: origin.write(stage_folder(chain.stages[-1]).parent))
     return world.on_first_rank(lambda: _checked_agenda(chain))
 
 

@@ -45,7 +45,8 @@ class Saver:
         sound, leaving = not progress.non_finite_in_a_row, stopping or step == self._config.steps
         if sound:
             self._writer.prune()
-        if leaving or (sound and (overdue or (every and step // every > self._saved_step // every))):
+        due = overdue or (every and step // every > self._saved_step // every)
+        if leaving or self._config.checkpoint.is_milestone(step) or (sound and due):
             self._save()
             self._saved_step, self._saved_at = step, time.monotonic()
         if leaving:

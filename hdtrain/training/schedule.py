@@ -1,4 +1,4 @@
-"""The learning rate: a function of the step and the configuration alone, so a checkpoint never overrules it."""
+"""What changes over a stage. It follows from the step and the configuration, so a checkpoint never overrules it."""
 
 import math
 
@@ -8,10 +8,15 @@ from hdtrain.config.schema import Config
 def learning_rate(config: Config, step: int) -> float:
     """The rate of a stage's `step`th update, from 1."""
     optim, steps = config.optim, config.steps
-    warmup = math.ceil(round(optim.warmup * steps, 6))
+    warmup = config.warmup_steps
     if step <= warmup:
         return config.peak_lr * step / warmup
     decay_start = warmup if optim.schedule == "cosine" else max(warmup, steps - round(optim.decay * steps))
     progress = max(0, step - decay_start) / max(1, steps - decay_start)
     left = (1 + math.cos(math.pi * progress)) / 2 if optim.schedule == "cosine" else 1 - progress
     return config.peak_lr * (optim.final_lr_factor + (1 - optim.final_lr_factor) * left)
+
+
+def frozen_parts(config: Config, step: int) -> list[str]:
+    thaw = config.optim.frozen_steps
+    return config.optim.frozen if thaw is None or step <= thaw else []

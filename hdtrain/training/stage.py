@@ -14,15 +14,18 @@ from megatron.core import parallel_state
 
 from hdtrain.backbone.tensors import parameter_count
 from hdtrain.checkpoint.manifest import Manifest, Progress
+from hdtrain.checkpoint.reader import MASTER
 from hdtrain.checkpoint.state import owned_pieces, restore
 from hdtrain.checkpoint.writer import CheckpointWriter
 from hdtrain.config.schema import Config
 from hdtrain.data.stage import StageData
 from hdtrain.engine import speed, world
 from hdtrain.engine.settings import Execution
+from hdtrain.method.growth import noisy_streams
 from hdtrain.method.plan import make_plan
 from hdtrain.model.pipeline import build_chunks
-from hdtrain.model.sources import RandomWeights, Replicated
+from hdtrain.model.placement import TensorSource
+from hdtrain.model.sources import RandomWeights, Replicated, WithNoise
 from hdtrain.model.trainer import Trainer
 from hdtrain.planner.ranks import micro_batch_size
 from hdtrain.stored import StoredModel
@@ -33,9 +36,9 @@ from hdtrain.training.meter import Meter, expert_extremes, expert_shares
 from hdtrain.training.metrics import Reporter
 from hdtrain.training.profiling import profiled
 from hdtrain.training.saver import Saver
-from hdtrain.training.schedule import learning_rate
+from hdtrain.training.schedule import frozen_parts, learning_rate
 from hdtrain.training.stop import StopRequest
-from hdtrain.training.validation import describe, validate
+from hdtrain.training.validation import Validation, describe, validate
 
 log = logging.getLogger(__name__)
 
@@ -43,15 +46,17 @@ log = logging.getLogger(__name__)
 def build_trainer(config: Config, execution: Execution, source: StoredModel | None) -> Trainer:
     """The stage's model, grown from `source` or else from the seed. Call inside `world.layout`."""
     plan = make_plan(config.model, config.hd, config.stage.streams)
-    if source is None:
-        weights = Replicated(RandomWeights(config.model, config.train.seed, world.device()), 1)
-    else:
-        weights = Replicated(source.weights, source.streams)
-    checkpoint = source.checkpoint if source else None
-    chunks = build_chunks(plan, execution, config.data.seq_len, None if checkpoint else weights)
+    streams, checkpoint = source.streams if source else 1, source.checkpoint if source else None
+
+    def grown(weights: TensorSource) -> TensorSource:
+        noisy = noisy_streams(streams, plan.streams, config.model.tied_head) if config.train.table_noise else ()
+        return WithNoise(Replicated(weights, streams), noisy, config.train.table_noise, config.train.seed, config.model)
+
+    weights = source.weights if source else RandomWeights(config.model, config.train.seed, world.device())
+    chunks = build_chunks(plan, execution, config.data.seq_len, None if checkpoint else grown(weights))
     trainer = Trainer(chunks, config.optim, micro_batch_size(config, dist.get_world_size()))
     if checkpoint:
-        restore(chunks, trainer.optimizer, checkpoint)
+        restore(chunks, trainer.optimizer, checkpoint, grown(checkpoint.section(MASTER)))
     return trainer
 
 
@@ -83,7 +88,7 @@ class Stage:
         self.blend = data.blend(self.progress.data) if data else None
         self.meter = Meter(config, self.trainer.chunks[0].plan)
         self.expert_load = torch.empty(0, 0)  # of the last step
-        self.writer = CheckpointWriter(self.folder, data.tokenizer if data else None, config.checkpoint.keep)
+        self.writer = CheckpointWriter(self.folder, data.tokenizer if data else None, config.checkpoint)
         self.reporter = Reporter(config, self.folder, self.progress.step) if dist.get_rank() == 0 else None
 
     def _describe(self) -> None:
@@ -108,15 +113,19 @@ class Stage:
         """Builds the trainer from `source`, with the validation loss of each on the same text."""
         config, before = self.config, {}
         report_new_function(source, config)
-        if self.data is not None and self.data.validation:
+        old, new = source.streams, config.stage.streams
+        if config.train.table_noise and new > old and not noisy_streams(old, new, config.model.tied_head):
+            log.warning(
+                "train.table_noise has no table to act on at n=%d: one is the head, and one the final stream's.", new
+            )
+        if self.data is not None and (self.data.validation or self.data.validation_sets):
             chunks = build_chunks(source.plan, self.execution, config.data.seq_len, source.weights)
-            before = validate(chunks, self.data, micro_batch_size(config, dist.get_world_size()))
+            before = validate(chunks, self.data, micro_batch_size(config, dist.get_world_size())).metrics
             del chunks
             _release_memory()
         self.trainer = build_trainer(config, self.execution, source)
         if before:
-            after = self._validate()
-            old, new = source.streams, config.stage.streams
+            after = self._validate().metrics
             event = f"expansion from n={old} to n={new}" if new > old else f"taking the model over at n={new}"
             for when, result in (("before", before), ("after", after)):
                 log.info("%s: validation loss %s %s: %s", config.stage.name, when, event, describe(result))
@@ -144,7 +153,10 @@ class Stage:
             with profiled(config, step):
                 line = self._train_step(step)
             if step == config.steps or (config.train.valid_every and step % config.train.valid_every == 0):
-                line |= self._validate()
+                validation = self._validate()
+                line |= validation.metrics
+                if self.reporter and validation.detail:
+                    self.reporter.record_validation(step, validation.detail)
             if self.reporter:
                 self.reporter.record(line)
             if symptom := guard.divergence(config, self.progress, line.get("valid_loss", 0.0)):
@@ -158,7 +170,7 @@ class Stage:
         config, before, started = self.config, self.progress, time.perf_counter()
         rank, ranks = parallel_state.get_data_parallel_rank(), parallel_state.get_data_parallel_world_size()
         samples, lr = self.blend.take(config.train.global_batch, rank, ranks), learning_rate(config, step)
-        result = self.trainer.step(samples, lr, guard.largest_norm(config, before))
+        result = self.trainer.step(samples, lr, guard.largest_norm(config, before), frozen_parts(config, step))
         torch.cuda.synchronize()
         cost = self.meter.measure(samples, time.perf_counter() - started)
         after = replace(
@@ -182,7 +194,7 @@ class Stage:
             **({} if result.applied else {"skipped": True}),
         }
 
-    def _validate(self) -> dict[str, float]:
+    def _validate(self) -> Validation:
         return validate(self.trainer.chunks, self.data, self.trainer.micro_batch)
 
     def _save(self) -> None:

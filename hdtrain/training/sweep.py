@@ -7,6 +7,9 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from hdtrain.config.compose import compose
+from hdtrain.config.overrides import key_of
+from hdtrain.config.recipe import listed_values, recipe_differences
+from hdtrain.config.schema import Config
 from hdtrain.errors import UserError
 from hdtrain.training.agenda import make_agenda
 from hdtrain.training.chain import Chain, resolve_chain
@@ -18,7 +21,32 @@ log = logging.getLogger(__name__)
 
 
 def train_sweep(commands: Sequence[Sequence[str]], config_dir: Path | None) -> None:
-    """Every rank calls this. All runs are checked before the first begins."""
+    warn_of_unswept_differences(commands, config_dir)
+    if train_runs(commands, config_dir):
+        root = Path(compose(commands[0], config_dir=config_dir).run.dir).parent
+        log.info("The sweep is done. Compare its runs with: hdtrain report %s", root)
+
+
+def warn_of_unswept_differences(commands: Sequence[Sequence[str]], config_dir: Path | None) -> None:
+    """Each stage file has a rate and a budget of its own, which a sweep over stages would silently compare too."""
+    alike: dict[tuple[str, ...], list[Config]] = {}
+    for command in commands:
+        with _named(compose(command, config_dir=config_dir).run.dir):
+            others = tuple(override for override in command if key_of(override) not in ("stage", "run.dir"))
+            alike.setdefault(others, []).append(resolve_chain(command, config_dir).stages[-1])
+    if differences := next(filter(None, map(recipe_differences, alike.values())), None):
+        log.warning(
+            "The stages of this sweep also differ in %s. To compare numbers of streams, use hdtrain trial.",
+            listed_values(differences),
+        )
+
+
+def is_finished(config: Config) -> bool:
+    return not make_agenda([config]).to_run
+
+
+def train_runs(commands: Sequence[Sequence[str]], config_dir: Path | None) -> bool:
+    """Every rank calls this. All runs are checked before the first begins. Returns whether all are finished."""
     chains = [_checked(command, config_dir) for command in commands]
     with StopRequest() as stop:
         for number, chain in enumerate(chains, 1):
@@ -27,8 +55,8 @@ def train_sweep(commands: Sequence[Sequence[str]], config_dir: Path | None) -> N
                 stopped = train(chain)
             if stopped or any(on_any_rank(stop.arrived())):
                 log.info("The sweep stops here. The same command goes on with it.")
-                return
-    log.info("The sweep is done. Compare its runs with: hdtrain report %s", Path(chains[0].stages[-1].run.dir).parent)
+                return False
+    return True
 
 
 def _checked(command: Sequence[str], config_dir: Path | None) -> Chain:

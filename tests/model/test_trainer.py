@@ -9,6 +9,7 @@ from hdtrain.config.model import MoEConfig
 from hdtrain.config.schema import OptimConfig
 from hdtrain.engine.settings import Execution
 from hdtrain.method.plan import make_plan
+from hdtrain.model.loss import CrossEntropy
 from hdtrain.model.pipeline import build_chunks
 from hdtrain.model.router import Router
 from hdtrain.model.trainer import Trainer
@@ -72,6 +73,40 @@ def test_steps_match_plain_adamw_with_clipping():
         assert trainer.step(samples, lr=0.01).grad_norm == pytest.approx(norm, rel=1e-5)
         assert norm > optim.clip
     assert_same_tensors(weights_of(trainer.chunks[0]), exact, 1e-5)
+
+
+def test_frozen_parts_and_the_tables_own_rate_match_plain_adamw():
+    weights = random_weights(MODEL, 2, 0)
+    optim = OptimConfig(clip=0.5, weight_decay=0.3, eps=1e-4, table_lr_factor=4, table_weight_decay=0.05)
+    trainer, exact = trainer_of(MODEL, weights, optim, 1), weights.differentiable()
+    trained = {key: value for key, value in exact.items() if "experts" not in key and "router" not in key}
+    groups = [
+        {"params": [value], "lr": 0.04, "weight_decay": 0.05}
+        if key.startswith("embedding")
+        else {"params": [value], "weight_decay": 0.3 * (value.dim() - 1)}
+        for key, value in trained.items()
+    ]
+    adam = torch.optim.AdamW(groups, lr=0.01, betas=(optim.beta1, optim.beta2), eps=optim.eps)
+    for step in range(3):
+        samples = random_samples(step, 2, 16, MODEL.vocab)
+        adam.zero_grad()
+        mean_objective(MODEL, exact, samples)[0].backward()
+        norm = torch.nn.utils.clip_grad_norm_(trained.values(), optim.clip).item()
+        adam.step()
+        assert trainer.step(samples, 0.01, frozen=["experts", "router"]).grad_norm == pytest.approx(norm, rel=1e-5)
+    assert_same_tensors(weights_of(trainer.chunks[0]), exact, 1e-5)
+
+
+@pytest.mark.parametrize("fuse", [False, pytest.param(True, marks=pytest.mark.long)])
+def test_the_z_loss_has_the_gradient_of_its_formula(fuse):
+    generator = torch.Generator().manual_seed(0)
+    inputs = [torch.randn(rows, 16, generator=generator).requires_grad_() for rows in (9, 40)]
+    targets = torch.tensor([3, 36, -1, 0, 7, 7, -1, 20, 1])
+    logits = inputs[0].double() @ inputs[1][:37].double().T
+    penalty = (logits.logsumexp(1).square() * (targets >= 0)).sum()
+    expected = torch.nn.functional.cross_entropy(logits, targets, ignore_index=-1, reduction="sum") + 0.1 * penalty
+    loss, _ = CrossEntropy(slice(0, 37), torch.distributed.group.WORLD, fuse, False, z_loss=0.1)(*inputs, targets, 1.0)
+    torch.testing.assert_close(torch.autograd.grad(loss, inputs), torch.autograd.grad(expected, inputs))
 
 
 def test_the_expert_bias_moves_against_the_load_of_the_needed_rows():

@@ -26,6 +26,10 @@ MODELS = {
     "sum": ("optim.clip=0", "hd.supervise=sum"),
     "shared": ("optim.clip=0", "hd.kv=shared"),
     "balance": ("optim.clip=0",),
+    "recipe": (
+        *("optim.clip=0.1", "model.tied_head=true", "optim.z_loss=0.01", "optim.frozen=[backbone]"),
+        *("optim.frozen_steps=1", "optim.table_lr_factor=3", "optim.table_weight_decay=1"),
+    ),
     "idle": ("optim.clip=0", "model.moe.router=sigmoid", "model.moe.expert_bias=true"),  # see `run_steps`
 }
 MODELS |= dict.fromkeys(FAMILIES, ("optim.clip=0",))
@@ -38,12 +42,12 @@ LAYOUTS = {
     "tp2": (2, ["parallel.tp=2"], (*BOTH, "balance")),
     "tp2-experts-whole": (2, ["parallel.tp=2", "parallel.etp=1"], ("softmax",)),
     "tp2-no-skip": (2, ["parallel.tp=2", "hd.skip=false"], BOTH),
-    "pp2": (2, ["parallel.pp=2"], (*BOTH, "clipped")),
+    "pp2": (2, ["parallel.pp=2"], (*BOTH, "clipped", "recipe")),
     "pp2-recompute": (2, ["parallel.pp=2", "train.recompute=true", "parallel.split=[1,6]"], BOTH),
     "pp2-interleaved": (2, ["parallel.pp=2", "parallel.vpp=2"], BOTH),
     "ep2": (2, ["parallel.ep=2"], (*BOTH, "balance", "idle")),
-    "dp2": (2, [], (*BOTH, "clipped", "bf16")),
-    "tp2-ep2": (2, ["parallel.tp=2", "parallel.ep=2"], (*BOTH, "clipped", "balance")),
+    "dp2": (2, [], (*BOTH, "clipped", "bf16", "recipe")),
+    "tp2-ep2": (2, ["parallel.tp=2", "parallel.ep=2"], (*BOTH, "clipped", "balance", "recipe")),
     "families-tp2": (2, ["parallel.tp=2"], (*DENSE, "gpt_oss")),
     "families-tp2-ep2": (2, ["parallel.tp=2", "parallel.ep=2"], WITH_EXPERTS),
     "families-pp2": (2, ["parallel.pp=2", "parallel.split=[1,3]"], ("deepseek_v3", "gemma3_text", "qwen3_next")),
@@ -54,7 +58,7 @@ LAYOUTS = {
         ["parallel.tp=2", "parallel.pp=2", "parallel.ep=2", "train.recompute=true"],
         WITH_EXPERTS,
     ),
-    "pp4": (4, ["parallel.pp=4", "parallel.split=even"], BOTH),
+    "pp4": (4, ["parallel.pp=4", "parallel.split=even"], (*BOTH, "recipe")),
     "tp4": (4, ["parallel.tp=4"], BOTH),
     "pp2-dp2-interleaved": (4, ["parallel.pp=2", "parallel.vpp=3"], ("sigmoid",)),
     "tp2-ep2-experts-split": (4, ["parallel.tp=2", "parallel.ep=2", "parallel.etp=2"], ("softmax",)),
@@ -68,7 +72,7 @@ LAYOUTS = {
     "everything": (
         8,
         ["parallel.tp=2", "parallel.pp=2", "parallel.ep=2", "parallel.vpp=2", "train.recompute=true"],
-        BOTH,
+        (*BOTH, "recipe"),
     ),
 }
 # ranks, whether fused: the layouts and models of one launch

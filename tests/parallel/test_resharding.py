@@ -14,7 +14,7 @@ from tests.support.models import STEADY_ADAM, assert_same_tensors
 
 MODEL = (
     *("model.tied_head=true", "model.moe.router=sigmoid", "model.moe.expert_bias=true", "model.moe.shared_hidden=8"),
-    *("train.steps=4", "checkpoint.every=2", STEADY_ADAM),
+    *("train.steps=4", "checkpoint.every=2", "stages.hd4.train.table_noise=0.3", STEADY_ADAM),
 )
 LAYOUTS = {
     "tp2-pp2-ep2": ("tp=2", "pp=2", "ep=2"),

@@ -47,7 +47,7 @@ def page_of(folder, *arguments):
 
 def test_the_page_stands_alone_and_gives_the_runs_figures(sweep, tmp_path):
     page = page_of(tmp_path, sweep)
-    assert len(page.addresses) == 4 + 2 and all(address.startswith("data:image/") for address in page.addresses)
+    assert len(page.addresses) == 5 + 2 and all(address.startswith("data:image/") for address in page.addresses)
     lines = [metrics(sweep / f"train.seed={seed}/hd2")[-1] for seed in (1, 2)]
     expected = [f"{lines[1]['total_flops']:.2e}", *(f"{lines[1][key]:.4f}" for key in ("loss", "valid_loss"))]
     assert page.rows[2][:7] == ["train.seed=2", "hd2", "finished", "768", *expected]

@@ -16,6 +16,7 @@ from hdtrain.model.pipeline import build_chunks
 from hdtrain.model.placement import pieces_of, placed_buffers
 from hdtrain.model.trainer import Trainer
 from hdtrain.planner.ranks import check_layout, micro_batch_size
+from hdtrain.training.schedule import frozen_parts
 from tests.families.cases import CASES, model_and_method
 from tests.support.models import STEADY_ADAM, owned_gradients, random_samples, random_weights, whole_tensors
 
@@ -56,6 +57,8 @@ def run_steps(overrides, variant=None):
         # At full size these weights amplify rounding: the order of a sum alone moves a gradient by 6e-6 in fp32,
         # and one process in bf16 is 7% from itself in fp32.
         weights.update({key: value / 4 for key, value in weights.items() if value.dim() == 2 and "layers" in key})
+        offset = config.model.zero_centered_norms  # a norm on a part's output would undo that
+        weights.update({key: (value + offset) / 4 - offset for key, value in weights.items() if "post_norm" in key})
         if balance_loss_alone:
             weights["final_norm"].zero_()  # so no gradient of the next-token loss reaches the layers
         if variant == "idle":
@@ -68,7 +71,7 @@ def run_steps(overrides, variant=None):
         steps = []
         for step in range(1 if balance_loss_alone else 2 if variant in CASES else STEPS):
             samples = random_samples(step, config.train.global_batch, config.data.seq_len, config.model.vocab)
-            result = trainer.step(samples[rank::ranks], lr=1e-3)
+            result = trainer.step(samples[rank::ranks], lr=1e-3, frozen=frozen_parts(config, step + 1))
             gradients = from_all_ranks(owned_gradients(trainer.optimizer))
             steps.append({"gradients": gradients, **vars(result)})
         tensors = [tensor for chunk in chunks for tensor in (*chunk.parameters(), *placed_buffers(chunk))]

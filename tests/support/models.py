@@ -115,6 +115,7 @@ def owned_gradients(optimizer):
     return [
         (block, values.clone())
         for state in optimizer.owned()
+        if state.master.grad is not None
         for block, values in placement_of(state.parameter).pieces(state.master.grad, state.start)
     ]
 

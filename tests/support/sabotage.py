@@ -85,11 +85,11 @@ def scale_gradients(factors, rank=0, patch=setattr):
         optimizer = stage.trainer.optimizer
         norm = optimizer.gradient_norm
 
-        def scaled_norm():
+        def scaled_norm(*arguments):
             if int(os.environ.get("RANK", 0)) == rank:
                 for parameter in (parameter for chunk in stage.trainer.chunks for parameter in chunk.parameters()):
                     parameter.main_grad *= factors.get(step, 1)
-            return norm()
+            return norm(*arguments)
 
         with mock.patch.object(optimizer, "gradient_norm", scaled_norm):
             return original(stage, step)

@@ -1,0 +1,66 @@
+"""Trains matched arms, by default n=1 and n=4, and says whether the difference between them is real."""
+
+import argparse
+import logging
+import os
+from pathlib import Path
+
+from hdtrain.cli.arguments import add_config_arguments, counts, whole_numbers
+from hdtrain.cli.submit import submit_runs
+from hdtrain.config.compose import compose
+
+log = logging.getLogger(__name__)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_config_arguments(parser, "for all arms, such as init.checkpoint=MODEL run.dir=DIR stage.tokens=1e8")
+    parser.add_argument("--streams", type=counts, default=(), metavar="N,…", help="an arm for each (default: 1,4)")
+    parser.add_argument(
+        "--arm",
+        nargs="+",
+        action="append",
+        default=[],
+        metavar=("NAME", "KEY=VALUE"),
+        help="a further arm, at the last n unless it sets stage.streams; give it after the overrides of all arms",
+    )
+    parser.add_argument("--seeds", type=whole_numbers, default=(), metavar="N,…", help="run each arm with each")
+    parser.add_argument("--equal-flops", action="store_true", help="add the first arm, trained to the last n's FLOPs")
+    parser.add_argument("--submit", action="store_true", help="send the runs to Slurm; run again for the verdict")
+    parser.add_argument("--dry-run", action="store_true", help="check, and say what it will cost")
+
+
+def run(options: argparse.Namespace) -> None:
+    root = Path(compose(options.overrides, config_dir=options.config_dir).run.dir).expanduser()
+
+    from hdtrain.engine import world
+    from hdtrain.report.page import render
+    from hdtrain.report.runs import read_runs
+    from hdtrain.training.sweep import is_finished, train_runs
+    from hdtrain.trial.arms import Design, make_arms
+    from hdtrain.trial.cost import describe_cost
+    from hdtrain.trial.verdict import as_json, in_words, judge
+
+    chosen = options.streams, options.arm, options.seeds, options.equal_flops
+    arms = make_arms(Design(options.overrides, *chosen, options.config_dir))
+    # Seed by seed, so that the first comparison is whole as early as can be.
+    runs = [arm.runs[seed] for seed in arms[0].runs for arm in arms]
+    unfinished = [run for run in runs if not is_finished(run.config)]
+    for line in describe_cost(arms, unfinished, options.submit):
+        log.info("%s", line)
+    commands = [run.overrides for run in unfinished]
+    if commands and options.submit:
+        submit_runs(commands, options.config_dir, options.dry_run)
+        log.info("When the jobs have ended, the same command gives the verdict.")
+        return
+    if options.dry_run:
+        return
+    # All runs, so that every rank takes the same ones, whatever it has seen of the folders.
+    finished = train_runs([run.overrides for run in runs], options.config_dir)
+    world.stop()
+    if finished and int(os.environ.get("RANK", 0)) == 0:
+        result = judge(arms)
+        (root / "trial.json").write_text(as_json(result))
+        folders = [Path(run.config.run.dir).expanduser() for run in runs]
+        (root / "report.html").write_text(render(read_runs(folders), "hdtrain trial"), "utf-8", errors="replace")
+        print("\n".join(in_words(result)))
+        log.info("The verdict is in %s, and the curves are in %s.", root / "trial.json", root / "report.html")

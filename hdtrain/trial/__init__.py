@@ -1,0 +1,1 @@
+"""Matched runs that say whether streams pay."""

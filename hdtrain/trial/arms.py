@@ -1,0 +1,134 @@
+"""From a trial's command line to the command of each run. Arms differ only in what the user names."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from hdtrain.config.compose import compose
+from hdtrain.config.convert import flatten
+from hdtrain.config.overrides import key_of
+from hdtrain.config.schema import Config, TrainConfig
+from hdtrain.config.sweep import path_override
+from hdtrain.errors import UserError, require
+from hdtrain.method.plan import make_plan
+from hdtrain.planner.flops import training_flops
+from hdtrain.training.chain import resolve_chain
+
+VALIDATIONS = 8  # in a run, unless train.valid_every is given: a verdict needs to see the gap move
+MOST_RUNS = 200
+_OF_ALL_ARMS = ("run.dir", "train.seed", "stage", "stage.name", "train.progressive", "data.valid", "data.seq_len")
+
+
+@dataclass(frozen=True)
+class TrialRun:
+    overrides: list[str]
+    config: Config
+
+    @property
+    def flops(self) -> int:
+        """If each sequence is one document. Shorter ones cost less."""
+        config = self.config
+        plan = make_plan(config.model, config.hd, config.stage.streams)
+        return config.steps * config.train.global_batch * training_flops(plan, [config.data.seq_len])
+
+
+@dataclass(frozen=True)
+class Arm:
+    name: str
+    own: list[str]  # the overrides that set it apart
+    runs: dict[int, TrialRun]  # by seed
+
+    @property
+    def first(self) -> TrialRun:
+        return next(iter(self.runs.values()))
+
+
+@dataclass(frozen=True)
+class Design:
+    overrides: Sequence[str]
+    streams: Sequence[int] = ()
+    named: Sequence[Sequence[str]] = ()  # a name, then its overrides
+    seeds: Sequence[int] = ()
+    equal_flops: bool = False
+    config_dir: Path | None = None
+
+
+def make_arms(design: Design) -> list[Arm]:
+    """The first is the control. All take one stage file, and so one budget, rate and schedule."""
+    shared, template, base_streams = _shared(design)
+    streams = design.streams or [base_streams, template.stage.streams]
+    own = [[f"n{n}", f"stage.streams={n}"] for n in streams]
+    own += [_named(words, streams[-1]) for words in design.named]
+    seeds, names = design.seeds or [template.train.seed], [words[0] for words in own]
+    require(len(set(names)) == len(names), f"The arms are {', '.join(names)}. Give each n and each name once.")
+    require(len(own) > 1, "A trial needs two arms. Give --streams 1,4, or add an --arm.")
+    require(len(set(seeds)) == len(seeds), "--seeds has a seed twice.")
+    require(len(own) * len(seeds) <= MOST_RUNS, f"This trial has more than {MOST_RUNS} runs.")
+
+    def arm(name: str, *overrides: str) -> Arm:
+        runs, root = {}, Path(template.run.dir)
+        for seed in seeds:
+            folder = root / (f"{name}-seed{seed}" if design.seeds else name)
+            command = _merged(shared, [*overrides, f"train.seed={seed}", path_override("run.dir", folder)])
+            try:
+                runs[seed] = TrialRun(command, resolve_chain(command, design.config_dir).stages[-1])
+            except UserError as error:
+                raise UserError(f"In the arm {name}: {error}") from error
+        return Arm(name, list(overrides), runs)
+
+    arms = [arm(*words) for words in own]
+    if design.equal_flops:
+        control, config = arms[0], arms[0].first.config
+        ratio = arms[max(1, len(streams) - 1)].first.flops / control.first.flops
+        longer = [f"train.steps={round(ratio * config.steps)}"]
+        longer.append(f"train.valid_every={max(1, round(ratio * config.train.valid_every))}")
+        require(f"{control.name}-equal-flops" not in names, f"{control.name}-equal-flops is the name of another arm.")
+        arms.append(arm(f"{control.name}-equal-flops", *control.own, *longer))
+    return arms
+
+
+def _shared(design: Design) -> tuple[list[str], Config, int]:
+    """The overrides of all arms, what they come to, and the n of the base."""
+    keys = [key_of(override) for override in design.overrides]
+    require("run.dir" in keys, "Say where the trial goes, such as run.dir=runs/trial.")
+    require(not (design.seeds and "train.seed" in keys), "Give either --seeds or train.seed.")
+    shared = _merged(["+stage=hd4"], design.overrides)
+    typed = compose(shared, config_dir=design.config_dir)
+    for key in flatten(typed.stages):
+        raise UserError(
+            f"stages.{key} would reach only some arms. Set {key.partition('.')[2]} for all, or in an --arm."
+        )
+    shared = _merged(shared, ["train.progressive=false"])
+    chain = resolve_chain(shared, design.config_dir)
+    template = chain.stages[-1]
+    require(template.steps > 0, "A trial needs at least one step. Raise train.steps or stage.tokens.")
+    require(
+        template.data.valid_sequences > 1 and (template.data.valid or template.data.valid_fraction),
+        "A trial compares its arms on held-out text. Give data.valid or data.valid_fraction, and at least two "
+        "data.valid_sequences.",
+    )
+    if template.train.valid_every == TrainConfig.valid_every and "train.valid_every" not in keys:
+        shared.append(f"train.valid_every={-(-template.steps // VALIDATIONS)}")
+    if template.data.cache_dir is None:
+        shared.append(path_override("data.cache_dir", Path(template.run.dir) / ".cache"))
+    return shared, template, chain.origin.streams if chain.origin else 1
+
+
+def _named(words: Sequence[str], streams: int) -> list[str]:
+    name, *overrides = words
+    require(
+        re.fullmatch(r"\w[\w.-]*", name) and overrides,
+        f"--arm {' '.join(words)}: give a name, then what sets it apart, such as --arm noise train.table_noise=0.5.",
+    )
+    for key in map(key_of, overrides):
+        require(
+            key not in _OF_ALL_ARMS and not key.startswith(("data.valid_", "stages.")),
+            f"The arm {name} sets {key}, which all arms must share for their losses to be compared.",
+        )
+    return [name, *_merged([f"stage.streams={streams}"], overrides)]
+
+
+def _merged(overrides: Sequence[str], later: Sequence[str]) -> list[str]:
+    replaced = set(map(key_of, later))
+    return [*(override for override in overrides if key_of(override) not in replaced), *later]

@@ -1,0 +1,112 @@
+import json
+import shutil
+from itertools import combinations
+
+import pytest
+
+from hdtrain.config.convert import differences
+from hdtrain.trial import statistics
+from hdtrain.trial.arms import Design, make_arms
+from hdtrain.trial.verdict import Curve
+from tests.support.commands import file_stamps, hdtrain, metrics, refusal, small_run, torchrun
+
+TINY = ("model.layers=2", "model.mirror_layers=0", "model.moe.experts=0", "hd.layout=full", "train.peak_tflops=1")
+RECIPE = ("data.seq_len=32", "train.global_batch=4", "data.valid_fraction=0.1", "data.valid_sequences=12")
+
+
+@pytest.fixture(scope="module")
+def command(tmp_path_factory, corpus):
+    folder = tmp_path_factory.mktemp("base")
+    hdtrain("train", "+stage=hd1", *small_run(folder, corpus, *TINY, "train.steps=30"))
+    return [f"init.checkpoint={folder / 'hd1'}", f"data.train={corpus}", *RECIPE, "train.peak_tflops=1"]
+
+
+@pytest.fixture(scope="module")
+def trial(tmp_path_factory, command):
+    folder = tmp_path_factory.mktemp("trial")
+    arms = ["--equal-flops", "--arm", "again", "stage.streams=1", "--arm", "idle", "stage.streams=1", "optim.lr=0"]
+    arguments = ["trial", *command, f"run.dir={folder}", "train.steps=8", *arms]
+    return folder, arguments, hdtrain(*arguments)
+
+
+def comparisons(folder):
+    return {each["arm"]: each for each in json.loads((folder / "trial.json").read_text())["comparisons"]}
+
+
+def test_the_default_arms_differ_in_n_alone(command):
+    one, four = (arm.first.config for arm in make_arms(Design([*command, "run.dir=x"])))
+    assert differences(one, four).keys() == {"run.dir", "stage.name", "stage.streams"}
+    assert (one.stage.streams, four.stage.streams) == (1, 4)
+
+
+def test_the_verdict_is_printed_and_kept(trial):
+    folder, _, outcome = trial
+    found = comparisons(folder)
+    assert {name: each["verdict"] for name, each in found.items()} == {
+        "n4": "too short to tell",
+        "again": "identical",
+        "idle": "worse",
+        "n1-equal-flops": "better",
+    }
+    last = {name: metrics(next(folder.glob(f"{name}/hd*")))[-1] for name in ("n1", "n4", "n1-equal-flops")}
+    assert found["n4"]["gap"] == pytest.approx(last["n4"]["valid_loss"] - last["n1"]["valid_loss"], abs=1e-9)
+    assert last["n1-equal-flops"]["total_flops"] == pytest.approx(last["n4"]["total_flops"], rel=0.1)
+    assert found["n4"]["streams_differ"] is False and "the peak rate" in found["idle"]["recipe_differences"]
+    assert "n4 against n1: too short to tell." in outcome.out and "have not begun to differ" in outcome.out
+    assert outcome.err.index("FLOPs with validation: about") < outcome.err.index("Run 1 of 5")
+    assert "The gap to the first run" in (folder / "report.html").read_text()
+
+
+def test_a_trial_resumes_to_the_same_verdict_and_trains_nothing_twice(trial):
+    folder, arguments, outcome = trial
+    control = file_stamps(folder / "n1")
+    shutil.rmtree(folder / "n4/hd4/step_0000008")
+    assert hdtrain(*arguments).out == outcome.out and file_stamps(folder / "n1") == control
+
+
+def test_a_dry_run_gives_the_cost_or_the_jobs_and_writes_nothing(command, tmp_path):
+    arguments = ["trial", *command, f"run.dir={tmp_path / 'trial'}", "--seeds=1,2", "--dry-run"]
+    assert "4 runs are not finished" in hdtrain(*arguments).err
+    outcome = hdtrain(*arguments, "cluster=gpu", "train.global_batch=8", "--submit")
+    assert "GPU-hours" in outcome.err and outcome.out.count("#SBATCH --nodes") == 4
+    assert not (tmp_path / "trial").exists()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "named"),
+    [
+        (["--streams=4"], "needs two arms"),
+        (["--arm", "short", "data.seq_len=16"], "sets data.seq_len, which all arms must share"),
+        (["--arm", "typo", "optim.lrr=1"], "In the arm typo: There is no key optim.lrr"),
+        (["--arm", "../up", "optim.lr=1"], "give a name"),
+        (["--arm", "n4", "optim.lr=1"], "each name once"),
+        (["stages.hd4.optim.lr=1e-3"], "would reach only some arms"),
+        (["data.valid_sequences=0"], "held-out text"),
+        (["train.steps=0"], "at least one step"),
+    ],
+)
+def test_mistakes_are_refused_before_any_run(command, tmp_path, arguments, named):
+    assert named in refusal("trial", *command, f"run.dir={tmp_path / 'trial'}", *arguments)
+    assert not (tmp_path / "trial").exists()
+
+
+@pytest.mark.long
+def test_runs_of_one_recipe_on_other_orders_of_the_text_are_rarely_called_different(command, tmp_path):
+    design = Design([*command, f"run.dir={tmp_path}", "train.steps=24"], seeds=range(10))
+    runs = make_arms(design)[0].runs.values()
+    for run in runs:
+        hdtrain("train", *run.overrides)
+    pairs = list(combinations(map(Curve.read, runs), 2))
+    called = [statistics.gap([one.less(other)], one.targets).sign != 0 for one, other in pairs]
+    assert sum(called) <= 0.1 * len(pairs)
+
+
+@pytest.mark.long
+def test_two_ranks_and_two_seeds_give_the_verdict_of_one_process(command, tmp_path):
+    arguments = ["trial", *command, "train.steps=4", "--seeds=1,2", "--streams=1,2"]
+    hdtrain(*arguments, f"run.dir={tmp_path / 'one'}")
+    outcome = torchrun(2, "-m", "hdtrain", *arguments, f"run.dir={tmp_path / 'two'}", "parallel.tp=2")
+    one, two = (comparisons(tmp_path / name)["n2"] for name in ("one", "two"))
+    for key in ("gap_by_seed", "interval", "stream_similarity"):
+        assert two[key] == pytest.approx(one[key], abs=1e-4)
+    assert outcome.out.count("By seed") == 1
