@@ -1,135 +1,144 @@
-"""A small study of Hidden Decoding: python benchmarks/study.py FOLDER [--figure PNG]
+"""The study of docs/results.md: python benchmarks/study.py FOLDER [--figure PNG]
 
-For each seed, one base model is trained, and every arm continues it on the same text in the same order.
-The command is safe to repeat: it goes on where it stopped. It prints a Markdown table.
+It trains one base, and runs trials from it that share their runs. The same command goes on where it stopped.
+It prints Markdown tables, and leaves each trial's verdict and the probes in FOLDER.
 """
 
 import argparse
 import json
-import multiprocessing
 import os
-import statistics
+import subprocess
 import sys
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
-from hdtrain.config.compose import compose
-from hdtrain.method.plan import make_plan
-from hdtrain.planner.flops import training_flops
+from study_text import write_text
+
+from hdtrain.config.sweep import path_override
+from hdtrain.training.sweep import is_finished
+from hdtrain.trial.arms import Design, make_arms
+from hdtrain.trial.verdict import as_json, judge
 
 SEEDS = (1, 2, 3)
-BASE_STEPS, STEPS = 1000, 200
 SETTING = [
-    *("data.seq_len=128", "train.global_batch=16", "data.valid_fraction=0.05", "data.valid_sequences=256"),
-    *("train.valid_every=0", "checkpoint.every=100", "optim.warmup=0.1"),
+    *("data.seq_len=64", "train.global_batch=32", "train.micro_batch=32", "data.valid_sequences=2048"),
+    *("optim.lr=4e-3", "optim.schedule=wsd", "optim.warmup_steps=100", "optim.weight_decay=0.05"),
+    *("train.fuse=on", "train.log_every=500"),
 ]
-REFERENCE = "n=1"
-TWO_HALVES = "n=1, in two halves"  # the rate schedule of the progressive arm, without its expansions
+BASE = ["+stage=hd1", "model=narrow", "train.steps=8000", "train.valid_every=1000", "optim.decay=0"]
+ARMS = ["train.steps=4000", "optim.decay=0.3", "optim.final_lr_factor=0"]
+
+NOISE, FAST_TABLES = ["train.table_noise=1"], ["optim.table_lr_factor=5", "optim.table_weight_decay=0"]
+RECIPES = {
+    "noise": NOISE,
+    "noise-tables": [*NOISE, *FAST_TABLES],
+    "noise-full": [*NOISE, "hd.layout=full"],
+    "noise-tables-full": [*NOISE, *FAST_TABLES, "hd.layout=full"],
+}
+CONTROLS = {"n1-tables": ["stage.streams=1", *FAST_TABLES]}  # what the tables' rate gains without streams
+ABLATIONS = {
+    "supervise-all": ["hd.supervise=all"],
+    "supervise-sum": ["hd.supervise=sum"],
+    "shared-kv": ["hd.kv=shared"],
+    "physical": ["hd.positions=physical"],
+}
 
 
-def _flops(stage: str) -> int:
-    config = compose([f"stage={stage}", "model=study", *SETTING])
-    return training_flops(make_plan(config.model, config.hd, config.stage.streams), [config.data.seq_len])
-
-
-def arms() -> dict[str, tuple[str, list[str]]]:
-    """Name → target stage and overrides. Unless an arm says otherwise, it expands straight to its n."""
-    return {
-        REFERENCE: ("hd1", []),
-        "n=2": ("hd2", []),
-        "n=4": ("hd4", []),
-        "n=8": ("hd8", []),
-        "n=1 at the FLOPs of n=4": ("hd1", [f"train.steps={round(STEPS * _flops('hd4') / _flops('hd1'))}"]),
-        "n=4, physical positions": ("hd4", ["hd.positions=physical"]),
-        "n=4, progressive": ("hd4", ["train.progressive=true", f"train.steps={STEPS // 2}"]),
-        TWO_HALVES: ("hd1", [f"train.steps={STEPS // 2}"]),
-        "n=4, supervise=all": ("hd4", ["hd.supervise=all"]),
-        "n=4, supervise=sum": ("hd4", ["hd.supervise=sum"]),
-        "n=4, kv=shared": ("hd4", ["hd.kv=shared"]),
-    }
-
-
-def _folder(root: Path, seed: int, arm: str) -> Path:
-    return root / f"seed{seed}" / "-".join(arm.replace("=", "").replace(",", "").split())
-
-
-def _train(overrides: list[str]) -> None:
-    from hdtrain.training.chain import resolve_chain
-    from hdtrain.training.run import train
-
-    train(resolve_chain(overrides))
-
-
-def run_all(root: Path, workers: int) -> None:
-    def common(seed: int, arm: str) -> list[str]:
-        return [
+class Study:
+    def __init__(self, root: Path, workers: int) -> None:
+        self.root, self.workers, self.text = root, workers, root / "text"
+        self.common = [
             *SETTING,
-            f"train.seed={seed}",
-            f"run.dir={_folder(root, seed, arm)}",
-            f"data.cache_dir={root / 'cache'}",
+            path_override("data.valid", self.text / "valid.jsonl"),
+            path_override("data.cache_dir", root / "cache"),
         ]
 
-    def continued(seed: int, arm: str, start: str, stage: str, overrides: list[str]) -> list[str]:
-        return [
-            *(f"stage={stage}", f"init.checkpoint={_folder(root, seed, start) / 'hd1'}", *common(seed, arm)),
-            *(f"train.steps={STEPS}", "train.progressive=false", "optim.lr=2e-3", *overrides),
+    def hdtrain(self, *words: str | Path) -> None:
+        # A model this small keeps one core busier than two.
+        one_core = os.environ | {"OMP_NUM_THREADS": "1"}
+        subprocess.run([sys.executable, "-m", "hdtrain", *words], env=one_core, stdout=sys.stderr, check=True)
+
+    def train_base(self) -> None:
+        paths = {"run.dir": self.root / "base", "data.train": self.text / "base.jsonl"}
+        paths["data.tokenizer"] = self.text / "tokenizer"
+        self.hdtrain("train", *BASE, *self.common, *(path_override(*pair) for pair in paths.items()))
+
+    def design(self, seeds: Sequence[int], named: dict[str, list[str]], **choices: Any) -> Design:
+        paths = {"run.dir": self.root / "arms", "data.train": self.text / "arms.jsonl"}
+        paths["init.checkpoint"] = self.root / "base" / "hd1"
+        overrides = [*ARMS, *self.common, *(path_override(*pair) for pair in paths.items())]
+        return Design(overrides, named=[[name, *keys] for name, keys in named.items()], seeds=seeds, **choices)
+
+    def trials(self, **designs: Design) -> dict[str, Any]:
+        """What `hdtrain trial` does for each, but with several runs at a time."""
+        arms = {name: make_arms(design) for name, design in designs.items()}
+        runs = {run.config.run.dir: run for each in arms.values() for arm in each for run in arm.runs.values()}
+        unfinished = [run for run in runs.values() if not is_finished(run.config)]
+        with ThreadPoolExecutor(self.workers) as pool:
+            longest_first = sorted(unfinished, key=lambda run: -run.flops)
+            list(pool.map(lambda run: self.hdtrain("train", *run.overrides), longest_first))
+        verdicts = {name: judge(each) for name, each in arms.items()}
+        for name, verdict in verdicts.items():
+            (self.root / f"{name}.json").write_text(as_json(verdict))
+        return verdicts
+
+    def probe(self, arm: str) -> None:
+        model, output = self.root / "arms" / f"{arm}-seed{SEEDS[0]}" / "hd4", self.root / "probes" / arm
+        # No longer than the sequences that the model has seen.
+        starts = [json.loads(line)["text"][:130] for line in (self.text / "valid.jsonl").read_text().splitlines()]
+        (self.root / "probed.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in starts))
+        self.hdtrain("probe", model, self.root / "probed.jsonl", "--output", output)
+
+    def run(self) -> dict[str, Any]:
+        write_text(self.text)
+        self.train_base()
+        first, others = SEEDS[:1], SEEDS[1:]
+        verdicts = self.trials(
+            main=self.design(SEEDS, {}),
+            search=self.design(first, RECIPES | CONTROLS, equal_flops=True),
+        )
+        tried = [each for each in verdicts["search"]["comparisons"] if each["arm"] in RECIPES]
+        best = min(tried, key=lambda each: each["gap"])["arm"]
+        verdicts |= self.trials(
+            confirmation=self.design(others, {best: RECIPES[best]}),
+            streams=self.design(first, {}, streams=(1, 2, 4, 8)),
+            ablations=self.design(first, ABLATIONS),
+        )
+        for arm in ("n4", best):
+            self.probe(arm)
+        return verdicts
+
+
+def table(name: str, verdict: dict[str, Any]) -> Iterator[str]:
+    yield f"\n{name}, seeds {', '.join(map(str, verdict['seeds']))}\n"
+    yield "| Arm | FLOPs | Loss | Against n=1 | 95% interval | By seed | Trend | Similarity |"
+    yield "|---|---:|---:|---:|---|---|---|---:|"
+    yield f"| {verdict['control']} | 1.0× | {verdict['arms'][0]['valid_loss']:.4f} | | | | | |"
+    for arm, each in zip(verdict["arms"][1:], verdict["comparisons"], strict=True):
+        cells = [
+            *(arm["name"], f"{arm['flops_over_control']:.1f}×", f"{arm['valid_loss']:.4f}", f"{each['gap']:+.4f}"),
+            "{:+.4f} to {:+.4f}".format(*each["interval"]),
+            ", ".join(f"{gap:+.4f}" for gap in each["gap_by_seed"]),
+            each["trend"],
+            "" if each["stream_similarity"] is None else f"{each['stream_similarity']:.2f}",
         ]
-
-    phases = {
-        "bases": [["stage=hd1", "model=study", f"train.steps={BASE_STEPS}", *common(seed, "base")] for seed in SEEDS],
-        "first halves": [continued(seed, "first half", "base", *arms()[TWO_HALVES]) for seed in SEEDS],
-        "arms": [
-            continued(seed, arm, "first half" if arm == TWO_HALVES else "base", *settings)
-            for arm, settings in arms().items()
-            for seed in SEEDS
-        ],
-    }
-    os.environ["OMP_NUM_THREADS"] = "1"  # a model this small keeps one core busier than two
-    with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
-        for phase, runs in phases.items():
-            for done, _ in enumerate(pool.map(_train, runs), 1):
-                print(f"{done} of {len(runs)} {phase} done", file=sys.stderr)
+        yield f"| {' | '.join(cells)} |"
 
 
-def _last_line(stage_folder: Path) -> dict[str, float]:
-    return json.loads((stage_folder / "metrics.jsonl").read_text().splitlines()[-1])
-
-
-def _spread(values: list[float], sign: str = "") -> str:
-    return f"{statistics.mean(values):{sign}.4f} ± {statistics.stdev(values):.4f}"
-
-
-def summarise(root: Path, figure: Path | None) -> str:
-    bases = [_last_line(_folder(root, seed, "base") / "hd1") for seed in SEEDS]
-    ends = {arm: [_last_line(_folder(root, seed, arm) / stage) for seed in SEEDS] for arm, (stage, _) in arms().items()}
-
-    def against(arm: str, other: str) -> list[float]:
-        return [mine["valid_loss"] - theirs["valid_loss"] for mine, theirs in zip(ends[arm], ends[other], strict=True)]
-
-    def spent(arm: str, key: str) -> float:
-        return statistics.mean(end[key] - base[key] for end, base in zip(ends[arm], bases, strict=True))
-
-    rows = [
-        "| Arm | Tokens | FLOPs | Validation loss | Against n=1 | Against n=4 |",
-        "|---|---|---|---|---|---|",
-        f"| base | | | {_spread([base['valid_loss'] for base in bases])} | | |",
-    ]
-    for arm, lines in ends.items():
-        costs = [f"{spent(arm, key) / spent(REFERENCE, key):.1f}×" for key in ("total_tokens", "total_flops")]
-        gaps = ["" if arm == other else _spread(against(arm, other), "+") for other in (REFERENCE, "n=4")]
-        rows.append(f"| {' | '.join([arm, *costs, _spread([line['valid_loss'] for line in lines]), *gaps])} |")
-    if figure is not None:
-        _draw({arm: against(arm, REFERENCE) for arm in ends if arm != REFERENCE}, figure)
-    return "\n".join(rows)
-
-
-def _draw(gaps: dict[str, list[float]], path: Path) -> None:
+def draw(verdicts: dict[str, Any], path: Path) -> None:
     from matplotlib.figure import Figure
 
+    gaps: dict[int, dict[str, float]] = {seed: {} for seed in SEEDS}
+    for verdict in verdicts.values():
+        for each in verdict["comparisons"]:
+            for seed, gap in zip(verdict["seeds"], each["gap_by_seed"], strict=True):
+                gaps[seed][each["arm"]] = gap
     figure = Figure(figsize=(7, 3.8), layout="constrained")
     axes = figure.subplots()
-    for at, seed in enumerate(SEEDS):
-        axes.plot([values[at] for values in gaps.values()], list(gaps), "o", alpha=0.7, label=f"seed {seed}")
+    for seed, of_arm in gaps.items():
+        axes.plot(list(of_arm.values()), list(of_arm), "o", alpha=0.7, label=f"seed {seed}")
     axes.axvline(0, color="black", linewidth=0.8)
     axes.invert_yaxis()
     axes.set_xlabel("validation loss minus that of n=1, same seed (left is better)")
@@ -144,5 +153,7 @@ if __name__ == "__main__":
     parser.add_argument("--figure", type=Path, metavar="PNG")
     parser.add_argument("--workers", type=int, default=2, help="runs at a time, one core each (default: 2)")
     options = parser.parse_args()
-    run_all(options.folder, options.workers)
-    print(summarise(options.folder, options.figure))
+    results = Study(options.folder.resolve(), options.workers).run()
+    print("\n".join(line for name, result in results.items() for line in table(name, result)))
+    if options.figure:
+        draw(results, options.figure)

@@ -1,5 +1,5 @@
 # @package _global_
-# The byte-level dense model of benchmarks/study.py: 0.2M parameters.
+# A byte-level dense model for quick experiments: 0.2M parameters.
 model:
   layers: 4
   hidden: 64
