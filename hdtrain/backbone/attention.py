@@ -56,4 +56,7 @@ class GroupedQueryAttention(Mixer):
     def workspace_bytes(self, side: Side, tp: int, width: int) -> float:
         if side == "query":
             return 4 * self.q_width * width / tp
+        return self.exchanged_bytes(tp, width)  # the gradients of K and V
+
+    def exchanged_bytes(self, tp: int, width: int) -> float:
         return 2 * self._kv_heads(tp) * self.model.head_dim * width

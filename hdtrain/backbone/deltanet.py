@@ -44,3 +44,6 @@ class GatedDeltaNet(Mixer):
 
     def workspace_bytes(self, side: Side, tp: int, width: int) -> float:
         return (side == "query") * (3 * sum(self.convolved.values()) + 2 * self.state_size / CHUNK) * width / tp
+
+    def exchanged_bytes(self, tp: int, width: int) -> float:
+        return (sum(self.convolved.values()) + self.convolved["v"]) * width / tp

@@ -49,3 +49,6 @@ class LatentAttention(Mixer):
 
     def workspace_bytes(self, side: Side, tp: int, width: int) -> float:
         return (3 * self.q_width if side == "query" else 2 * self.q_width + self.up_width) * width / tp
+
+    def exchanged_bytes(self, tp: int, width: int) -> float:
+        return self.saved_bytes("key", tp, width)

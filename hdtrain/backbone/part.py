@@ -93,3 +93,7 @@ class Mixer(Part):
     def kv_shapes(self, tokens: int, streams: int, tp: int) -> tuple[Shape, ...]:
         """What one rank of the source layer hands to a mirror layer."""
         return ()
+
+    @abstractmethod
+    def exchanged_bytes(self, tp: int, width: int) -> float:
+        """What context-parallel ranks trade of a row."""

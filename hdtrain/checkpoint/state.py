@@ -30,7 +30,7 @@ def owned_pieces(chunks: Sequence[nn.Module], optimizer: Optimizer) -> Iterator[
         sections[WEIGHTS] = master.to(state.parameter.dtype)
         for prefix, flat in sections.items():
             yield from ((prefix, *piece) for piece in placement.pieces(flat, state.start))
-    if parallel_state.get_data_parallel_rank() == 0:
+    if parallel_state.get_data_parallel_rank(with_context_parallel=True) == 0:
         for buffer in (buffer for chunk in chunks for buffer in placed_buffers(chunk)):
             if not placement_of(buffer).duplicate:
                 yield from ((WEIGHTS, *piece) for piece in pieces_of(buffer))

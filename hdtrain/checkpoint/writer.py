@@ -1,40 +1,55 @@
 """Writing a Megatron distributed checkpoint so that it is seen only when whole."""
 
+import io
 import logging
 import os
 import shutil
 from collections.abc import Iterable
 from dataclasses import asdict, replace
+from itertools import chain
 from pathlib import Path
-from typing import Any
 
+import torch
 import torch.distributed as dist
-import torch.distributed.checkpoint as dcp
 import yaml
-from megatron.core import dist_checkpointing
-from megatron.core.dist_checkpointing.strategies.torch import MCoreSavePlanner
 from torch import Tensor
 
 from hdtrain.background import Background
+from hdtrain.checkpoint.index import Chunk, Index, packed, unpacked, write_index
 from hdtrain.checkpoint.manifest import TOKENIZER, Manifest, checkpoint_name, checkpoints, checksum
+from hdtrain.checkpoint.megatron_index import write_megatron_index
 from hdtrain.config.durability import CheckpointConfig
 from hdtrain.data.tokenizer import Tokenizer
 from hdtrain.engine import world
-from hdtrain.engine.saving import DeferredSave
 from hdtrain.errors import UserError, require
 from hdtrain.model.placement import Block
 
 log = logging.getLogger(__name__)
-logging.getLogger("c10d-NullHandler-dcp_logger").setLevel(logging.WARNING)  # else two records for each tensor saved
 
 LAST_CHANCE_SECONDS = 10.0  # what a failing run gives the save in progress
 
 
-def _snapshot(prefix: str, block: Block, values: Tensor) -> dist_checkpointing.ShardedTensor:
-    copy = values.to("cpu", copy=True)
-    return dist_checkpointing.ShardedTensor(
-        prefix + block.key, copy, copy.dtype, block.size, block.shape, block.offset, axis_fragmentations=None
-    )
+Piece = tuple[str, Block, Tensor]  # with its key's prefix
+
+
+def write_pieces(path: Path, pieces: Iterable[Piece]) -> list[Chunk]:
+    """One after the other, each as `torch.save` writes it."""
+    chunks = []
+    with open(path, "wb") as file:
+        for prefix, block, values in pieces:
+            # torch's archive writer would hide the system's error behind one of its own.
+            torch.save(values, archive := io.BytesIO())
+            place = path.name, file.tell(), file.write(archive.getbuffer())
+            dtype = str(values.dtype).removeprefix("torch.")
+            chunks.append(Chunk(prefix + block.key, dtype, block.shape, block.offset, block.size, *place))
+        file.flush()
+        os.fsync(file.fileno())
+    return chunks
+
+
+def write_indexes(folder: Path, of_ranks: Iterable[bytes]) -> None:
+    write_index(folder, chain.from_iterable(map(unpacked, of_ranks)))
+    write_megatron_index(folder, Index(folder))
 
 
 class CheckpointWriter:
@@ -52,18 +67,18 @@ class CheckpointWriter:
         """Whether `wait` has an error to raise."""
         return self._thread.error is not None
 
-    def save(self, pieces: Iterable[tuple[str, Block, Tensor]], manifest: Manifest) -> None:
+    def save(self, pieces: Iterable[Piece], manifest: Manifest) -> None:
         """Returns once the state is copied to the host."""
         self.wait()
-        sharded = {str(index): _snapshot(*piece) for index, piece in enumerate(pieces)}
-        strategy = DeferredSave()
+        copies = [
+            (prefix, block, values.to("cpu", copy=True, memory_format=torch.contiguous_format))
+            for prefix, block, values in pieces
+        ]
         try:
             world.on_first_rank(lambda: self._begin(manifest))
-            # torch checks that the blocks tile each tensor; Megatron's check cannot, as they are uneven.
-            dist_checkpointing.save(sharded, str(self._partial), strategy, validate_access_integrity=False)
-        except (OSError, RuntimeError) as error:
+        except OSError as error:
             raise self._failure(error) from None
-        self._thread.submit(lambda: self._write(strategy.state, manifest))
+        self._thread.submit(lambda: self._write(copies, manifest))
         self._pruned = False
 
     def prune(self) -> None:
@@ -89,23 +104,23 @@ class CheckpointWriter:
         if self._tokenizer is not None:
             self._tokenizer.save(self._partial / TOKENIZER)
 
-    def _write(self, state: dict[str, Any], manifest: Manifest) -> None:
-        dcp.save(
-            state,
-            storage_writer=dcp.FileSystemWriter(self._partial, per_thread_copy_ahead=0),
-            planner=MCoreSavePlanner(flatten_state_dict=False),
-            process_group=self._group,
-        )
-        own = f"__{dist.get_rank()}_*.distcp"
-        sums = world.together(lambda: {path.name: checksum(path) for path in self._partial.glob(own)}, self._group)
-        files = {name: value for of_rank in sums for name, value in of_rank.items()}
-        world.on_first_rank(lambda: self._publish(manifest, files), self._group)
+    def _write(self, pieces: list[Piece], manifest: Manifest) -> None:
+        def write_own() -> tuple[str, str, bytes]:
+            self._partial.mkdir(parents=True, exist_ok=True)  # this machine may not see rank 0's yet, or ever
+            path = self._partial / f"__{dist.get_rank()}_0.distcp"
+            chunks = write_pieces(path, pieces)
+            return path.name, checksum(path), packed(chunks)
 
-    def _publish(self, manifest: Manifest, files: dict[str, str]) -> None:
+        written = world.together(write_own, self._group)
+        world.on_first_rank(lambda: self._publish(manifest, written), self._group)
+
+    def _publish(self, manifest: Manifest, written: list[tuple[str, str, bytes]]) -> None:
+        files = {name: value for name, value, _ in written}
         require(
             all((self._partial / name).exists() for name in files),
             f"Rank 0 cannot see what other ranks wrote in {self._folder}. Put run.dir on a shared file system.",
         )
+        write_indexes(self._partial, (chunks for *_, chunks in written))
         small = [path for path in self._partial.rglob("*") if path.suffix != ".distcp"]
         # config.yaml is a copy for people: nothing reads it, so an edit does no damage.
         checked = [path for path in small if path.is_file() and path.name != "config.yaml"]
@@ -137,19 +152,14 @@ class CheckpointWriter:
 
     def _failure(self, error: BaseException) -> BaseException:
         """The error to raise: a fault of the disk in plain words, anything else as it is."""
-        if isinstance(error, dcp.CheckpointException):
-            error = next(iter(error.failures.values()))[0]
-        # torch's archive writer hides the system's error behind one of its own.
-        cause = error if isinstance(error, OSError) else error.__context__
-        if not isinstance(cause, OSError) and "unexpected pos" not in str(error):
+        if not isinstance(error, OSError):
             return error
-        reason = cause.strerror if isinstance(cause, OSError) else "a write was cut short, as on a full disk"
         free = shutil.disk_usage(self._folder).free / 2**30
         if dist.get_rank() == 0:
             shutil.rmtree(self._partial, ignore_errors=True)
         return UserError(
-            f"Cannot save a checkpoint in {self._folder}: {reason} ({free:.1f} GiB free). Earlier checkpoints are "
-            "whole. Make room, and the same command goes on from the newest."
+            f"Cannot save a checkpoint in {self._folder}: {error.strerror or error} ({free:.1f} GiB free). Earlier "
+            "checkpoints are whole. Make room, and the same command goes on from the newest."
         )
 
 

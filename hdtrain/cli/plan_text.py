@@ -89,12 +89,16 @@ def _sizes(proposal: Proposal) -> Iterator[str]:
 
 
 def _stages(proposal: Proposal) -> Iterator[str]:
-    yield "Stages:"
+    gpus, peak = _plural(proposal["gpus"], "GPU"), proposal["hardware"]["peak_tflops"]
+    yield f"Stages, on {gpus} at an assumed MFU of {proposal['mfu']:.1%} of {peak:g} TFLOP/s:"
     rows = [
-        (stage["name"], stage["streams"], f"{stage['steps']:,}", _count(stage["tokens"]), f"{stage['flops']:.2e}")
+        (
+            *(stage["name"], stage["streams"], f"{stage['steps']:,}", _count(stage["tokens"])),
+            *(f"{stage['flops']:.2e}", f"{stage['days']:,.1f}", f"{stage['gpu_hours']:,.0f}"),
+        )
         for stage in proposal["stages"]
     ]
-    yield from _table(("stage", "n", "steps", "tokens", "FLOPs"), rows)
+    yield from _table(("stage", "n", "steps", "tokens", "FLOPs", "days", "GPU-hours"), rows)
 
 
 def _ranks(proposal: Proposal) -> Iterator[str]:
@@ -135,13 +139,13 @@ def _layouts(proposal: Proposal, top: int) -> Iterator[str]:
     yield f"Layouts that fit, fastest first ({min(top, len(layouts))} of {len(layouts)}):"
     rows = [
         (
-            *(layout[key] for key in ("tp", "pp", "vpp", "ep", "dp")),
+            *(layout[key] for key in ("tp", "cp", "pp", "vpp", "ep", "dp")),
             *("yes" if layout["recompute"] else "no", "balanced" if layout["split"] == "balanced" else "capped"),
             *(_bytes(layout["peak_memory"]), f"{layout['busy']:.0%}", _seconds(layout["step_seconds"])),
         )
         for layout in layouts[:top]
     ]
-    yield from _table(("tp", "pp", "vpp", "ep", "dp", "recompute", "split", "memory", "busy", "step"), rows)
+    yield from _table(("tp", "cp", "pp", "vpp", "ep", "dp", "recompute", "split", "memory", "busy", "step"), rows)
     yield f"For the first: {layouts[0]['overrides']}"
     if any(layout["split"] != "balanced" for layout in layouts[:top]):
         yield "A capped split limits the layers on a rank, to fit. --json gives each layout's overrides."

@@ -10,7 +10,7 @@ from hdtrain.cluster import slurm
 from hdtrain.cluster.job import Job
 from hdtrain.config.compose import compose
 from hdtrain.config.sweep import expand_sweep
-from hdtrain.errors import UserError
+from hdtrain.errors import UserError, require
 
 log = logging.getLogger(__name__)
 
@@ -19,6 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_config_arguments(parser, "such as +stage=hd8 cluster=gpu")
     parser.add_argument("-m", "--multirun", action="store_true", help="a run for each combination of KEY=A,B")
     parser.add_argument("--dry-run", action="store_true", help="check, and print the scripts; needs no Slurm")
+    parser.add_argument("--strict", action="store_true", help="refuse a layout that the planner says will not fit")
 
 
 def run(options: argparse.Namespace) -> None:
@@ -28,16 +29,21 @@ def run(options: argparse.Namespace) -> None:
         from hdtrain.training.sweep import warn_of_unswept_differences
 
         warn_of_unswept_differences(commands, options.config_dir)
-    submit_runs(commands, options.config_dir, options.dry_run)
+    submit_runs(commands, options.config_dir, options.dry_run, options.strict)
 
 
-def submit_runs(commands: Sequence[Sequence[str]], config_dir: Path | None, dry_run: bool) -> None:
+def submit_runs(
+    commands: Sequence[Sequence[str]], config_dir: Path | None, dry_run: bool, strict: bool = False
+) -> None:
     from hdtrain.cluster.stages import plan_run
 
     runs = [plan_run(overrides, config_dir) for overrides in commands]
     for planned in runs:
         for note in planned.notes:
             log.info("%s%s", f"{planned.folder}: " if len(runs) > 1 else "", note)
+    for line in dict.fromkeys(line for planned in runs for line in planned.too_large):
+        require(not strict, line)
+        log.warning("%s", line)
     chains = [planned.jobs for planned in runs if planned.jobs]
     if not chains:
         log.info("Every stage is finished, so there is nothing to submit.")

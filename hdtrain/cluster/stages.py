@@ -10,6 +10,8 @@ from hdtrain.config.convert import differences
 from hdtrain.config.overrides import key_of
 from hdtrain.config.schema import Config
 from hdtrain.errors import UserError, require
+from hdtrain.planner.estimate import USABLE_MEMORY, Estimator
+from hdtrain.planner.traffic import GIB, Hardware
 from hdtrain.training.agenda import make_agenda
 from hdtrain.training.chain import resolve_chain
 from hdtrain.training.changes import listed
@@ -21,6 +23,7 @@ class Run:
     folder: str
     notes: list[str]  # a line for each stage
     jobs: list[Job]
+    too_large: list[str]  # a line for each stage that will not fit, by the planner
 
 
 def plan_run(overrides: Sequence[str], config_dir: Path | None) -> Run:
@@ -34,7 +37,7 @@ def plan_run(overrides: Sequence[str], config_dir: Path | None) -> Run:
             jobs.append(make_job(config, own, config_dir))
         except UserError as error:
             raise UserError(f"{config.stage.name}: {error}") from error
-    return Run(target.run.dir, agenda.notes + chain.notes(), jobs)
+    return Run(target.run.dir, agenda.notes + chain.notes(), jobs, list(filter(None, map(_too_large, agenda.to_run))))
 
 
 def _check(config: Config) -> None:
@@ -46,6 +49,21 @@ def _check(config: Config) -> None:
     # The device and the kernels of this machine say nothing about those of the job's.
     anywhere = replace(config.train, precision="auto", attention="auto", transformer_engine="auto")
     check_stage(replace(config, train=anywhere), config.cluster.ranks)
+
+
+def _too_large(config: Config) -> str | None:
+    cluster = config.cluster
+    if not cluster.gpus_per_node:
+        return None
+    estimator = Estimator(config, Hardware(cluster.gpu_memory, cluster.gpus_per_node), [config.data.seq_len])
+    estimate = estimator.estimate(config, cluster.ranks)
+    if estimate.fits:
+        return None
+    return (
+        f"{config.stage.name} will not fit, by the planner: it needs {estimate.peak_memory / GIB:,.1f} GiB on a GPU, "
+        f"and {USABLE_MEMORY:.0%} of cluster.gpu_memory={cluster.gpu_memory:g} counts as usable. "
+        "hdtrain plan lists the layouts that fit."
+    )
 
 
 def _for_earlier_stage(overrides: Sequence[str], config: Config, target: Config, config_dir: Path | None) -> list[str]:

@@ -31,6 +31,7 @@ class ClusterConfig:
     setup: list[str] = field(default_factory=list)  # lines of shell, run before the ranks start
     python: str | None = verbatim()  # None is the one that submits, or `python` in a container
     container: ContainerConfig = field(default_factory=ContainerConfig)
+    gpu_memory: float = 80.0  # GiB of one GPU, for the planner
 
     @property
     def node_ranks(self) -> int:

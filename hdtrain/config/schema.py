@@ -19,6 +19,7 @@ class StageConfig:
     keep_streams: bool = False  # train at the n of init.checkpoint, whatever `streams` says
     tokens: float = from_zero(0)  # the stage's budget; a float, so that 1e9 can be typed
     lr_factor: float = from_zero(1.0)  # on optim.base_lr
+    extend_context: bool = False  # stretch the RoPE of init.checkpoint from its own context to data.seq_len
 
 
 @dataclass
@@ -72,10 +73,16 @@ class ParallelConfig:
     split: Any = "balanced"  # balanced, even, or the number of layers in each pipeline chunk
     overlap: str = choice("auto", "on", "off")  # of communication with computation; auto is on for CUDA
     timeout_minutes: float = 30.0  # how long a rank waits for the others
+    cp: int = 1  # context-parallel ranks, which share each sequence
 
     @property
     def expert_tp(self) -> int:
         return self.etp or (1 if self.ep > 1 else self.tp)
+
+    def tokens_per_rank(self, seq_len: int) -> int:
+        """Of one sequence. A context-parallel rank has two equal chunks, so the sequence may get padding."""
+        unit = math.lcm(2, self.tp)
+        return seq_len if self.cp == 1 else unit * -(-seq_len // (unit * self.cp))
 
 
 @dataclass

@@ -7,13 +7,23 @@ from dataclasses import asdict, dataclass
 from itertools import accumulate
 from typing import Any
 
-from hdtrain.data.packing import Sequences, Split
+from hdtrain.data.packing import Packed, Sequences, Split, Stretch
 from hdtrain.data.sample import Sample
 
 log = logging.getLogger(__name__)
 
 # Multiples of the golden ratio spread evenly over [0, 1), so every stretch of draws keeps the shares.
 _GOLDEN_64 = 0x9E3779B97F4A7C15
+# Spans of text that are kept ready: for all sources, by their shares, and for any one. A source that has used its own
+# shuffles its shard again.
+SPANS_READY, MOST_OF_ONE, FEWEST_OF_ONE = 2**22, 2**18, 2**8
+
+
+@dataclass(frozen=True)
+class _Ready:
+    shard_length: int  # in sequences
+    end: int  # of those that are ready
+    sequences: Stretch | Sequences
 
 
 @dataclass
@@ -32,7 +42,7 @@ class Blend:
         self._drawn = position.get("drawn", 0)
         # Sources that this stage leaves out keep their place for a later one.
         self._cursors = {name: _Cursor(**cursor) for name, cursor in position.get("sources", {}).items()}
-        self._shards: dict[str, Sequences] = {}
+        self._shares, self._ready = shares, dict[str, _Ready]()
         for split in splits:
             name = split.corpus.fingerprint
             if self._drawn and name not in self._cursors:
@@ -50,14 +60,22 @@ class Blend:
         drawn = [self._draw() for _ in range(count)]
         return [shard[index] for shard, index in drawn[rank::ranks]]
 
-    def _draw(self) -> tuple[Sequences, int]:
+    def _draw(self) -> tuple[Stretch | Sequences, int]:
         self._drawn += 1
-        split = self._splits[bisect(self._bounds, self._drawn * _GOLDEN_64 % 2**64 / 2**64)]
-        name = split.corpus.fingerprint
-        cursor = self._cursors[name]
-        while name not in self._shards or cursor.sequence >= len(self._shards[name]):
-            if name in self._shards:
+        source = bisect(self._bounds, self._drawn * _GOLDEN_64 % 2**64 / 2**64)
+        name = self._splits[source].corpus.fingerprint
+        cursor, ready = self._cursors[name], self._ready.get(name)
+        while ready is None or cursor.sequence >= ready.end:
+            if ready is not None and cursor.sequence >= ready.shard_length:
                 cursor.shard, cursor.sequence = cursor.shard + 1, 0
-            self._shards[name] = split.shard(cursor.shard, cursor.seq_len, self._seed)
+            ready = self._ready[name] = self._made_ready(source, cursor)
         cursor.sequence += 1
-        return self._shards[name], cursor.sequence - 1
+        return ready.sequences, cursor.sequence - 1
+
+    def _made_ready(self, source: int, cursor: _Cursor) -> _Ready:
+        shard = self._splits[source].shard(cursor.shard, cursor.seq_len, self._seed)
+        if not isinstance(shard, Packed) or cursor.sequence >= len(shard):
+            return _Ready(len(shard), len(shard), shard)
+        spans = min(max(round(self._shares[source] * SPANS_READY), FEWEST_OF_ONE), MOST_OF_ONE)
+        stretch = shard.stretch(cursor.sequence, spans)
+        return _Ready(len(shard), stretch.held.stop, stretch)

@@ -14,22 +14,22 @@ class Conversations(Corpus):
 
     def _parts(self, tokens: np.ndarray) -> list[int]:
         """The parts that begin at these offsets. NumPy's own search would copy the index, which is not aligned."""
-        pointers = self._dataset.index.sequence_pointers
-        return [bisect_left(pointers, offset) for offset in tokens * self._tokens.itemsize]
+        pointers = self._index.mapped("pointers")
+        return [bisect_left(pointers, offset) for offset in tokens * self._width]
 
     def answers(self, span: np.ndarray) -> np.ndarray:
         """[tokens of the conversation]: whether each is the assistant's."""
         first, end = self._parts(span)
-        return np.repeat(np.arange(first, end) % 2 == 1, self._dataset.index.sequence_lengths[first:end])
+        return np.repeat(np.arange(first, end) % 2 == 1, self._index.mapped("lengths")[first:end])
 
     def prompt_lengths(self, spans: np.ndarray) -> np.ndarray:
         """[spans]: the tokens before the first answer."""
-        return np.asarray(self._dataset.index.sequence_lengths[self._parts(spans[:, 0])])
+        return self._index.mapped("lengths")[self._parts(spans[:, 0])]
 
     def overlong(self, length: int) -> tuple[int, int]:
         """How many lose their end in sequences of `length`, and how many are left with no answer at all."""
-        index, spans = self._dataset.index, self.spans(np.arange(self.documents))
-        unanswered = int((index.sequence_lengths[index.document_indices[:-1]] > length).sum())
+        index, spans = self._index, self.spans(np.arange(self.documents))
+        unanswered = int((index.mapped("lengths")[index.mapped("documents")[:-1]] > length).sum())
         return int((spans[:, 1] - spans[:, 0] > length + 1).sum()) - unanswered, unanswered
 
 
@@ -59,6 +59,6 @@ class PackedConversations:
 
     def __getitem__(self, index: int) -> Sample:
         spans = self._spans[self._members[self._order[index]]]
-        sample = pack([self._corpus.read(start, end) for start, end in spans], self._length)
+        sample = pack(self._corpus.read(spans), self._length)
         is_answer = pack([self._corpus.answers(span) for span in spans], self._length).targets == 1
         return replace(sample, targets=np.where(is_answer, sample.targets, NO_TARGET))

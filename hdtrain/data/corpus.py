@@ -2,40 +2,47 @@
 
 import hashlib
 import logging
-import struct
+import os
+from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
-import hdtrain.engine  # noqa: F401  (must precede Megatron)
+from hdtrain.data.index import Index
 from hdtrain.data.indexed import Metadata
+from hdtrain.data.steady_file import SteadyFile
 from hdtrain.data.tokenizer import Tokenizer
 from hdtrain.errors import UserError, require
 
 log = logging.getLogger(__name__)
+
+SAMPLED_IDS = 1024  # of data from Megatron's own tools, which may be terabytes
+
+
+class Survey(NamedTuple):
+    fingerprint: str  # follows the content, not the path, so that moved data keeps its position
+    largest_id: int
 
 
 class Corpus:
     """Tokens are addressed by their offset in the .bin file."""
 
     def __init__(self, prefix: str, name: str, vocab: int) -> None:
-        from megatron.core.datasets.indexed_dataset import IndexedDataset
-
         self.prefix, self.name, self._vocab = prefix, name, vocab
         require(Path(prefix + ".bin").is_file(), f"{prefix}.idx has no {prefix}.bin beside it.")
         try:
-            self._dataset = IndexedDataset(prefix)  # owns the mapping that the index's arrays point into
-            index = self._dataset.index
-            self._tokens = np.memmap(prefix + ".bin", index.dtype, "r")
-            self.size = int(index.sequence_pointers[-1]) // self._tokens.itemsize + int(index.sequence_lengths[-1])
-        except (AssertionError, ValueError, IndexError, OSError, struct.error) as error:
+            self._index, self._bin = Index(prefix + ".idx"), SteadyFile(prefix + ".bin")
+        except (ValueError, OSError) as error:
             raise UserError(f"{prefix}.idx and .bin are not a whole Megatron dataset: {error}") from error
+        self._width, self.documents = self._index.dtype.itemsize, self._index.documents
+        last = np.array([self._index.sequences - 1])
+        self.size = int(self._index.take("pointers", last)[0] // self._width + self._index.take("lengths", last)[0])
         require(
-            self.size == len(self._tokens),
-            f"{prefix}.bin holds {len(self._tokens)} tokens, but its index describes {self.size}.",
+            self.size * self._width == self._bin.size > 0,
+            f"{prefix}.bin holds {self._bin.size // self._width} tokens, but its index describes {self.size}.",
         )
-        self.documents = len(index.document_indices) - 1
         self.metadata = Metadata.read(prefix)
         require(
             self.metadata is None or (self.metadata.tokens, self.metadata.documents) == (self.size, self.documents),
@@ -57,7 +64,7 @@ class Corpus:
                     "%s ends documents with the id %s, and this run with %s.",
                     *(self.name, metadata.eos_id, tokenizer.eos_id),
                 )
-        largest = int(self._checked(np.array([metadata.largest_id]) if metadata else self._sampled).max())
+        (largest,) = self._checked(np.array([self.survey.largest_id]))
         if tokenizer and largest >= tokenizer.size:
             log.warning(
                 "%s holds the id %d, but the run's tokenizer has %d tokens. Set data.tokenizer to the one that made "
@@ -66,17 +73,21 @@ class Corpus:
             )
 
     def _starts(self, documents: np.ndarray) -> np.ndarray:
-        index = self._dataset.index
-        sequences, count = index.document_indices[documents], len(index.sequence_pointers)
-        pointers = index.sequence_pointers[np.minimum(sequences, count - 1)]
-        return np.where(sequences < count, pointers // self._tokens.itemsize, self.size)
+        sequences, count = self._index.take("documents", documents), self._index.sequences
+        pointers = self._index.take("pointers", np.minimum(sequences, count - 1))
+        return np.where(sequences < count, pointers // self._width, self.size)
 
     def spans(self, documents: np.ndarray) -> np.ndarray:
-        """[documents, 2]: where each begins and ends."""
-        return np.stack([self._starts(documents), self._starts(documents + 1)], axis=1)
+        """[documents, 2]: where each begins and ends. They must be in ascending order."""
+        return self._starts(np.stack([documents, documents + 1], axis=1).ravel()).reshape(-1, 2)
 
-    def read(self, start: int, end: int) -> np.ndarray:
-        return self._checked(np.asarray(self._tokens[start:end], np.int64))
+    def read(self, spans: Iterable[tuple[int, int]]) -> list[np.ndarray]:
+        return [self._checked(np.frombuffer(piece, self._index.dtype).astype(np.int64)) for piece in self._bytes(spans)]
+
+    def _bytes(self, spans: Iterable[tuple[int, int]]) -> list[bytes]:
+        width = self._width
+        with self._bin.opened() as file:
+            return [os.pread(file.fileno(), (end - start) * width, start * width) for start, end in spans]
 
     def _checked(self, tokens: np.ndarray) -> np.ndarray:
         outside = tokens[(tokens < 0) | (tokens >= self._vocab)]
@@ -88,13 +99,15 @@ class Corpus:
         return tokens
 
     @cached_property
-    def _sampled(self) -> np.ndarray:
-        """Data from Megatron's own tools may be terabytes."""
-        return np.array(self._tokens[:: max(1, self.size // 1024)], np.int64)
-
-    @cached_property
-    def fingerprint(self) -> str:
-        """Follows the content, not the path, so that moved data keeps its position."""
+    def survey(self) -> Survey:
         if self.metadata:
-            return self.metadata.fingerprint
-        return hashlib.sha256(f"{self.size}/{self.documents}/".encode() + self._sampled.tobytes()).hexdigest()[:16]
+            return Survey(self.metadata.fingerprint, self.metadata.largest_id)
+        places = range(0, self.size, max(1, self.size // SAMPLED_IDS))
+        stored = b"".join(self._bytes((at, at + 1) for at in places))
+        sampled = self._checked(np.frombuffer(stored, self._index.dtype).astype(np.int64))
+        digest = hashlib.sha256(f"{self.size}/{self.documents}/".encode() + sampled.tobytes())
+        return Survey(digest.hexdigest()[:16], int(sampled.max()))
+
+    @property
+    def fingerprint(self) -> str:
+        return self.survey.fingerprint

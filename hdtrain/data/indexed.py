@@ -20,7 +20,7 @@ from hdtrain.errors import UserError, require
 FORMAT_VERSION = 1
 OUTPUT_SUFFIXES = (".bin", ".meta", ".idx", ".lock")
 
-_HEADER = struct.Struct("<9sQBQQ")  # mark, version, type of the ids, sequences, documents + 1
+HEADER = struct.Struct("<9sQBQQ")  # mark, version, type of the ids, sequences, documents + 1
 _TYPE_CODES = {"uint16": 8, "int32": 4}
 _BLOCK_BYTES = 2**18
 
@@ -100,7 +100,7 @@ class IndexedWriter:
                 metadata.largest_id = int(ids.max(initial=metadata.largest_id))
             metadata.fingerprint = digest.hexdigest()[:16]
 
-            index.write(_HEADER.pack(b"MMIDIDX", 1, _TYPE_CODES[self._dtype.name], sequences, metadata.documents + 1))
+            index.write(HEADER.pack(b"MMIDIDX", 1, _TYPE_CODES[self._dtype.name], sequences, metadata.documents + 1))
             index.writelines(_blocks(lengths))
             index.writelines(self._pointers(lengths))
             index.write(struct.pack("<q", 0))

@@ -31,3 +31,12 @@ def pack(pieces: Iterable[np.ndarray], length: int) -> Sample:
     if used < length:
         lengths.append(length - used)
     return Sample(tokens, targets, np.arange(length) < used, tuple(lengths))
+
+
+def padded(sample: Sample, length: int) -> Sample:
+    """The same, with padding up to `length` as one more document."""
+    added = length - len(sample.tokens)
+    if not added:
+        return sample
+    tokens, real = np.pad(sample.tokens, (0, added)), np.pad(sample.real, (0, added))
+    return Sample(tokens, np.pad(sample.targets, (0, added), constant_values=NO_TARGET), real, (*sample.lengths, added))

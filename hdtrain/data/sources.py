@@ -1,10 +1,13 @@
 """What `data.train` and `data.valid` name: weighted sources, each some files or an indexed prefix."""
 
+import glob
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from hdtrain.data.indexed import OUTPUT_SUFFIXES
 from hdtrain.data.listing import Listing
 from hdtrain.data.records import BUILTIN, builtin_files
 from hdtrain.errors import UserError, require
@@ -15,8 +18,9 @@ class Source:
     name: str
     weight: float | None = None  # None is in proportion to its tokens
     run_dir: Path | None = None  # never searched for data
+    glob: str | None = None  # that named this prefix, and whose weight all its prefixes share
 
-    @property
+    @cached_property
     def indexed_prefix(self) -> str | None:
         """Where `web` is both a prefix and a folder, `web/` names the folder."""
         path = Path(self.name).expanduser()
@@ -50,6 +54,7 @@ def parse_sources(key: str, value: Any, run_dir: Path | None = None) -> list[Sou
     sources = [_parse_source(key, entry, run_dir) for entry in entries]
     require(len({source.weight is None for source in sources}) == 1, f"{key} weights only some sources. Weight all.")
     require(any(source.weight != 0 for source in sources), f"{key} gives every source the weight 0.")
+    sources = [each for source in sources for each in _prefixes(source) or [source]]
     for source in sources:
         try:
             if source.indexed_prefix is None:
@@ -57,6 +62,19 @@ def parse_sources(key: str, value: Any, run_dir: Path | None = None) -> list[Sou
         except UserError as error:
             raise UserError(f"{key}: {error}") from error
     return [source for source in sources if source.weight != 0]
+
+
+def _prefixes(source: Source) -> list[Source]:
+    """Those of a glob that matches indexed data, and nothing else."""
+    pattern = Path(source.name).expanduser()
+    if glob.escape(source.name) == source.name or pattern.exists():
+        return []
+    matches = glob.glob(str(pattern), recursive=True) or glob.glob(f"{pattern}.idx", recursive=True)
+    files = [path for path in map(Path, matches) if "**" not in source.name or not path.is_dir()]
+    if any(file.suffix not in OUTPUT_SUFFIXES for file in files):
+        return []
+    names = {f"{file.with_suffix('')}.bin" for file in files if file.suffix in (".bin", ".idx")}
+    return [replace(source, name=name, glob=source.name) for name in sorted(names)]
 
 
 def _parse_source(key: str, entry: Any, run_dir: Path | None) -> Source:

@@ -17,15 +17,18 @@ from hdtrain.data.chat import ChatEncoder
 from hdtrain.data.chat_template import with_template
 from hdtrain.data.conversations import Conversations
 from hdtrain.data.corpus import Corpus
-from hdtrain.data.packing import MOST_HELD_OUT, Split, sequences
+from hdtrain.data.packing import HeldOut, Sequences, Split, sequences
 from hdtrain.data.prepare import Encoder, TextEncoder
 from hdtrain.data.records import BUILTIN, DocumentParser
 from hdtrain.data.sample import Sample
 from hdtrain.data.sources import Source, parse_sources
 from hdtrain.data.tokenizer import Tokenizer
+from hdtrain.engine import world
 from hdtrain.errors import require
 
 log = logging.getLogger(__name__)
+
+MOST_DESCRIBED = 30  # sources
 
 
 def stage_sources(config: Config) -> tuple[list[Source], list[Source], dict[str, list[Source]]]:
@@ -54,8 +57,16 @@ def _warn_of_overlap(train: Sequence[Source], valid: Sequence[Source], key: str)
 
 
 def _shares(sources: Sequence[Source], tokens: Sequence[int]) -> list[float]:
-    weights = [source.weight or count for source, count in zip(sources, tokens, strict=True)]
-    return [weight / sum(weights) for weight in weights]
+    """The prefixes of one glob share its weight by their tokens."""
+    of_glob: Counter[str | None] = Counter()
+    for source, count in zip(sources, tokens, strict=True):
+        of_glob[source.glob] += count
+    weights = [
+        source.weight * count / of_glob[source.glob] if source.weight and source.glob else source.weight or count
+        for source, count in zip(sources, tokens, strict=True)
+    ]
+    total = sum(weights)
+    return [weight / total for weight in weights]
 
 
 def apportion(total: int, shares: Sequence[float], limits: Sequence[int]) -> list[int]:
@@ -77,33 +88,38 @@ class StageData:
         else:
             self._encoder = TextEncoder(tokenizer, DocumentParser(data.text_field, vocab, "data.text_field="))
         self._config, self.tokenizer = config, self._encoder.tokenizer
-        self._splits = [Split.of(self._open(source), 0 if valid else data.valid_fraction) for source in train]
+        self._splits = self._surveyed(train, 0 if valid else data.valid_fraction)
         self._epochs = [self._epoch_tokens(split) for split in self._splits]
         self._shares = _shares(train, self._epochs)
         if valid:
             self.validation = self._given_text("data.valid", valid, train)
         else:
             # By size and not by weight, so that runs with other weights validate on the same text.
-            held = [(split.corpus, split.held_spans) for split in self._splits]
-            self.validation = self._sample(held, [split.corpus.size for split in self._splits])
+            self.validation = self._sample(self._splits, [split.corpus.size for split in self._splits])
         sets = {name: self._given_text(f"data.valid_sets.{name}", sources, train) for name, sources in named.items()}
         self.validation_sets = {name: samples for name, samples in sets.items() if samples}
 
     def _given_text(self, key: str, sources: Sequence[Source], train: Sequence[Source]) -> list[Sample]:
         _warn_of_overlap(train, sources, key)
-        corpora = [self._open(source) for source in sources]
-        every = [np.arange(0, corpus.documents, -(-corpus.documents // MOST_HELD_OUT)) for corpus in corpora]
-        held = [(corpus, corpus.spans(documents)) for corpus, documents in zip(corpora, every, strict=True)]
-        return self._sample(held, _shares(sources, [corpus.size for corpus in corpora]))
+        held = self._surveyed(sources, 1, HeldOut)
+        return self._sample(held, _shares(sources, [each.corpus.size for each in held]))
+
+    def _surveyed(self, sources: Sequence[Source], fraction: float, kind: type[Split] = Split) -> list[Split]:
+        """What takes many reads of a source is found out by one rank for all."""
+        splits = [kind(self._open(source), fraction) for source in sources]
+        found = world.shared_out(lambda split: (split.corpus.survey, split.held_tokens), splits)
+        for source, split, (survey, held_tokens) in zip(sources, splits, found, strict=True):
+            split.corpus.survey, split.held_tokens = survey, held_tokens
+            if source.indexed_prefix:
+                split.corpus.check_tokenizer(self.tokenizer)
+        return splits
 
     def _open(self, source: Source) -> Corpus:
         data, vocab = self._config.data, self._config.model.vocab
         if prefix := source.indexed_prefix:
             if Path(prefix).is_dir():
                 log.info("Reading %s.bin. For the folder of the same name, write %s/", prefix, source.name)
-            corpus = Corpus(prefix, source.name, vocab)
-            corpus.check_tokenizer(self.tokenizer)
-            return corpus
+            return Corpus(prefix, source.name, vocab)
         cache = Path(data.cache_dir or Path(self._config.run.dir) / ".cache").expanduser()
         prefix = cached_prefix(source, self._encoder, cache, skip_bad_records=data.skip_bad_records)
         return (Conversations if data.chat else Corpus)(prefix, source.name, vocab)
@@ -118,18 +134,32 @@ class StageData:
         require(count, f"No answer in {name} begins within data.seq_len={length} tokens. Raise it.")
         return count * split.shards * length
 
-    def _sample(self, held: Sequence[tuple[Corpus, np.ndarray]], shares: Sequence[float]) -> list[Sample]:
+    def _sample(self, held: Sequence[Split], shares: Sequence[float]) -> list[Sample]:
         data = self._config.data
-        packed = [sequences(corpus, spans, data.seq_len, seed=[0]) for corpus, spans in held]
-        counts = apportion(data.valid_sequences, shares, list(map(len, packed)))
-        return [of_source[index] for of_source, count in zip(packed, counts, strict=True) for index in range(count)]
+
+        def packed(split: Split) -> Sequences:
+            return sequences(split.corpus, split.held_spans, data.seq_len, seed=[0])
+
+        limits = [len(packed(split)) if data.chat else -(-split.held_tokens // data.seq_len) for split in held]
+        samples: list[Sample] = []
+        for split, count in zip(held, apportion(data.valid_sequences, shares, limits), strict=True):
+            samples += map(packed(split).__getitem__, range(count)) if count else ()
+        return samples
 
     def blend(self, position: dict[str, Any]) -> Blend:
         return Blend(self._splits, self._shares, self._config.data.seq_len, self._config.train.seed, position)
 
     def describe(self) -> Iterator[str]:
         budget = self._config.steps * self._config.step_tokens
-        for split, share, epoch in zip(self._splits, self._shares, self._epochs, strict=True):
+        sources = list(zip(self._splits, self._shares, self._epochs, strict=True))
+        # Of many, those that are repeated most, and all that lost records.
+        by_epochs = sorted(range(len(sources)), key=lambda at: -self._shares[at] / self._epochs[at])
+        lossy = (at for at, split in enumerate(self._splits) if (meta := split.corpus.metadata) and meta.losses())
+        described = sorted({*by_epochs[:MOST_DESCRIBED], *lossy})
+        if len(described) < len(sources):
+            tokens = sum(split.training_tokens for split in self._splits)
+            yield f"{len(sources):,} sources have {tokens:,} tokens. Those with the most epochs or with losses follow."
+        for split, share, epoch in (sources[at] for at in described):
             corpus, unit = split.corpus, "conversations" if self._config.data.chat else "documents"
             yield (
                 f"{corpus.name}: {split.training_tokens:,} tokens in {corpus.documents:,} {unit}, "
@@ -153,6 +183,6 @@ class StageData:
                 f"and {unanswered:,} are left out as no answer begins by then"
             )
         end = int(corpus.spans(np.array([0]))[0, 1])
-        last, eos = int(corpus.read(end - 1, end)[0]), self.tokenizer and self.tokenizer.eos_id
+        last, eos = corpus.read([(end - 1, end)])[0].item(), self.tokenizer and self.tokenizer.eos_id
         if last != eos:
             yield f"{corpus.name}: answers end with the id {last}, so stop generation there: eos_token is {eos}"

@@ -18,6 +18,7 @@ from hdtrain.engine import world
 LIMITS = {torch.float32: 1e-5, torch.bfloat16: 2e-2}
 LENGTHS = (1, 67, 270, 32, 9)  # one spans several of a kernel's blocks, and none fills its last
 STREAMS, WINDOW, KV_HEADS = 3, 5, 2
+RESULTS = ("the output", "dq", "dk", "dv")
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,30 @@ FORMS = tuple(
 )
 
 
+def check_earlier_keys(name: str, backend: Any, window: int | None, dtype: torch.dtype, head_dim: int) -> Finding:
+    """As under context parallelism: the queries are only the last rows of each document."""
+    generator, device = torch.Generator().manual_seed(0), world.device()
+    documents = Documents((-(-length // 3) for length in LENGTHS), device, key_lengths=LENGTHS)
+    whole = documents.keys
+    ends = zip(whole.offsets[1:], documents.lengths, strict=True)
+    late = torch.cat([torch.arange(end - count, end) for end, count in ends]).to(device)
+    tensors = torch.randn(4, whole.total, KV_HEADS, head_dim, generator=generator).to(device, dtype)
+    exact = [tensor.double().requires_grad_() for tensor in tensors[:3]]
+    q, k, v = (tensor[:, None] for tensor in exact)
+    out = dense_attention(q, k, v, whole, cross_stream=False, window=window)[late, 0]
+    dq, dk, dv = torch.autograd.grad(out, exact, tensors[3, late].double())
+    expected = dict(zip(RESULTS, (out.detach(), dq[late], dk, dv), strict=True))
+
+    subject = f"{name} attention with more keys than queries, head size {head_dim}"
+    try:
+        inputs = tensors[0, late], tensors[1], tensors[2]
+        out, lse = backend.forward(*inputs, documents, window)
+        grads = backend.backward(tensors[3, late], *inputs, out.contiguous(), lse, documents, window)
+        return compare(subject, dict(zip(RESULTS, (out, *grads), strict=True)), expected, LIMITS[dtype])
+    except Exception as error:  # whatever a library raises is a finding
+        return crashed(subject, error)
+
+
 def forms_of(name: str) -> list[Form]:
     return [form for form in FORMS if can_run(name, needs_lse=form.staircase, needs_window=form.windowed)]
 
@@ -60,7 +85,7 @@ def check_backend(name: str, backend: Any, form: Form, dtype: torch.dtype, head_
         inputs = [tensor.detach().to(dtype).requires_grad_() for tensor in (q, k, v)]
         out = attention(*inputs, documents, cross_stream=form.cross_stream, window=WINDOW if form.windowed else None)
         tensors = (out.detach(), *torch.autograd.grad(out, inputs, grad.to(dtype)))
-        return dict(zip(("the output", "dq", "dk", "dv"), tensors, strict=True))
+        return dict(zip(RESULTS, tensors, strict=True))
 
     subject = f"{name} attention, {form}, head size {head_dim}, {str(dtype).removeprefix('torch.')}"
     expected = results(dense_attention, torch.float64)

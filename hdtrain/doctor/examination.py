@@ -6,10 +6,10 @@ from importlib import metadata
 
 import torch
 
-from hdkernels.selection import NAMES, available_backends, obstacle
+from hdkernels.selection import NAMES, available_backends, can_run, obstacle
 from hdkernels.stream_delta_rule import fla_obstacle, in_fla
 from hdtrain.config.model import DeltaNetConfig
-from hdtrain.doctor.attention import check_backend, forms_of
+from hdtrain.doctor.attention import WINDOW, check_backend, check_earlier_keys, forms_of
 from hdtrain.doctor.deltanet import check_delta_backend
 from hdtrain.doctor.finding import Finding, crashed
 from hdtrain.doctor.training import check_training
@@ -57,7 +57,9 @@ def findings(head_dims: Sequence[int]) -> Iterator[Finding]:
         for head_dim in head_dims:
             backends = available_backends(world.device(), dtype, head_dim, needs_window=False, may_compile=True)
             for name, backend in backends.items():
-                checked = (check_backend(name, backend, form, dtype, head_dim) for form in forms_of(name))
+                checked = [check_backend(name, backend, form, dtype, head_dim) for form in forms_of(name)]
+                if can_run(name, needs_lse=True, needs_window=True):
+                    checked += [check_earlier_keys(name, backend, window, dtype, head_dim) for window in (None, WINDOW)]
                 yield max(checked, key=lambda finding: finding.error)
     if fla_obstacle(world.device()) is None:
         yield check_delta_backend("fla", in_fla, torch.bfloat16, DeltaNetConfig())

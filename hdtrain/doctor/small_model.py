@@ -59,7 +59,7 @@ def small_plan(parallel: ParallelConfig, like: ModelConfig | None = None) -> Pla
 
 
 def small_samples(parallel: ParallelConfig, seeds: Sequence[int]) -> list[Sample]:
-    length = math.lcm(64, 16 * parallel.tp)
+    length = math.lcm(64, 16 * parallel.tp * parallel.cp)
     texts = (np.random.RandomState(seed).randint(VOCAB, size=length) for seed in seeds)
     return [pack(np.split(text, [1, 24]), length) for text in texts]
 

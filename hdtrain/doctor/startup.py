@@ -9,7 +9,7 @@ from typing import Any
 
 from hdkernels.stream_delta_rule import fla_obstacle
 from hdtrain.config.schema import Config
-from hdtrain.doctor.attention import Form, check_backend
+from hdtrain.doctor.attention import WINDOW, Form, check_backend, check_earlier_keys
 from hdtrain.doctor.deltanet import check_delta_backend
 from hdtrain.doctor.finding import Finding
 from hdtrain.doctor.small_model import small_plan
@@ -105,6 +105,10 @@ def _failed_backends(plans: Sequence[Plan], execution: Execution) -> dict[str, l
         for name, backend, form in dict.fromkeys(_uses(plan, execution)):
             if isinstance(form, Form):
                 finding = check_backend(name, backend, form, dtype, model.head_dim, model.heads // model.kv_heads)
+                if finding.passed and execution.parallel.cp > 1:
+                    finding = check_earlier_keys(
+                        name, backend, WINDOW if form.windowed else None, dtype, model.head_dim
+                    )
             else:
                 finding = check_delta_backend(name, backend, dtype, model.deltanet)
             if not finding.passed:

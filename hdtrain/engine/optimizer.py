@@ -1,5 +1,6 @@
 """Megatron's DDP and distributed AdamW, with the state that each rank owns laid open."""
 
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +14,9 @@ from hdtrain.config.schema import OptimConfig
 from hdtrain.engine.accumulation import accumulate_in_place
 
 BUCKET_ELEMENTS: int | None = None  # of one overlapped collective; None is Megatron's choice, 40 million or more
+
+# In float32 a master copy is a view of its weight, and torch warns whenever a frozen one is found without a gradient.
+warnings.filterwarnings("ignore", r"The \.grad attribute of a Tensor that is not a leaf")
 
 
 @dataclass(frozen=True)

@@ -73,6 +73,11 @@ def execution_of(config: Config) -> Execution:
     fp8 = train.precision == "fp8"
     precision = resolve_precision("bf16" if fp8 else train.precision, config.model)
     libraries.check_attention(train.attention, world.device(), DTYPES[precision], config.model.head_dim)
+    require(
+        config.parallel.cp == 1 or train.attention not in ("te", "cudnn"),
+        f"train.attention={train.attention} cannot run under parallel.cp, where a rank has more keys than queries. "
+        "Set it to auto.",
+    )
     if train.transformer_engine == "on":
         reason = libraries.transformer_engine_obstacle()
         require(reason is None, f"train.transformer_engine is on, but {reason}. Set it to auto or off.")
@@ -97,7 +102,7 @@ def _check_fp8(config: Config) -> None:
     reason = "train.transformer_engine is off" if config.train.transformer_engine == "off" else libraries.fp8_obstacle()
     require(reason is None, f"train.precision is fp8, which runs on Transformer Engine, but {reason}. Use bf16.")
     model, tp = config.model, config.parallel.tp
-    sides = {"model.hidden": (model.hidden, 1), "data.seq_len": (config.data.seq_len, tp)}
+    sides = {"model.hidden": (model.hidden, 1), "data.seq_len": (config.data.seq_len, tp * config.parallel.cp)}
     if not all(map(model.is_moe, range(model.layers))):
         sides["model.ffn_hidden"] = model.ffn_hidden, tp
     if model.moe.experts:
@@ -143,6 +148,7 @@ def transformer_config(plan: Plan, execution: Execution) -> EngineConfig:
         sequence_parallel=parallel.tp > 1,
         pipeline_model_parallel_size=parallel.pp,
         virtual_pipeline_model_parallel_size=parallel.vpp if parallel.vpp > 1 else None,
+        context_parallel_size=parallel.cp,
         expert_model_parallel_size=parallel.ep,
         expert_tensor_parallel_size=parallel.expert_tp,
         # What crosses a pipeline boundary differs from one boundary to the next.

@@ -1,7 +1,7 @@
 """This process among the others: its device, and the process groups of a layout."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any, TypeVar, cast
@@ -14,6 +14,7 @@ from hdtrain.config.schema import ParallelConfig
 from hdtrain.engine import compiler, network
 from hdtrain.errors import UserError, require
 
+Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 HOST_GROUPS = ("main", "background")
@@ -82,6 +83,7 @@ def layout(parallel: ParallelConfig) -> Iterator[None]:
         tensor_model_parallel_size=parallel.tp,
         pipeline_model_parallel_size=parallel.pp,
         virtual_pipeline_model_parallel_size=parallel.vpp if parallel.vpp > 1 else None,
+        context_parallel_size=parallel.cp,
         expert_model_parallel_size=parallel.ep,
         expert_tensor_parallel_size=parallel.expert_tp,
         distributed_timeout_minutes=parallel.timeout_minutes,
@@ -101,21 +103,38 @@ def layout(parallel: ParallelConfig) -> Iterator[None]:
                 dist.destroy_process_group(group)
 
 
-def together(action: Callable[[], Result], group: dist.ProcessGroup | None = None) -> list[Result]:
-    """Runs `action` on every rank, and returns all results. A user or file error on one is raised on all."""
-    outcome: Any
+def _outcome(action: Callable[[], Any]) -> Any:
     try:
-        outcome = action()
+        return action()
     except (UserError, OSError) as error:
-        outcome = error
-    outcomes: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(outcomes, outcome, group=group or host_group())
+        return error
+
+
+def _results(outcomes: list[Any]) -> list[Any]:
     for outcome in outcomes:
         if isinstance(outcome, UserError | OSError):
             raise outcome
     return outcomes
 
 
+def together(action: Callable[[], Result], group: dist.ProcessGroup | None = None) -> list[Result]:
+    """Runs `action` on every rank, and returns all results. A user or file error on one is raised on all."""
+    outcomes: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(outcomes, _outcome(action), group=group or host_group())
+    return _results(outcomes)
+
+
 def on_first_rank(action: Callable[[], Result], group: dist.ProcessGroup | None = None) -> Result:
-    """Runs `action` on rank 0 while the others wait for its result."""
-    return cast(Result, together(lambda: action() if dist.get_rank() == 0 else None, group)[0])
+    """Runs `action` on rank 0 while the others wait for its result. Rank 0 does not wait for them first."""
+    outcomes = [_outcome(action) if dist.get_rank() == 0 else None]
+    dist.broadcast_object_list(outcomes, src=0, group=group or host_group())
+    return cast(Result, _results(outcomes)[0])
+
+
+def shared_out(work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
+    """`work` on each item, done by one rank for all."""
+    if not dist.is_initialized():
+        return list(map(work, items))
+    rank, ranks = dist.get_rank(), dist.get_world_size()
+    of_ranks = together(lambda: list(map(work, items[rank::ranks])))
+    return [of_ranks[at % ranks][at // ranks] for at in range(len(items))]

@@ -82,7 +82,7 @@ def _similarities(x: Tensor) -> Tensor:
     return unit @ unit.transpose(1, 2)
 
 
-def _attention_shares(core: CoreAttention, q: Tensor, k: Tensor, v: Tensor, documents: Any) -> Tensor:
+def _attention_shares(core: CoreAttention, q: Tensor, k: Tensor, v: Tensor, batch: Any) -> Tensor:
     """[tokens, n]: the final stream's attention to each stream, as a mean over heads.
 
     The layer's own kernel gives it, with no matrix of scores, when each value is the one-hot vector of its stream.
@@ -90,7 +90,7 @@ def _attention_shares(core: CoreAttention, q: Tensor, k: Tensor, v: Tensor, docu
     streams, size = v.shape[1], v.shape[-1]
     one_hot = torch.eye(streams, -(-streams // size) * size, dtype=v.dtype, device=v.device)
     shares = [
-        core.forward(q, k, marks[None, :, None].expand_as(v).contiguous(), documents)[:, -1].float().mean(1)
+        core.forward(q, k, marks[None, :, None].expand_as(v).contiguous(), batch)[:, -1].float().mean(1)
         for marks in one_hot.split(size, dim=1)
     ]
     return torch.cat(shares, dim=1)[:, :streams]

@@ -81,7 +81,7 @@ class Attention(nn.Module):
             offered[reader.index] = k_heads(k, batch), self._kv_heads(v)
 
         k, v = offered.pop(self.plan.index)
-        out = self.core(self.q_heads(projected[self.prefix + "q"], batch), k, v, batch.documents)
+        out = self.core(self.q_heads(projected[self.prefix + "q"], batch), k, v, batch)
         if self.gated:
             out = out * projected[self.prefix + "output_gate"].sigmoid().unflatten(-1, (out.shape[2], -1))
         return self.output(out.flatten(2))[0], offered

@@ -2,14 +2,17 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-from hdkernels import Documents, available_backends, stream_attention
-from hdkernels.shared import shared_kv_attention
+from hdkernels import available_backends, stream_attention
+from hdkernels.exchange import AcrossRanks
+from hdkernels.shared import Earlier, shared_kv_attention
 from hdtrain.engine import world
 from hdtrain.engine.libraries import check_attention
 from hdtrain.engine.settings import Execution
 from hdtrain.method.plan import LayerPlan, Plan
+from hdtrain.model.batch import Batch, ContextBatch
 from hdtrain.model.builder import Builder
 
 
@@ -22,7 +25,9 @@ def choose_backend(plan: Plan, layer: LayerPlan, execution: Execution) -> tuple[
     device, head_dim = world.device(), plan.model.head_dim
     check_attention(execution.attention, device, execution.dtype, head_dim)
     needs_lse = is_staircase(layer) or layer.shared_kv or plan.model.attention_sinks
-    needs = {"needs_lse": needs_lse, "needs_window": layer.window is not None}
+    # Only the kernels with both an LSE and windows take more keys than queries.
+    split = execution.parallel.cp > 1
+    needs = {"needs_lse": needs_lse or split, "needs_window": layer.window is not None or split}
     able = available_backends(device, execution.dtype, head_dim, may_compile=execution.fuse, **needs)
     fastest = next(name for name in able if name not in execution.avoided_attention)
     name = execution.attention if execution.attention in able else fastest
@@ -36,8 +41,13 @@ class CoreAttention(nn.Module):
         self.sinks = builder.optional_parameter(f"layers.{plan.index}.sinks")
         _, self.backend = choose_backend(builder.plan, plan, builder.execution)
 
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, documents: Documents) -> Tensor:
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, batch: Batch) -> Tensor:
         plan, q = self.plan, q if self.query_factor == 1 else q * self.query_factor
         attend = shared_kv_attention if plan.shared_kv else stream_attention
-        mask: dict[str, Any] = {"cross_stream": plan.cross_stream, "window": plan.window}
-        return attend(q, k, v, documents, **mask, backend=self.backend, sinks=self.sinks)
+        documents, options = batch.documents, {"backend": self.backend, "sinks": self.sinks}
+        if isinstance(batch, ContextBatch):
+            exchange = batch.shard.exchange(plan.window, own_token=not plan.shared_kv)
+            documents, options["backend"] = exchange.documents, AcrossRanks(self.backend, exchange)
+            if plan.shared_kv:
+                options["earlier"] = Earlier(exchange.queries, torch.arange(len(k), device=k.device), documents)
+        return attend(q, k, v, documents, cross_stream=plan.cross_stream, window=plan.window, **options)

@@ -7,13 +7,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from hdkernels.delta_rule import convolution_taps, convolve
+from hdkernels.head_exchange import delta_rule_across_ranks
 from hdkernels.stream_delta_rule import DeltaBackend, fla_obstacle, in_fla, in_torch, stream_delta_rule
 from hdtrain.engine import world
 from hdtrain.engine.compiler import fused_if
 from hdtrain.engine.settings import Execution
 from hdtrain.method.plan import LayerPlan
 from hdtrain.model.attention import KeysValues
-from hdtrain.model.batch import Batch
+from hdtrain.model.batch import Batch, ContextBatch
 from hdtrain.model.builder import Builder
 
 
@@ -37,13 +38,24 @@ class GatedDeltaNet(nn.Module):
 
     def forward(self, x: Tensor, batch: Batch, mirrored: KeysValues) -> tuple[Tensor, KeysValues]:
         """As `Attention.forward`. It neither offers nor reads K and V."""
-        sizes, documents = self.sizes, batch.documents
+        sizes = self.sizes
         qkv, gate, beta, dt = self.projections(x)[0].split([len(self.conv), *self.widths[3:]], dim=-1)
-        q, k, v = _Convolution.apply(qkv, self.conv, documents.positions, self.fuse).split(self.widths[:3], dim=-1)
+        q, k, v = self._convolved(qkv, batch).split(self.widths[:3], dim=-1)
         q, k, v = q.unflatten(-1, (-1, sizes.key_dim)), k.unflatten(-1, (-1, sizes.key_dim)), self._value_heads(v)
         log_decay = -self.A_log.float().exp() * F.softplus(dt.float() + self.dt_bias)
-        out = stream_delta_rule(q, k, v, log_decay, beta.sigmoid(), documents, self.backend)
+        inputs = q, k, v, log_decay, beta.sigmoid()
+        if isinstance(batch, ContextBatch):
+            out = delta_rule_across_ranks(inputs, batch.shard, self.backend)
+        else:
+            out = stream_delta_rule(*inputs, batch.documents, self.backend)
         return self.output(self.norm(out).flatten(2) * F.silu(gate))[0], {}
+
+    def _convolved(self, x: Tensor, batch: Batch) -> Tensor:
+        if not isinstance(batch, ContextBatch):
+            return _Convolution.apply(x, self.conv, batch.positions, self.fuse)
+        halo = batch.shard.exchange(self.sizes.conv_size)
+        out = _Convolution.apply(halo(x), self.conv, halo.documents.keys.positions, self.fuse)
+        return out[halo.own_keys]
 
     def _value_heads(self, x: Tensor) -> Tensor:
         return x.unflatten(-1, (-1, self.sizes.value_dim))

@@ -58,7 +58,7 @@ class LatentAttention(nn.Module):
         plain, v = self.kv_up(latent)[0].unflatten(-1, (q.shape[2], -1)).split([plain_dims, value_dim], dim=-1)
         k = torch.cat([plain, shared.expand(-1, -1, q.shape[2], -1)], dim=-1)
         # Not every kernel takes a V that is narrower than K.
-        out = self.core(q, k, F.pad(v, (0, model.head_dim - value_dim)), batch.documents)
+        out = self.core(q, k, F.pad(v, (0, model.head_dim - value_dim)), batch)
         return self.output(out[..., :value_dim].flatten(2))[0], offered
 
     def _in_halves(self, x: Tensor) -> Tensor:

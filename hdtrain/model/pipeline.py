@@ -12,7 +12,7 @@ from hdtrain.data.sample import Sample
 from hdtrain.engine import world
 from hdtrain.engine.settings import Execution
 from hdtrain.method.plan import Plan
-from hdtrain.model.batch import Batch
+from hdtrain.model.batch import Batch, ContextBatch
 from hdtrain.model.builder import Builder
 from hdtrain.model.model import HiddenDecodingModel
 from hdtrain.model.placement import TensorSource, fill
@@ -48,7 +48,8 @@ def run_schedule(
     Returns this rank's part of [summed loss, targets], in float64: the sum over all ranks is the whole. The last
     pipeline rank also appends to `losses_by_sequence`, for each micro-batch.
     """
-    batches = [Batch(samples[first : first + micro_batch]) for first in range(0, len(samples), micro_batch)]
+    kind = Batch if parallel_state.get_context_parallel_world_size() == 1 else ContextBatch
+    batches = [kind(samples[first : first + micro_batch]) for first in range(0, len(samples), micro_batch)]
     totals = torch.zeros(2, dtype=torch.float64, device=world.device())
 
     def forward_step(batches: Iterator[Batch], chunk: nn.Module) -> tuple[Any, Any]:

@@ -44,7 +44,7 @@ class Rope:
 
     def angles(self, batch: Batch, rule: str, streams: int) -> Tensor:
         """For the last `streams` streams: [tokens, streams or 1, 1, rotary_dims / 2], in float32."""
-        n, position = self._streams, batch.documents.positions[:, None].float()
+        n, position = self._streams, batch.positions[:, None].float()
         if rule != "token":
             row = n * position + torch.arange(n - streams, n, device=position.device)
             position = row / n if rule == "scaled" else row

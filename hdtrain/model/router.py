@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from megatron.core import parallel_state
 from torch import Tensor, nn
 
 from hdkernels.products import add_weight_gradient, float32_product
@@ -55,6 +56,7 @@ class Router(nn.Module):
     def __init__(self, builder: Builder, plan: LayerPlan) -> None:
         super().__init__()
         self.moe, self.plan, self.tp_group = builder.model.moe, plan, builder.tp_group
+        self.sequence_group = parallel_state.get_tensor_and_context_parallel_group()  # the ranks that share one
         self.weight = builder.parameter(f"layers.{plan.index}.router")
         self.bias = builder.optional_parameter(f"layers.{plan.index}.router_bias")
         moe = self.moe
@@ -95,11 +97,10 @@ class Router(nn.Module):
             return weights
 
         counts = choices.new_zeros(batch.sequences, moe.experts).index_add_(0, sequence, choices)
-        if self.tp_group.size() > 1:
-            dist.all_reduce(counts, group=self.tp_group)
+        if self.sequence_group.size() > 1:
+            dist.all_reduce(counts, group=self.sequence_group)
         rows = (counts.sum(1, keepdim=True) / moe.top_k).clamp(min=1)
-        targets = batch.supervised.view(batch.sequences, -1).sum(1, keepdim=True)
-        balance_weights = counts * (moe.experts * targets / (moe.top_k * rows * rows))
+        balance_weights = counts * (moe.experts * batch.targets_by_sequence / (moe.top_k * rows * rows))
         if moe.router == "sigmoid":
             scores = scores / scores.sum(-1, keepdim=True).clamp(min=1e-20)
         imbalance = ((scores * counted).sum(1) * balance_weights[sequence]).sum()

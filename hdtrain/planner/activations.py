@@ -18,8 +18,9 @@ LOGITS_AT_ONCE = 2**28  # as the head takes them on CUDA
 class MicroBatch:
     plan: Plan
     parallel: ParallelConfig
-    tokens: int
+    tokens: int  # on one context-parallel rank
     width: int  # bytes of an activation or a weight
+    sequences: int = 1
 
     def residual_bytes(self, streams: int) -> int:
         return self.tokens // self.parallel.tp * streams * self.plan.model.hidden * self.width
@@ -34,6 +35,20 @@ class MicroBatch:
             return 0
         waiting = sum(map(self.kv_bytes, self.plan.in_flight(boundary)))
         return self.residual_bytes(self.plan.layers[boundary].input_streams) + waiting
+
+
+def seen_tokens(batch: MicroBatch, layer: LayerPlan) -> int:
+    """By a context-parallel rank, if one document fills each sequence. Its two chunks see 2·cp + 1 together."""
+    unwindowed = batch.tokens * (2 * batch.parallel.cp + 1) // 2
+    return min(unwindowed, batch.tokens + 2 * batch.sequences * (layer.window or unwindowed))
+
+
+def fetched_bytes(batch: MicroBatch, layer: LayerPlan) -> float:
+    """What such a rank gets in one pass through the mixer, from the others and from itself."""
+    mixer, cp = batch.plan.parts[layer.index].mixer, batch.parallel.cp
+    tokens = seen_tokens(batch, layer) if mixer.softmax else batch.tokens
+    streams = 1 if layer.shared_kv else layer.key_streams if layer.cross_stream else layer.query_streams
+    return (cp > 1) * tokens * streams * mixer.exchanged_bytes(batch.parallel.tp, batch.width)
 
 
 def layer_inputs(batch: MicroBatch, layer: LayerPlan) -> float:
@@ -56,6 +71,9 @@ def layer_workspace(batch: MicroBatch, layer: LayerPlan) -> float:
     queries, keys = batch.tokens * layer.query_streams, batch.tokens * layer.key_streams
     gathered = parallel.tp * batch.residual_bytes(layer.input_streams)
     mixer = queries * parts.mixer.workspace_bytes("query", *sizes) + keys * parts.mixer.workspace_bytes("key", *sizes)
+    # Fetched keys and their gradients; a staircase fetches one stream at a time.
+    at_once = layer.query_streams / layer.key_streams if layer.cross_stream and not layer.shared_kv else 1
+    mixer += 2 * at_once * fetched_bytes(batch, layer)
     routed = parts.feed_forward.top_k * parallel.expert_tp * batch.residual_bytes(layer.query_streams)
     experts = layer_parameters(batch.plan, layer, parallel).experts * batch.width  # a placeholder gradient
     dense = queries * parts.feed_forward.workspace_bytes("query", *sizes)

@@ -123,13 +123,13 @@ class Estimator:
         parallel, hardware, recompute = config.parallel, self.hardware, config.train.recompute
         pp, dp, size = parallel.pp, data_parallel_size(parallel, gpus), micro_batch_size(config, gpus)
         expert_dp, count = gpus // (parallel.expert_tp * parallel.ep * pp), config.train.global_batch // (dp * size)
-        batch = MicroBatch(self.plan, parallel, size * config.data.seq_len, self.width)
+        batch = MicroBatch(self.plan, parallel, size * parallel.tokens_per_rank(config.data.seq_len), self.width, size)
         spans, layers = self._split(config), self._layers_of(batch, recompute)
         costs = [sum(self._costs[span.start : span.stop]) for span in spans]
         received = [layers[span.start].received for span in spans] + [0]
         kept = [self._kept(batch, span, layers) for span in spans]
 
-        ranks, updates = [], []
+        ranks, updates, copies = [], [], dp * parallel.cp
         for rank, load in enumerate(rank_loads(costs, pp)):
             own = [layers[index] for span in spans[rank::pp] for index in span]
             ends = [end_parameters(self.plan, span, parallel.tp) for span in spans[rank::pp]]
@@ -143,18 +143,22 @@ class Estimator:
                 weights=held.total * self.width,
                 gradients=held.total * FLOAT32,
                 # Two moments, and a master copy of weights that are not float32 already.
-                optimizer=round((2 + (self.width < FLOAT32)) * FLOAT32 * (held.dense / dp + held.experts / expert_dp)),
+                optimizer=round(
+                    (2 + (self.width < FLOAT32)) * FLOAT32 * (held.dense / copies + held.experts / expert_dp)
+                ),
                 activations=round(most_held(kept, rank, pp, count)),
                 workspace=round(workspace + max(received[rank + 1 :: pp])),
             )
             sent = sum(received[rank + 1 :: pp]), sum(received[rank::pp])
             ranks.append(RankEstimate(spans[rank::pp], held.total, load / sum(costs), memory, *sent))
             updates.append(
-                traffic.update_seconds(held.dense, dp, gpus // pp, self.width, hardware)
+                traffic.update_seconds(held.dense, copies, gpus // pp, self.width, hardware)
                 + traffic.update_seconds(held.experts, expert_dp, gpus // pp, self.width, hardware)
             )
 
-        computing = (TRAINING_PASSES + recompute) * size * sum(costs) / parallel.tp / (hardware.tflops * 1e12)
+        computing = (
+            (TRAINING_PASSES + recompute) * size * sum(costs) / (parallel.tp * parallel.cp * hardware.tflops * 1e12)
+        )
         sending = sum(layer.seconds for layer in layers) + hardware.seconds(2 * sum(received), gpus)
         busy = self._busy_share(costs, pp, count)
         seconds = count * (computing + sending) / (pp * busy) + max(updates)
@@ -183,7 +187,8 @@ class Estimator:
         return self._busy[key]
 
     def _layers_of(self, batch: MicroBatch, recompute: bool) -> list[_Layer]:
-        key = batch.parallel.tp, batch.parallel.ep, batch.parallel.expert_tp, batch.tokens, recompute
+        parallel = batch.parallel
+        key = parallel.tp, parallel.cp, parallel.ep, parallel.expert_tp, batch.tokens, recompute
         if key not in self._layers:
             self._layers[key] = []
             for layer in self.plan.layers:

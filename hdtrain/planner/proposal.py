@@ -18,8 +18,13 @@ VERSION = 1
 MOST_GPUS = 16384  # where the search for a count that fits gives up
 
 
-def propose(stages: Sequence[Config], hardware: Hardware, gpus: int | None, document: int | None) -> dict[str, Any]:
-    """The plan of the last stage. `document` is the length of a document; None fills a sequence with one."""
+def propose(
+    stages: Sequence[Config], hardware: Hardware, gpus: int | None, document: int | None, mfu: float | None = None
+) -> dict[str, Any]:
+    """The plan of the last stage. `document` is the length of a document; None fills a sequence with one.
+
+    All stages are taken to run at `mfu`, or else at what the modelled step of the last comes to.
+    """
     config = stages[-1]
     lengths = _lengths(config, document)
     estimator = Estimator(config, hardware, lengths)
@@ -31,6 +36,8 @@ def propose(stages: Sequence[Config], hardware: Hardware, gpus: int | None, docu
             split_layers(make_plan(stage.model, stage.hd, stage.stage.streams), stage.parallel, stage.data.seq_len)
     fitting = estimator.fitting(gpus)
     shown, why = _shown_layout(estimator, gpus, fitting)
+    peak_rate = gpus * hardware.peak_tflops * 1e12
+    mfu = mfu or config.train.global_batch * training_flops(plan, lengths) / (shown.seconds * peak_rate)
     even = replace(shown.config, parallel=replace(shown.config.parallel, split="even"))
     return {
         "version": VERSION,
@@ -51,7 +58,8 @@ def propose(stages: Sequence[Config], hardware: Hardware, gpus: int | None, docu
             "active_without_embeddings": active_parameters(plan),
         },
         "flops_per_token": _compared_flops(plan, lengths),
-        "stages": [_budget(stage, document) for stage in stages],
+        "stages": [_budget(stage, document, gpus, mfu * peak_rate) for stage in stages],
+        "mfu": mfu,
         "gpus": gpus,
         "gpus_given": counted,
         "hardware": asdict(hardware) | {"usable_memory": USABLE_MEMORY},
@@ -73,7 +81,7 @@ def _is_chosen(parallel: ParallelConfig) -> bool:
 def _fewest_gpus(estimator: Estimator) -> int:
     """What the layout needs at least, doubled until it fits. If none was chosen, until any layout fits."""
     config, parallel = estimator.config, estimator.config.parallel
-    least = parallel.pp * math.lcm(parallel.tp, parallel.expert_tp * parallel.ep)
+    least = parallel.pp * math.lcm(parallel.tp * parallel.cp, parallel.expert_tp * parallel.ep)
     smallest = []
     for gpus in (least << doublings for doublings in range(max(1, (MOST_GPUS // least).bit_length()))):
         if not _is_chosen(parallel):
@@ -110,21 +118,24 @@ def _compared_flops(plan: Plan, lengths: list[int]) -> dict[str, float]:
     return {name: training_flops(other, lengths) / sum(lengths) for name, other in plans.items()}
 
 
-def _budget(config: Config, document: int | None) -> dict[str, Any]:
+def _budget(config: Config, document: int | None, gpus: int, flops_per_second: float) -> dict[str, Any]:
     per_sequence = training_flops(make_plan(config.model, config.hd, config.stage.streams), _lengths(config, document))
+    flops = float(config.steps * config.train.global_batch * per_sequence)
     return {
         "name": config.stage.name,
         "streams": config.stage.streams,
         "steps": config.steps,
         "tokens": config.steps * config.step_tokens,
-        "flops": float(config.steps * config.train.global_batch * per_sequence),
+        "flops": flops,
+        "days": flops / flops_per_second / 86400,
+        "gpu_hours": gpus * flops / flops_per_second / 3600,
     }
 
 
 def _layout(estimate: Estimate, asked: ParallelConfig) -> dict[str, Any]:
     parallel, recompute = estimate.config.parallel, estimate.config.train.recompute
     return {
-        **{name: getattr(parallel, name) for name in ("tp", "pp", "vpp", "ep")},
+        **{name: getattr(parallel, name) for name in ("tp", "cp", "pp", "vpp", "ep")},
         "etp": parallel.expert_tp,
         "dp": data_parallel_size(parallel, estimate.gpus),
         "split": parallel.split,

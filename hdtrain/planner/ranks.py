@@ -10,6 +10,8 @@ from hdtrain.config.schema import Config, ParallelConfig
 from hdtrain.errors import UserError
 
 AUTO_MICRO_BATCH_ROWS = 4096
+FEWEST_CONTEXT_TOKENS = 4096  # of a sequence on one rank, in the layouts that are proposed
+_DEGREES = ("tp", "cp", "pp", "vpp", "ep")
 
 
 def divisors(number: int) -> list[int]:
@@ -18,7 +20,7 @@ def divisors(number: int) -> list[int]:
 
 
 def data_parallel_size(parallel: ParallelConfig, ranks: int) -> int:
-    return ranks // (parallel.tp * parallel.pp)
+    return ranks // (parallel.tp * parallel.cp * parallel.pp)
 
 
 def micro_batch_size(config: Config, ranks: int) -> int:
@@ -26,7 +28,9 @@ def micro_batch_size(config: Config, ranks: int) -> int:
         return config.train.micro_batch
     if config.parallel.pp > 1:
         return 1
-    most = max(1, AUTO_MICRO_BATCH_ROWS // (config.stage.streams * config.data.seq_len))
+    most = max(
+        1, AUTO_MICRO_BATCH_ROWS // (config.stage.streams * config.parallel.tokens_per_rank(config.data.seq_len))
+    )
     per_rank = max(1, config.train.global_batch // data_parallel_size(config.parallel, ranks))
     return max(size for size in divisors(per_rank) if size <= most)
 
@@ -34,7 +38,7 @@ def micro_batch_size(config: Config, ranks: int) -> int:
 def clashes(config: Config, ranks: int) -> Iterator[str]:
     """Every reason why the layout cannot work on `ranks` ranks."""
     model, moe, parallel = config.model, config.model.moe, config.parallel
-    tp, pp, vpp, ep, etp = parallel.tp, parallel.pp, parallel.vpp, parallel.ep, parallel.expert_tp
+    tp, cp, pp, vpp, ep, etp = (getattr(parallel, name) for name in (*_DEGREES, "expert_tp"))
 
     split_by_tp = {"data.seq_len": config.data.seq_len}
     for parts in dict.fromkeys(layer_parts(model)):
@@ -52,8 +56,11 @@ def clashes(config: Config, ranks: int) -> Iterator[str]:
         yield f"parallel.ep={ep} does not divide model.moe.experts ({moe.experts})"
     if moe.experts and moe.hidden % etp:
         yield f"expert tensor parallelism of {etp} does not divide model.moe.hidden ({moe.hidden})"
-    if ranks % (tp * pp):
-        yield f"parallel.tp={tp} × parallel.pp={pp} needs a multiple of {tp * pp} ranks, but there are {ranks}"
+    if 2 * cp > config.data.seq_len:
+        yield f"parallel.cp={cp} cuts a sequence into {2 * cp} chunks, but data.seq_len is {config.data.seq_len}"
+    if ranks % (tp * cp * pp):
+        degrees = f"parallel.tp={tp}{f' × parallel.cp={cp}' * (cp > 1)} × parallel.pp={pp}"
+        yield f"{degrees} needs a multiple of {tp * cp * pp} ranks, but there are {ranks}"
         return
     if ranks % (etp * ep * pp):
         yield f"etp={etp} × ep={ep} × pp={pp} needs a multiple of {etp * ep * pp} ranks, but there are {ranks}"
@@ -72,8 +79,10 @@ def workable_layouts(config: Config, ranks: int, interleavings: tuple[int, ...] 
     model = config.model
     tps, eps = (divisors(math.gcd(ranks, size)) for size in (model.heads, model.moe.experts or 1))
     pps = [pp for pp in divisors(ranks) if pp <= model.layers]
-    for tp, pp, ep, vpp in product(tps, pps, eps, interleavings):
-        parallel = replace(config.parallel, tp=tp, pp=pp, ep=ep, vpp=vpp, etp=None, split="balanced")
+    most_cp = max(config.parallel.cp, config.data.seq_len // FEWEST_CONTEXT_TOKENS)
+    cps = [cp for cp in divisors(ranks) if cp <= most_cp]
+    for tp, cp, pp, ep, vpp in product(tps, cps, pps, eps, interleavings):
+        parallel = replace(config.parallel, tp=tp, cp=cp, pp=pp, ep=ep, vpp=vpp, etp=None, split="balanced")
         if next(clashes(replace(config, parallel=parallel), ranks), None) is None:
             yield parallel
 
@@ -81,6 +90,8 @@ def workable_layouts(config: Config, ranks: int, interleavings: tuple[int, ...] 
 def as_overrides(parallel: ParallelConfig, asked: ParallelConfig) -> str:
     """What to add to a command line that asks for `asked`, to get `parallel`."""
     words = [f"parallel.{name}={getattr(parallel, name)}" for name in ("tp", "pp", "vpp", "ep")]
+    if max(parallel.cp, asked.cp) > 1:
+        words.append(f"parallel.cp={parallel.cp}")
     if parallel.etp or asked.etp:
         words.append(f"parallel.etp={parallel.etp or 'null'}")
     if isinstance(parallel.split, list):
@@ -97,7 +108,7 @@ def check_layout(config: Config, ranks: int) -> None:
     asked = config.parallel
 
     def distance(other: ParallelConfig) -> float:
-        return sum(abs(math.log(getattr(other, name) / getattr(asked, name))) for name in ("tp", "pp", "vpp", "ep"))
+        return sum(abs(math.log(getattr(other, name) / getattr(asked, name))) for name in _DEGREES)
 
     message = f"This layout cannot work: {'; '.join(reasons)}."
     nearest = min(workable_layouts(config, ranks, (1, asked.vpp)), key=distance, default=None)

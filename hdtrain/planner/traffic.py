@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from hdtrain.method.plan import LayerPlan
-from hdtrain.planner.activations import FLOAT32, MicroBatch
+from hdtrain.planner.activations import FLOAT32, MicroBatch, fetched_bytes, seen_tokens
 
 GIB = 2**30
 
@@ -17,6 +17,7 @@ class Hardware:
     tflops: float = 400.0  # sustained, on matrix products
     node_bandwidth: float = 300.0  # gigabytes a second from one GPU, within a node
     network_bandwidth: float = 40.0  # and between nodes
+    peak_tflops: float = 989.0  # on the data sheet, which MFU is a share of
 
     def seconds(self, sent: float, reach: int) -> float:
         """To send these bytes within a group that spreads over `reach` neighbouring ranks."""
@@ -24,7 +25,7 @@ class Hardware:
 
 
 def layer_seconds(batch: MicroBatch, layer: LayerPlan, hardware: Hardware, recompute: bool) -> float:
-    """Tensor- and expert-parallel collectives of one layer, forward and backward."""
+    """Tensor-, context- and expert-parallel collectives of one layer, forward and backward."""
     tp, ep, etp = batch.parallel.tp, batch.parallel.ep, batch.parallel.expert_tp
     mlp = batch.plan.parts[layer.index].feed_forward
     forwards, inputs = 1 + recompute, batch.residual_bytes(layer.input_streams)
@@ -36,9 +37,19 @@ def layer_seconds(batch: MicroBatch, layer: LayerPlan, hardware: Hardware, recom
 
     has_dense_mlp = mlp.dense_width > 0
     seconds = hardware.seconds(around_linears(inputs) + has_dense_mlp * around_linears(outputs), tp)
+    seconds += _context_seconds(batch, layer, hardware, forwards)
     rows = layer.moe * 2 * (forwards + 1) * outputs  # to the experts and back
     routed = mlp.top_k * etp * rows  # ranks that share an expert gather their rows before they copy them
     return seconds + hardware.seconds(routed * (ep - 1) / ep, ep * etp) + hardware.seconds(rows * (etp - 1), etp)
+
+
+def _context_seconds(batch: MicroBatch, layer: LayerPlan, hardware: Hardware, forwards: int) -> float:
+    parallel, passes = batch.parallel, forwards + 1
+    own_share = 1 / parallel.cp
+    if batch.plan.parts[layer.index].mixer.softmax:
+        passes += 1  # the backward pass fetches the keys again
+        own_share = batch.tokens / seen_tokens(batch, layer)
+    return hardware.seconds(passes * (1 - own_share) * fetched_bytes(batch, layer), parallel.tp * parallel.cp)
 
 
 def update_seconds(parameters: int, copies: int, reach: int, width: int, hardware: Hardware) -> float:

@@ -48,11 +48,11 @@ def resolve_chain(overrides: Sequence[str], config_dir: Path | None = None) -> C
             "Give either model= or init.checkpoint=: a trained model brings its own shape.",
         )
         base, origin = _open_base(target, target.init.checkpoint)
-        inherited = origin.inherited
+        inherited = origin.extended_to(target.data.seq_len) if target.stage.extend_context else origin.inherited
         own_streams = [f"stage.streams={origin.streams}"] if target.stage.keep_streams else []
         target = compose([*overrides, *own_streams], inherited=inherited, config_dir=config_dir)
     require(
-        origin or not target.stage.keep_streams,
+        origin or not (target.stage.keep_streams or target.stage.extend_context),
         f"{target.stage.name} continues a trained model. Name it, such as init.checkpoint=runs/default/hd4.",
     )
     check_config(target)

@@ -20,12 +20,25 @@ class Origin:
     name: str  # as init.checkpoint gave it
     streams: int
     inherited: dict[str, Any]  # keys, still open to overrides
+    context: int | None = None  # that the model was made for, or else trained at
 
     @classmethod
     def of(cls, name: str, base: StoredModel) -> "Origin":
         base_lr = base.checkpoint.manifest.config.optim.base_lr if base.checkpoint else TRAINED_MODEL_LR
         hd = {key: value for key, value in asdict(base.hd).items() if key != "skip"}
-        return cls(name, base.streams, {"model": asdict(base.model), "hd": hd, "optim": {"base_lr": base_lr}})
+        inherited = {"model": asdict(base.model), "hd": hd, "optim": {"base_lr": base_lr}}
+        return cls(name, base.streams, inherited, max(base.model.max_length or 0, base.trained_length or 0) or None)
+
+    def extended_to(self, length: int) -> dict[str, Any]:
+        """`inherited`, for a longer context. A model with a rule of scaling keeps it, and any other gets YaRN."""
+        model, context = self.inherited["model"], self.context or length
+        if length <= context:
+            return self.inherited
+        rope = model["rope"]
+        if rope["scaling"] == "none":
+            rope = rope | {"scaling": "yarn", "original_length": context, "factor": 1.0}
+        rope = rope | {"factor": rope["factor"] * length / context}
+        return self.inherited | {"model": model | {"rope": rope, "max_length": length}}
 
     def write(self, run_dir: Path) -> None:
         partial = run_dir / f"{FILE}.partial"

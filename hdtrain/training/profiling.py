@@ -17,8 +17,8 @@ log = logging.getLogger(__name__)
 @contextmanager
 def profiled(config: Config, step: int) -> Iterator[None]:
     """Writes a Chrome trace of the chosen step, on one rank of each part of the pipeline."""
-    alike = parallel_state.get_data_parallel_rank() or parallel_state.get_tensor_model_parallel_rank()
-    if step != config.train.profile_step or alike:
+    replica = parallel_state.get_data_parallel_rank(with_context_parallel=True)
+    if step != config.train.profile_step or replica or parallel_state.get_tensor_model_parallel_rank():
         yield
         return
     with torch.profiler.profile(record_shapes=True) as profile:

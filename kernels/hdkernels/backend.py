@@ -13,7 +13,8 @@ class Backend(Protocol):
     """Causal attention within documents. A query sees `window` keys, its own included, or all if None.
 
     q and out are [rows, heads, d]; k and v are [rows, kv_heads, d]; lse is [rows, heads], in at least float32.
-    `backward` must accept an `out` and `lse` that were merged over more keys than it is given.
+    `backward` must accept an `out` and `lse` that were merged over more keys than it is given. Where
+    `documents` has more keys than queries, the queries are each document's last rows.
     """
 
     def forward(

@@ -74,18 +74,19 @@ void multiply(Strided left, const float* right, float* out, int rows, int inner,
     if constexpr (VECTORS > 1) multiply<ADD, VECTORS / 2>(left, right, out, rows, inner, width, done);
 }
 
-// q, out and their gradients are [rows, heads, size]; k and v [kv_heads, rows, size]; lse and delta [rows, heads].
-// dk and dv are [heads, rows, size], for the caller to sum over the heads of a group.
+// q, out and their gradients are [rows, heads, size]; lse and delta [rows, heads]; k and v
+// [kv_heads, key_rows, size]. dk and dv are [heads, key_rows, size], for the caller to sum over the heads of a group.
 struct Call {
     const float *q, *k, *v, *grad, *delta;
     float *out, *lse, *dq, *dk, *dv;
-    const int32_t* offsets;
-    int64_t documents, rows, heads, kv_heads, size, window, threads;
+    const int32_t *offsets, *key_offsets;
+    int64_t documents, key_rows, heads, kv_heads, size, window, threads;
     double scale;
 };
 
 struct Block {  // of one head's queries
-    int64_t head, document_start, first;
+    int64_t head, first;
+    int64_t document_start, own_key;  // among the keys; `own_key` is that of the first query
     int count;
 };
 
@@ -121,13 +122,13 @@ void store_transposed(const Call& call, const Block& block, const float* buffer,
 // For each run of keys that the block sees: fills `scores`, [keys, QUERIES], and calls `use`.
 template <typename Use>
 void for_each_key_block(const Call& call, const Block& block, const float* queries, float* scores, Use use) {
-    const int64_t end = block.first + block.count, kv_head = block.head / (call.heads / call.kv_heads);
-    for (int64_t first = std::max(block.document_start, block.first - call.window + 1); first < end; first += KEYS) {
+    const int64_t end = block.own_key + block.count, kv_head = block.head / (call.heads / call.kv_heads);
+    for (int64_t first = std::max(block.document_start, block.own_key - call.window + 1); first < end; first += KEYS) {
         const int keys = std::min<int64_t>(KEYS, end - first);
-        const int64_t offset = (kv_head * call.rows + first) * call.size;
+        const int64_t offset = (kv_head * call.key_rows + first) * call.size;
         multiply<false>({call.k + offset, call.size, 1}, queries, scores, keys, call.size, QUERIES);
         for (int key = 0; key < keys; ++key) {
-            const int64_t own_query = first + key - block.first;
+            const int64_t own_query = first + key - block.own_key;
             float* row = scores + key * QUERIES;
             std::fill(row, row + std::max<int64_t>(own_query, 0), -INFINITY);
             std::fill(row + std::min<int64_t>(own_query + call.window, QUERIES), row + QUERIES, -INFINITY);
@@ -189,7 +190,7 @@ void backward_block(const Call& call, const Block& block) {
             at(weights + index) = power_of_two(at(weights + index) - at(lse + index % QUERIES));
             at(dscores + index) = at(weights + index) * (at(dscores + index) - at(delta + index % QUERIES));
         }
-        const int64_t offset = (block.head * call.rows + first) * size;
+        const int64_t offset = (block.head * call.key_rows + first) * size;
         multiply<true>({weights, QUERIES, 1}, grad.data, call.dv + offset, keys, block.count, size);
         multiply<true>({dscores, QUERIES, 1}, q.data, call.dk + offset, keys, block.count, size);
         multiply<true>({k, 1, size}, dscores, dq_transposed.data, size, keys, QUERIES);
@@ -201,9 +202,11 @@ void backward_block(const Call& call, const Block& block) {
 void for_each_block(const Call& call, void (*run)(const Call&, const Block&)) {
 #pragma omp parallel for schedule(dynamic) num_threads(call.threads)
     for (int64_t task = 0; task < call.documents * call.heads; ++task) {
-        const int64_t start = call.offsets[task / call.heads], end = call.offsets[task / call.heads + 1];
-        for (int64_t first = start; first < end; first += QUERIES) {
-            run(call, {task % call.heads, start, first, static_cast<int>(std::min<int64_t>(QUERIES, end - first))});
+        const int64_t document = task / call.heads, end = call.offsets[document + 1];
+        for (int64_t first = call.offsets[document]; first < end; first += QUERIES) {
+            const int64_t own_key = call.key_offsets[document + 1] - (end - first);
+            const int count = std::min<int64_t>(QUERIES, end - first);
+            run(call, {task % call.heads, first, call.key_offsets[document], own_key, count});
         }
     }
 }

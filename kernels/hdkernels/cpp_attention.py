@@ -11,8 +11,8 @@ from torch import Tensor
 from hdkernels.documents import Documents
 
 WIDEST_VECTOR = 16  # floats; heads are padded to whole vectors
-_TENSORS = ("q", "k", "v", "grad", "delta", "out", "lse", "dq", "dk", "dv", "offsets")
-_SIZES = ("documents", "rows", "heads", "kv_heads", "size", "window", "threads")
+_TENSORS = ("q", "k", "v", "grad", "delta", "out", "lse", "dq", "dk", "dv", "offsets", "key_offsets")
+_SIZES = ("documents", "key_rows", "heads", "kv_heads", "size", "window", "threads")
 
 
 class _Call(ctypes.Structure):
@@ -40,15 +40,16 @@ def _padded(tensor: Tensor) -> Tensor:
 
 
 def _run(name: str, documents: Documents, window: int | None, head_dim: int, **tensors: Tensor) -> None:
-    (rows, heads, size), tensors["offsets"] = tensors["q"].shape, documents.cu_seqlens
+    _, heads, size = tensors["q"].shape
+    tensors |= {"offsets": documents.cu_seqlens, "key_offsets": documents.keys.cu_seqlens}
     call = _Call(
         **{key: tensor.data_ptr() for key, tensor in tensors.items()},
         documents=len(documents.lengths),
-        rows=rows,
+        key_rows=documents.keys.total,
         heads=heads,
         kv_heads=len(tensors["k"]),
         size=size,
-        window=window or rows,
+        window=window or documents.keys.total,
         threads=torch.get_num_threads(),
         scale=head_dim**-0.5,
     )
@@ -57,7 +58,7 @@ def _run(name: str, documents: Documents, window: int | None, head_dim: int, **t
 
 def _inputs(q: Tensor, k: Tensor, v: Tensor, documents: Documents) -> dict[str, Tensor]:
     # The kernel trusts these, and would read past the end of a tensor.
-    if not len(q) == len(k) == documents.total or k.shape != v.shape or q.shape[2] != k.shape[2]:
+    if (len(q), len(k)) != (documents.total, documents.keys.total) or k.shape != v.shape or q.shape[2] != k.shape[2]:
         raise ValueError(f"q {tuple(q.shape)}, k {tuple(k.shape)} and v {tuple(v.shape)} do not fit the documents.")
     if q.shape[1] % k.shape[1]:
         raise ValueError(f"{q.shape[1]} Q heads cannot share {k.shape[1]} KV heads.")
@@ -77,7 +78,7 @@ def backward(
     inputs, head_dim = _inputs(q, k, v, documents), q.shape[2]
     inputs |= {"grad": _padded(grad), "delta": (grad.float() * out).sum(-1).contiguous(), "lse": lse.contiguous()}
     dq = torch.empty_like(inputs["q"])
-    dk, dv = of_heads = dq.new_zeros(2, k.shape[1], q.shape[1] // k.shape[1], len(q), dq.shape[2])
+    dk, dv = of_heads = dq.new_zeros(2, k.shape[1], q.shape[1] // k.shape[1], len(k), dq.shape[2])
     _run("backward", documents, window, head_dim, **inputs, dq=dq, dk=dk, dv=dv)
     dk, dv = of_heads.sum(2).transpose(1, 2)
     return dq[..., :head_dim].to(q.dtype), dk[..., :head_dim].to(k.dtype), dv[..., :head_dim].to(v.dtype)

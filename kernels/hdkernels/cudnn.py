@@ -36,6 +36,11 @@ def _packing(documents: Documents) -> tuple[Tensor, Tensor, int, int]:
     return cu_seqlens, cu_seqlens, bound, bound
 
 
+def _is_beyond(q: Tensor, documents: Documents) -> bool:
+    """Its causal mask begins at the first key, so it cannot have more keys than queries."""
+    return q.numel() > MOST_ELEMENTS or documents.keys is not documents
+
+
 def _dense(*tensors: Tensor) -> list[Tensor]:
     return aligned(*(tensor.contiguous() for tensor in tensors))
 
@@ -43,7 +48,7 @@ def _dense(*tensors: Tensor) -> list[Tensor]:
 def forward(q: Tensor, k: Tensor, v: Tensor, documents: Documents, window: int | None) -> tuple[Tensor, Tensor]:
     if window is not None:
         raise ValueError("cuDNN's attention has no windows.")
-    if q.numel() > MOST_ELEMENTS:
+    if _is_beyond(q, documents):
         return torch_cuda.forward(q, k, v, documents, window)
     out, lse, *_ = torch.ops.aten._cudnn_attention_forward(
         *_dense(q, k, v), None, *_packing(documents), compute_log_sumexp=True, is_causal=True
@@ -54,7 +59,7 @@ def forward(q: Tensor, k: Tensor, v: Tensor, documents: Documents, window: int |
 def backward(
     grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, documents: Documents, window: int | None
 ) -> tuple[Tensor, Tensor, Tensor]:
-    if q.numel() > MOST_ELEMENTS:
+    if _is_beyond(q, documents):
         return torch_cuda.backward(grad, q, k, v, out, lse, documents, window)
     seed = torch.empty((), dtype=torch.int64, device=q.device)  # read only with dropout
     return torch.ops.aten._cudnn_attention_backward(

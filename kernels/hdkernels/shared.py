@@ -1,14 +1,22 @@
 """The shared-KV ablation: of earlier tokens, only stream 0's K and V are seen."""
 
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from hdkernels.backend import Backend, default_backend
-from hdkernels.documents import Documents
+from hdkernels.documents import Documents, to_device
 from hdkernels.sinks import sink_gradient, with_sinks
+
+
+class Earlier(NamedTuple):
+    """The queries of tokens that have a predecessor, as plain causal attention over strictly earlier tokens."""
+
+    queries: Tensor  # indices of tokens
+    keys: Tensor  # those whose K and V the backend is given
+    documents: Documents
 
 
 def shared_kv_attention(
@@ -21,12 +29,15 @@ def shared_kv_attention(
     window: int | None = None,
     backend: Backend | None = None,
     sinks: Tensor | None = None,
+    earlier: Earlier | None = None,
 ) -> Tensor:
     """Takes what `stream_attention` does, with all n streams in k and v. `backend` must return a log-sum-exp.
 
-    Within its own token a row sees the streams up to its own if `cross_stream`, else itself alone.
+    Within its own token a row sees the streams up to its own if `cross_stream`, else itself alone. Give `earlier`
+    where a token's predecessor may be on another rank.
     """
-    return _SharedKV.apply(q, k, v, sinks, documents, cross_stream, window, backend or default_backend(q.device))
+    history = None if window == 1 else earlier or _earlier(documents)
+    return _SharedKV.apply(q, k, v, sinks, history, cross_stream, window, backend or default_backend(q.device))
 
 
 def _own_scores(q: Tensor, k: Tensor, cross_stream: bool) -> Tensor:
@@ -48,16 +59,13 @@ def _unfolded(heads: Tensor, like: Tensor) -> Tensor:
 
 
 @lru_cache(maxsize=64)  # all layers of the micro-batches in flight share it
-def _earlier(documents: Documents) -> tuple[Tensor, Documents] | None:
-    """The tokens that have a predecessor, and the documents that they form.
-
-    Their queries against their predecessors' keys are plain causal attention over strictly earlier tokens.
-    """
+def _earlier(documents: Documents) -> Earlier | None:
     lengths = [length - 1 for length in documents.lengths if length > 1]
     if not lengths:
         return None
     tokens = torch.cat([torch.arange(start + 1, end) for start, end in documents.spans()])
-    return tokens.to(documents.device, non_blocking=True), Documents(lengths, documents.device)
+    tokens = to_device(tokens, documents.device)
+    return Earlier(tokens, tokens - 1, Documents(lengths, documents.device))
 
 
 class _SharedKV(torch.autograd.Function):
@@ -70,7 +78,7 @@ class _SharedKV(torch.autograd.Function):
         k: Tensor,
         v: Tensor,
         sinks: Tensor | None,
-        documents: Documents,
+        history: Earlier | None,
         cross_stream: bool,
         window: int | None,
         backend: Backend,
@@ -79,10 +87,10 @@ class _SharedKV(torch.autograd.Function):
         scores = _own_scores(q.to(exact), k.to(exact), cross_stream)
         lse, out = scores.logsumexp(-1), torch.einsum("tqhgs,tshd->tqhgd", scores.softmax(-1), v.to(exact))
         # p − p′ < n·W holds for stream 0 of the W − 1 earlier tokens, whatever the query's stream.
-        history, reach = _earlier(documents) if window != 1 else None, window and window - 1
+        reach = window and window - 1
         if history is not None:
-            at, shifted = history
-            part, part_lse = backend.forward(_folded(q[at]).contiguous(), k[at - 1, 0], v[at - 1, 0], shifted, reach)
+            at, keys, shifted = history
+            part, part_lse = backend.forward(_folded(q[at]).contiguous(), k[keys, 0], v[keys, 0], shifted, reach)
             part, part_lse = _unfolded(part, q).to(exact), _unfolded(part_lse, q)
             out[at] = out[at].lerp_(part, torch.sigmoid(part_lse - lse[at])[..., None])
             lse[at] = torch.logaddexp(lse[at], part_lse)
@@ -108,13 +116,13 @@ class _SharedKV(torch.autograd.Function):
         dk = torch.einsum("tqhgs,tqhgd->tshd", dscores, exact_q)
         dv = torch.einsum("tqhgs,tqhgd->tshd", weights, exact_grad)
         if history is not None:
-            at, shifted = history
+            at, keys, shifted = history
             later_grad, later_q, later_out, later_lse = (_folded(x[at]).contiguous() for x in (grad, q, out, lse))
             part_dq, part_dk, part_dv = backend.backward(
-                later_grad, later_q, k[at - 1, 0], v[at - 1, 0], later_out, later_lse, shifted, reach
+                later_grad, later_q, k[keys, 0], v[keys, 0], later_out, later_lse, shifted, reach
             )
             dq[at] += _unfolded(part_dq, q)
-            dk[at - 1, 0] += part_dk
-            dv[at - 1, 0] += part_dv
+            dk[keys, 0] += part_dk
+            dv[keys, 0] += part_dv
         dsinks = None if sinks is None else sink_gradient(grad, out, lse, sinks).flatten()
         return dq.flatten(2, 3).to(q.dtype), dk.to(k.dtype), dv.to(v.dtype), dsinks, None, None, None, None

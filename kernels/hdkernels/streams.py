@@ -36,7 +36,7 @@ def stream_attention(
         )
     if window is not None and window < 1:
         raise ValueError(f"The window is {window}, but a token must at least see itself.")
-    if window is not None and window >= documents.longest:
+    if window is not None and window >= documents.keys.longest:
         window = None
     backend = backend or default_backend(q.device)
 

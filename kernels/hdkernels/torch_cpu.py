@@ -2,13 +2,22 @@
 
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from hdkernels.documents import Documents
 
-Block = tuple[slice, slice, Tensor | None]  # query rows, key rows and mask; no mask means plain causal
+
+class Block(NamedTuple):
+    """One call of the kernel."""
+
+    queries: slice
+    keys: slice
+    causal: bool = False  # from the top left
+    mask: Tensor | None = None
+
 
 _kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
 _kernel_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
@@ -25,26 +34,30 @@ def _band(window: int, dtype: torch.dtype) -> Tensor:
 
 
 def _blocks(documents: Documents, window: int | None, dtype: torch.dtype) -> Iterator[Block]:
-    """One for each kernel call."""
-    for start, end in documents.spans():
-        head = slice(start, end if window is None else min(end, start + window))
-        yield head, head, None
+    for (start, end), (first_key, end_key) in zip(documents.spans(), documents.keys.spans(), strict=True):
+        shift = end_key - end  # from a query to its own key
+        earlier = slice(first_key, start + shift)
+        head = slice(start, end if window is None else max(start, min(end, first_key + window - shift)))
+        if head.stop > start:
+            yield Block(head, slice(start + shift, head.stop + shift), causal=True)
+            if earlier.stop > first_key:
+                yield Block(head, earlier)
         if window is not None:
             for first in range(head.stop, end, TILE):
                 count = min(TILE, end - first)
-                mask = _band(window, dtype)[:count, : count + window - 1]
-                yield slice(first, first + count), slice(first - window + 1, first + count), mask
+                keys = slice(first + shift - window + 1, first + shift + count)
+                yield Block(slice(first, first + count), keys, mask=_band(window, dtype)[:count, : count + window - 1])
 
 
 def _in_strips(blocks: Iterable[Block]) -> Iterator[Block]:
     """Cuts causal blocks by keys: the kernel works in squares of 512, and wastes half of each on the diagonal."""
-    for queries, keys, mask in blocks:
-        if mask is None:
-            for first in range(keys.start, keys.stop, STRIP):
-                # Its causal mask starts at the top left, so later queries see the whole strip.
-                yield slice(first, queries.stop), slice(first, min(first + STRIP, keys.stop)), None
+    for block in blocks:
+        if block.causal:
+            for done in range(0, block.keys.stop - block.keys.start, STRIP):
+                strip = slice(block.keys.start + done, min(block.keys.start + done + STRIP, block.keys.stop))
+                yield Block(slice(block.queries.start + done, block.queries.stop), strip, causal=True)
         else:
-            yield queries, keys, mask
+            yield block
 
 
 def _heads_first(rows: Tensor) -> Tensor:
@@ -56,28 +69,34 @@ def _rows_first(heads: Tensor) -> Tensor:
 
 
 def forward(q: Tensor, k: Tensor, v: Tensor, documents: Documents, window: int | None) -> tuple[Tensor, Tensor]:
-    outs, lses = [], []
-    for queries, keys, mask in _blocks(documents, window, q.dtype):
-        out, lse = _kernel(*map(_heads_first, (q[queries], k[keys], v[keys])), 0.0, mask is None, attn_mask=mask)
-        outs.append(_rows_first(out))
-        lses.append(_rows_first(lse))
+    outs: list[Tensor] = []
+    lses: list[Tensor] = []
+    for queries, keys, causal, mask in _blocks(documents, window, q.dtype):
+        inputs = map(_heads_first, (q[queries], k[keys], v[keys]))
+        out, lse = map(_rows_first, _kernel(*inputs, 0.0, causal, attn_mask=mask))
+        if not causal and mask is None:  # the earlier keys of the queries just done
+            share = torch.sigmoid(lse - lses[-1])[..., None]
+            out = outs.pop().to(lse.dtype).lerp(out.to(lse.dtype), share).to(q.dtype)
+            lse = torch.logaddexp(lses.pop(), lse)
+        outs.append(out)
+        lses.append(lse)
     return (outs[0], lses[0]) if len(outs) == 1 else (torch.cat(outs), torch.cat(lses))
 
 
 def backward(
     grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, documents: Documents, window: int | None
 ) -> tuple[Tensor, Tensor, Tensor]:
-    def run(queries: slice, keys: slice, mask: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+    def run(queries: slice, keys: slice, causal: bool, mask: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
         tensors = (grad[queries], q[queries], k[keys], v[keys], out[queries], lse[queries])
-        dq, dk, dv = _kernel_backward(*map(_heads_first, tensors), 0.0, mask is None, attn_mask=mask)
+        dq, dk, dv = _kernel_backward(*map(_heads_first, tensors), 0.0, causal, attn_mask=mask)
         return _rows_first(dq), _rows_first(dk), _rows_first(dv)
 
     blocks = list(_in_strips(_blocks(documents, window, q.dtype)))
-    if len(blocks) == 1:
+    if len(blocks) == 1 and len(k) == len(q):
         return run(*blocks[0])
     # Blocks share rows, so their gradients add up: in float32 at least.
     dq, dk, dv = (torch.zeros(tensor.shape, dtype=lse.dtype) for tensor in (q, k, v))
-    for queries, keys, mask in blocks:
-        for total, part in zip((dq[queries], dk[keys], dv[keys]), run(queries, keys, mask), strict=True):
+    for block in blocks:
+        for total, part in zip((dq[block.queries], dk[block.keys], dv[block.keys]), run(*block), strict=True):
             total.add_(part)
     return dq.to(q.dtype), dk.to(k.dtype), dv.to(v.dtype)

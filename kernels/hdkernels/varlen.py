@@ -11,8 +11,7 @@ ALIGNMENT = 8  # elements: the kernels load 16 bytes at a time
 def packing(documents: Documents) -> tuple[Tensor, Tensor, int, int]:
     """`cu_seqlens` and a bound on the lengths, each for the queries and for the keys."""
     # A bound of 1 selects a path meant for decoding, which regroups the heads.
-    bound = max(documents.longest, 2)
-    return documents.cu_seqlens, documents.cu_seqlens, bound, bound
+    return documents.cu_seqlens, documents.keys.cu_seqlens, max(documents.longest, 2), max(documents.keys.longest, 2)
 
 
 def window_sides(window: int | None) -> tuple[int, int]:

@@ -30,6 +30,7 @@ def copy(whole, tmp_path):
     [
         ("*.distcp", flip_a_byte),
         ("*.distcp", lambda path: path.unlink()),
+        ("index.sqlite", flip_a_byte),
         (".metadata", lambda path: path.write_bytes(path.read_bytes()[:-1])),
         ("hdtrain.json", flip_a_byte),
         ("hdtrain.json", lambda path: path.unlink()),

@@ -99,3 +99,20 @@ def test_an_experiment_fits_the_gpus_that_it_names(experiment, stage, gpus, toke
 )
 def test_mistakes(arguments, message):
     assert message in refusal("plan", "+stage=hd4", *arguments.split())
+
+
+def test_days_and_gpu_hours_follow_from_the_mfu():
+    modelled = plan(*LARGE, "--gpus", 32, "stage.tokens=1e9")
+    last = modelled["stages"][-1]
+    assert last["days"] == pytest.approx(last["steps"] * modelled["layout"]["step_seconds"] / 86400)
+    for stage in plan(*LARGE, "--gpus", 32, "--mfu", 0.5, "--peak-tflops", 200)["stages"]:
+        assert stage["gpu_hours"] == pytest.approx(stage["flops"] / 100e12 / 3600) == 32 * 24 * stage["days"]
+    assert "is a share" in refusal("plan", *LARGE, "--mfu", 40)
+
+
+@pytest.mark.long
+def test_context_parallelism_fits_welm_80b_at_256k_on_256_gpus():
+    run = ("+stage=hd4", "experiment=welm-80b", "parallel=dp", "data.seq_len=262144", "train.global_batch=8")
+    layouts = plan(*run, "--gpus", 256)["layouts"]
+    assert layouts and all(layout["cp"] > 1 and layout["tp"] <= 8 for layout in layouts)
+    assert f"parallel.cp={layouts[0]['cp']}" in layouts[0]["overrides"]

@@ -143,3 +143,11 @@ def test_without_slurm(monkeypatch):
 
     assert "--dry-run" in refusal("submit", "+stage=hd1", "cluster=cpu")
     assert not os.listdir()
+
+
+def test_a_layout_that_will_not_fit_gets_a_warning_or_a_refusal():
+    run = ("submit", "--dry-run", "+stage=hd1", "cluster=gpu", "model=qwen3-30b-a3b", "train.global_batch=64")
+    warned = hdtrain(*run)
+    assert "hd1 will not fit, by the planner" in warned.err and "#SBATCH" in warned.out
+    assert "hd1 will not fit" in refusal(*run, "--strict")
+    assert "will not fit" not in hdtrain(*run, "--strict", "cluster.gpu_memory=1000").err

@@ -26,7 +26,7 @@ def pairs(samples):
 def test_an_epoch_has_every_training_token_once_with_its_successor(tmp_path, shard_tokens, monkeypatch):
     monkeypatch.setattr(packing, "SHARD_TOKENS", shard_tokens)
     corpus, documents = numbered_corpus(tmp_path / "a", np.random.RandomState(0).choice([1, 2, 9, 50], 60))
-    split = Split.of(corpus, 0.1)
+    split = Split(corpus, 0.1)
     train = [sample for number in range(split.shards) for sample in split.shard(number, 16, seed=0)]
     valid = list(Packed(corpus, split.held_spans, 16, [0]))
 
@@ -43,14 +43,14 @@ def test_an_epoch_has_every_training_token_once_with_its_successor(tmp_path, sha
 
 
 def test_a_single_document_holds_out_its_end(tmp_path):
-    split = Split.of(numbered_corpus(tmp_path / "a", [200])[0], 0.1)
+    split = Split(numbered_corpus(tmp_path / "a", [200])[0], 0.1)
     assert sorted(token for token, _ in pairs(split.shard(0, 16, 0))) == list(range(180))
     assert split.held_spans.tolist() == [[180, 200]]
 
 
 @pytest.fixture
 def splits(tmp_path):
-    return [Split.of(numbered_corpus(tmp_path / str(first), [30] * 20, first)[0], 0) for first in (0, 70_000)]
+    return [Split(numbered_corpus(tmp_path / str(first), [30] * 20, first)[0], 0) for first in (0, 70_000)]
 
 
 def test_a_blend_keeps_its_shares_and_reshuffles_each_epoch(splits):

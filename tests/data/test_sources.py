@@ -102,7 +102,7 @@ def test_processes_that_start_together_tokenise_once(tmp_path):
 def test_skipping_is_asked_for_and_reported_by_every_run(tmp_path):
     source = write_jsonl(tmp_path / "a.jsonl", [{"text": "abcdef"}, {"content": "b"}])
     for _ in range(2):
-        (line,) = stage_data(tmp_path / "run", f"data.train={source}", "data.skip_bad_records=true").describe()
+        line = next(stage_data(tmp_path / "run", f"data.train={source}", "data.skip_bad_records=true").describe())
         assert line.endswith("bad records skipped: 1")
     with pytest.raises(UserError, match=r"line 2: .*data.text_field=content.*data.skip_bad_records=true"):
         stage_data(tmp_path / "run", f"data.train={source}")

@@ -237,6 +237,7 @@ def follows_data_parallelism(layout, folder, corpus):
 TWO_RANKS = {
     "waits under expert parallelism": partial(launches_and_waits, "model=qwen3-30b-a3b parallel.ep=2", 200, 1),
     "tp2-ep2": partial(follows_data_parallelism, "parallel.tp=2 parallel.ep=2"),
+    "cp2": partial(follows_data_parallelism, "parallel.cp=2"),
     "pp2-vpp2": partial(follows_data_parallelism, "parallel.pp=2 parallel.vpp=2"),
 }
 

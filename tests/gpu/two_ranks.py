@@ -13,6 +13,7 @@ from tests.gpu.stand_in_te import state
 LAYOUTS = {
     "dp2-overlap": {"overlap": "on"},
     "tp2": {"tp": 2},
+    "cp2-overlap": {"cp": 2, "overlap": "on"},
     "tp2-ep2": {"tp": 2, "ep": 2},
     "pp2-vpp2": {"pp": 2, "vpp": 2},
 }

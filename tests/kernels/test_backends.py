@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from hdkernels import Documents, cudnn, flash2, flash3, flash4, stream_attention, te, torch_cuda
+from hdtrain.doctor.attention import check_earlier_keys
 from tests.kernels import stand_ins
 from tests.kernels.sources import FLASH_ATTN, FLASH_ATTN_4, TRANSFORMER_ENGINES, fetched, signature_in
 from tests.kernels.test_streams import assert_within_bf16_rounding, case
@@ -98,6 +99,8 @@ def test_output_and_gradients_match_a_dense_mask(backend, library, request):
     request.getfixturevalue(library)
     for arguments in cases():
         assert_within_bf16_rounding(*arguments, backend)
+    for window in (None, 5):
+        assert check_earlier_keys("", backend, window, torch.bfloat16, 16).passed
 
 
 def test_cudnn_matches_a_dense_mask_and_refuses_a_window(torch_operators):

@@ -12,6 +12,7 @@ from tests.support.commands import torchrun
 from tests.support.layouts import run_steps
 from tests.support.models import assert_same_tensors
 
+AWKWARD = ("optim.clip=0", "data.seq_len=23", "train.micro_batch=1", "model.heads=3", "model.kv_heads=1")
 # Clipping is off, so that the gradients are raw.
 MODELS = {
     "softmax": ("optim.clip=0",),
@@ -31,6 +32,9 @@ MODELS = {
         *("optim.frozen_steps=1", "optim.table_lr_factor=3", "optim.table_weight_decay=1"),
     ),
     "idle": ("optim.clip=0", "model.moe.router=sigmoid", "model.moe.expert_bias=true"),  # see `run_steps`
+    # For context parallelism: one sequence at a time, of a length that no cp divides, and three heads.
+    "awkward": AWKWARD,
+    "awkward-shared": (*AWKWARD, "hd.kv=shared", "hd.positions=physical"),
 }
 MODELS |= dict.fromkeys(FAMILIES, ("optim.clip=0",))
 WITH_EXPERTS = [family for family in FAMILIES if model_and_method(family)[0].moe.experts]
@@ -51,6 +55,13 @@ LAYOUTS = {
     "families-tp2": (2, ["parallel.tp=2"], (*DENSE, "gpt_oss")),
     "families-tp2-ep2": (2, ["parallel.tp=2", "parallel.ep=2"], WITH_EXPERTS),
     "families-pp2": (2, ["parallel.pp=2", "parallel.split=[1,3]"], ("deepseek_v3", "gemma3_text", "qwen3_next")),
+    "cp2": (2, ["parallel.cp=2"], (*BOTH, "balance", "bf16", "awkward", "awkward-shared", "gpt_oss", "qwen3_next")),
+    "cp2-ep2-recompute": (2, ["parallel.cp=2", "parallel.ep=2", "train.recompute=true"], ("softmax", "deepseek_v3")),
+    "cp4": (4, ["parallel.cp=4"], ("softmax", "awkward", "awkward-shared", "sum", "recipe", *FAMILIES)),
+    "cp2-dp2": (4, ["parallel.cp=2"], ("softmax", "clipped")),
+    "tp2-cp2-ep4": (4, ["parallel.tp=2", "parallel.cp=2", "parallel.ep=4"], (*BOTH, "balance", "all-shared")),
+    "families-tp2-cp2": (4, ["parallel.tp=2", "parallel.cp=2", "train.recompute=true"], NEW_PARTS),
+    "cp2-pp2-interleaved": (4, ["parallel.cp=2", "parallel.pp=2", "parallel.vpp=2"], ("sigmoid", "awkward")),
     "families-tp4": (4, ["parallel.tp=4"], NEW_PARTS),
     "families-tp2-pp2": (4, ["parallel.tp=2", "parallel.pp=2", "train.recompute=true"], DENSE),
     "families-tp2-pp2-ep2": (
@@ -80,6 +91,7 @@ LAUNCHES = {(ranks, fuse): [] for ranks in (2, 4, 8) for fuse in ("off", "on")}
 for name, (ranks, _, models) in LAYOUTS.items():
     LAUNCHES[ranks, "off"] += [(name, model) for model in models]
     LAUNCHES[ranks, "on"] += [(name, model) for model in models if model in (*BOTH, "all-shared", "idle")]
+LAUNCHES[2, "on"] += [("cp2", "awkward"), ("cp2", "awkward-shared"), ("cp2", "qwen3_next")]
 LAUNCHES[2, "on"] += [("families-tp2" + "-ep2" * (family in WITH_EXPERTS), family) for family in NEW_PARTS]
 CASES = [
     pytest.param(*case, fuse, marks=[] if (ranks, fuse) == (2, "off") else pytest.mark.long)

@@ -12,6 +12,8 @@ from tests.support.commands import hdtrain, metrics, saved_tensors, small_run, t
 from tests.support.hf import save_random_model
 from tests.support.models import STEADY_ADAM, assert_same_tensors
 
+pytestmark = pytest.mark.long
+
 MODEL = (
     *("model.tied_head=true", "model.moe.router=sigmoid", "model.moe.expert_bias=true", "model.moe.shared_hidden=8"),
     *("train.steps=4", "checkpoint.every=2", "stages.hd4.train.table_noise=0.3", STEADY_ADAM),
@@ -22,6 +24,8 @@ LAYOUTS = {
     "dp2-pp2-interleaved": ("pp=2", "vpp=2"),
     "tp4": ("tp=4",),
     "dp2-tp2-ep2": ("tp=2", "ep=2"),
+    "cp4": ("cp=4",),
+    "cp2-dp2": ("cp=2",),
 }
 IMPORT = ("+stage=hd2", "train.steps=0", "data.tokenizer=bytes", "data.valid_sequences=0")
 TUNING = ("data.seq_len=32", "data.valid_fraction=0.2", "train.global_batch=4", "train.steps=3")
@@ -44,6 +48,9 @@ def runs(tmp_path_factory, corpus):
     hdtrain(*command("one-bf16", "+stage=hd1", "train.precision=bf16", "model.moe.bias_rate=0.00123"))
     shutil.copytree(folder / "one-bf16", folder / "bf16")
     shutil.copytree(folder / "one", folder / "resumed", ignore=lambda at, names: ["step_0000004"] * at.endswith("hd4"))
+    shutil.copytree(
+        folder / "one", folder / "regrown", ignore=lambda at, names: ["hd4", *["step_0000004"] * at.endswith("hd2")]
+    )
     save_random_model(folder / "hf", "mixtral", num_attention_heads=4, save={"max_shard_size": "100KB"})
     chats = write_chats(folder, [("q" * (at % 7), "answer" * (at % 4)) for at in range(60)])
     tune = ("train", "+stage=sft", f"init.checkpoint={folder / 'one/hd4'}", *chats, *TUNING)
@@ -57,6 +64,8 @@ def runs(tmp_path_factory, corpus):
             *layout("tp2-pp2-ep2", "hd2"),
             *layout("dp2-pp2-interleaved", "hd4"),
         ),
+        [*tune, f"run.dir={folder / 'tuned-cp'}", *layout("cp4")],
+        command("regrown", "+stage=hd4", *layout("cp4", "hd2"), *layout("cp2-dp2", "hd4")),
         command("resumed", "+stage=hd4", *layout("tp4")),
         command("initial", "+stage=hd1", "train.steps=0", *layout("tp2-pp2-ep2")),
         command("bf16", "+stage=hd2", "train.precision=bf16", "train.steps=0", *layout("tp2-pp2-ep2")),
@@ -94,9 +103,15 @@ def test_a_stage_of_four_ranks_resumes_in_one_process(runs, tmp_path, corpus):
     assert_same_stage(tmp_path / "hd2", runs / "one/hd2")
 
 
-def test_fine_tuning_on_four_ranks_gives_the_run_of_one_process(runs):
+@pytest.mark.parametrize("stage", ["hd2", "hd4"])
+def test_a_run_resumes_under_one_cp_and_grows_under_another(runs, stage):
+    assert_same_stage(runs / "regrown" / stage, runs / "one" / stage)
+
+
+@pytest.mark.parametrize("name", ["tuned", "tuned-cp"])
+def test_fine_tuning_on_four_ranks_gives_the_run_of_one_process(runs, name):
     """Here the ranks have padding, and unequal numbers of tokens with a loss."""
-    assert_same_stage(runs / "tuned/sft", runs / "one-tuned/sft")
+    assert_same_stage(runs / name / "sft", runs / "one-tuned/sft")
 
 
 def test_the_seed_gives_the_same_weights_in_any_layout(runs):

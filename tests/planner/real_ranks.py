@@ -1,7 +1,9 @@
 """Run on four ranks by test_costs.py: each compares its own chunks with the planner's estimate."""
 
+import gc
 import os
 
+import numpy as np
 import torch
 
 from hdtrain.engine import world
@@ -10,10 +12,13 @@ from hdtrain.engine import world
 from megatron.core import parallel_state
 
 from hdtrain.config.compose import compose
+from hdtrain.data.sample import pack
 from hdtrain.engine.settings import execution_of
+from hdtrain.model.batch import Batch, ContextBatch
 from hdtrain.planner.estimate import Estimator
 from hdtrain.planner.traffic import Hardware
 from hdtrain.training.stage import build_trainer
+from tests.planner.live_bytes import LiveBytes
 from tests.support.commands import SMALL
 from tests.support.models import random_samples
 
@@ -23,6 +28,7 @@ LAYOUTS = [
     "parallel.tp=2 parallel.pp=2 parallel.vpp=2 model.kv_heads=1",
     "parallel.pp=4 hd.skip=false",
     "parallel.ep=2",
+    "parallel.cp=2 parallel.pp=2 parallel.ep=2",
 ]
 
 
@@ -44,7 +50,31 @@ def check(layout):
     os.write(1, b"as planned\n")
 
 
+def check_context_memory(settings):
+    """What a forward pass leaves on a rank, and the peak of the backward pass, with and without the other three."""
+    kept = {}
+    for cp in (1, 4):
+        sizes = f"data.seq_len=512 train.global_batch={4 // cp} parallel.cp={cp}"
+        config = compose(f"+stage=hd4 train.precision=fp32 {sizes} {settings}".split())
+        planned = Estimator(config, Hardware(), [512]).estimate(config, gpus=4).ranks[0].memory
+        with world.layout(config.parallel):
+            (model,) = build_trainer(config, execution_of(config), None).chunks
+            batch = (Batch if cp == 1 else ContextBatch)([pack([np.arange(512) % 256], 512)])
+            with LiveBytes() as live:
+                loss, _ = model(batch)
+                gc.collect()
+                kept[cp] = live.now
+                loss.backward()
+        print(settings, cp, planned.activations / kept[cp], (planned.activations + planned.workspace) / live.peak, kept)
+        assert 0.9 < planned.activations / kept[cp] < 1.1
+        assert 0.95 < (planned.activations + planned.workspace) / live.peak < 1.3
+    assert kept[4] <= 0.3 * kept[1]
+    os.write(1, b"as planned\n")
+
+
 if __name__ == "__main__":
     for layout in LAYOUTS:
         check(layout)
+    for settings in ("model=tiny-moe", "model=tiny-dense hd.skip=false", "model=tiny-dense train.recompute=true"):
+        check_context_memory(settings)
     world.stop()

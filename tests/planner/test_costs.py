@@ -2,13 +2,11 @@
 
 import gc
 import math
-import weakref
 from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -37,6 +35,7 @@ from hdtrain.planner.parameters import (
 )
 from hdtrain.planner.traffic import Hardware
 from tests.families.cases import model_and_method
+from tests.planner.live_bytes import LiveBytes
 from tests.support.commands import torchrun
 from tests.support.models import random_case, random_samples, random_weights, weights_of
 
@@ -67,7 +66,7 @@ def test_parameters_and_bytes_sent_are_those_of_real_chunks(seed):
 
 @pytest.mark.long
 def test_every_real_rank_holds_and_sends_what_is_planned():
-    assert torchrun(4, "-m", "tests.planner.real_ranks").out.count("as planned") == 4 * 4
+    assert torchrun(4, "-m", "tests.planner.real_ranks").out.count("as planned") == 4 * 8
 
 
 @pytest.mark.parametrize(
@@ -135,27 +134,6 @@ def test_shared_kv_counts_stream_0_of_the_past_and_the_rows_of_the_token(seed):
             for other, stream in rows
         )
         assert attended_pairs(layer, 9) == layer.query_streams * seen
-
-
-class LiveBytes(TorchDispatchMode):
-    """The bytes of the tensors made under it that are still alive."""
-
-    def __init__(self):
-        super().__init__()
-        self.now = self.peak = 0
-
-    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        result = operator(*args, **(kwargs or {}))
-        given = {id(value.untyped_storage()) for value in tree_leaves((args, kwargs)) if torch.is_tensor(value)}
-        for storage in {value.untyped_storage() for value in tree_leaves(result) if torch.is_tensor(value)}:
-            if id(storage) not in given:
-                self.add(storage.nbytes())
-                weakref.finalize(storage, self.add, -storage.nbytes())
-        return result
-
-    def add(self, size):
-        self.now += size
-        self.peak = max(self.peak, self.now)
 
 
 SHRUNK = {

@@ -5,10 +5,12 @@ import sys
 from pathlib import Path
 from unittest import mock
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
 from hdtrain.config.compose import compose
+from hdtrain.data.sample import NO_TARGET, pack
 from hdtrain.engine import world
 from hdtrain.engine.settings import execution_of
 from hdtrain.method.plan import make_plan
@@ -44,6 +46,14 @@ def from_all_ranks(pieces):
     return dict(tensors)
 
 
+def awkward_samples(seed, count, length, vocab):
+    """One document over all ranks; padding alone on all but one; one-token documents; answers at the very end alone."""
+    text = np.random.RandomState(seed).randint(vocab, size=(count, length + 1))
+    prompted = pack([text[3]], length)
+    prompted.targets[:-2] = NO_TARGET
+    return [pack([text[0]], length), pack([text[1, :3]], length), pack(text[2, :length, None], length), prompted]
+
+
 def run_steps(overrides, variant=None):
     from megatron.core import parallel_state
 
@@ -57,7 +67,7 @@ def run_steps(overrides, variant=None):
         # At full size these weights amplify rounding: the order of a sum alone moves a gradient by 6e-6 in fp32,
         # and one process in bf16 is 7% from itself in fp32.
         weights.update({key: value / 4 for key, value in weights.items() if value.dim() == 2 and "layers" in key})
-        offset = config.model.zero_centered_norms  # a norm on a part's output would undo that
+        offset = int(config.model.zero_centered_norms)  # a norm on a part's output would undo that
         weights.update({key: (value + offset) / 4 - offset for key, value in weights.items() if "post_norm" in key})
         if balance_loss_alone:
             weights["final_norm"].zero_()  # so no gradient of the next-token loss reaches the layers
@@ -70,7 +80,8 @@ def run_steps(overrides, variant=None):
         rank, ranks = parallel_state.get_data_parallel_rank(), parallel_state.get_data_parallel_world_size()
         steps = []
         for step in range(1 if balance_loss_alone else 2 if variant in CASES else STEPS):
-            samples = random_samples(step, config.train.global_batch, config.data.seq_len, config.model.vocab)
+            draw = awkward_samples if variant in ("awkward", "awkward-shared") else random_samples
+            samples = draw(step, config.train.global_batch, config.data.seq_len, config.model.vocab)
             result = trainer.step(samples[rank::ranks], lr=1e-3, frozen=frozen_parts(config, step + 1))
             gradients = from_all_ranks(owned_gradients(trainer.optimizer))
             steps.append({"gradients": gradients, **vars(result)})

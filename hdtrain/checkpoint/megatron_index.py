@@ -1,0 +1,105 @@
+"""The index that Megatron and torch read: one pickle of all tensors. We read it only where ours is missing."""
+
+import json
+import pickle
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.distributed.checkpoint import metadata
+from torch.distributed.checkpoint.filesystem import _StorageInfo
+
+from hdtrain.checkpoint.index import Chunk, Index
+from hdtrain.errors import UserError
+
+_BACKENDS = {
+    "sharded_backend": "torch_dist",
+    "sharded_backend_version": 1,
+    "common_backend": "torch",
+    "common_backend_version": 1,
+}
+_CLASSES = {
+    "torch": {"Size", "float32", "bfloat16"},
+    "torch.serialization": {"_get_layout"},
+    "torch.distributed.checkpoint.filesystem": {"_StorageInfo"},
+    "torch.distributed.checkpoint.metadata": {
+        *("Metadata", "MetadataIndex", "StorageMeta", "TensorProperties", "_MEM_FORMAT_ENCODING"),
+        *("TensorStorageMetadata", "ChunkStorageMetadata", "BytesStorageMetadata"),
+    },
+    "pathlib": {"PosixPath"},
+    "builtins": {"dict"},
+}
+
+
+class _Unpickler(pickle.Unpickler):
+    """torch reads a checkpoint's index with plain pickle, which runs whatever the file says."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        if module == "pathlib._local":  # where Python 3.13, and no other, defines its paths
+            module = "pathlib"
+        if name not in _CLASSES.get(module, ()):
+            raise pickle.UnpicklingError(f"it refers to {module}.{name}, which no checkpoint needs")
+        return super().find_class(module, name)
+
+
+class MegatronIndex:
+    def __init__(self, folder: Path) -> None:
+        try:
+            with open(folder / ".metadata", "rb") as file:
+                self._index = _Unpickler(file).load()
+        except (pickle.UnpicklingError, EOFError, OSError) as error:
+            raise UserError(f"Cannot read {folder / '.metadata'}: {error}.") from error
+
+    def chunks(self, key: str) -> list[Chunk]:
+        if (tensor := self._index.state_dict_metadata.get(key)) is None:
+            return []
+        dtype, found = str(tensor.properties.dtype).removeprefix("torch."), []
+        for chunk in tensor.chunks:
+            where = self._index.storage_data[metadata.MetadataIndex(key, chunk.offsets)]
+            place = where.relative_path, where.offset, where.length
+            found.append(Chunk(key, dtype, tensor.size, chunk.offsets, chunk.sizes, *place))
+        return found
+
+
+@dataclass
+class _Streamed:
+    """Is read back as a dict, but is never one while it is written."""
+
+    items: Iterator[tuple[Any, Any]]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (), None, None, self.items
+
+
+def write_megatron_index(folder: Path, index: Index) -> None:
+    @cache
+    def properties(dtype: str) -> metadata.TensorProperties:
+        return metadata.TensorProperties(getattr(torch, dtype))
+
+    def tensor(chunks: list[Chunk]) -> tuple[str, metadata.TensorStorageMetadata]:
+        boxes = [metadata.ChunkStorageMetadata(torch.Size(each.offsets), torch.Size(each.sizes)) for each in chunks]
+        key, dtype, shape = chunks[0][:3]
+        return key, metadata.TensorStorageMetadata(properties(dtype), torch.Size(shape), boxes)
+
+    def places(pickler: pickle.Pickler) -> Iterator[tuple[metadata.MetadataIndex, _StorageInfo]]:
+        for chunks in in_batches(pickler):
+            for at, chunk in enumerate(chunks):
+                yield metadata.MetadataIndex(chunk.key, chunk.offsets, at), _StorageInfo(*chunk[-3:])
+
+    def in_batches(pickler: pickle.Pickler) -> Iterator[list[Chunk]]:
+        for count, chunks in enumerate(index.tensors(), 1):
+            if count % 1024 == 0:
+                pickler.clear_memo()  # which keeps all that has been written alive
+            yield chunks
+
+    with open(folder / ".metadata", "wb") as file:
+        pickler = pickle.Pickler(file, protocol=3)  # later ones number the memo's entries themselves
+        tensors: Any = _Streamed(map(tensor, in_batches(pickler)))
+        whole = metadata.Metadata(tensors, storage_data=_Streamed(places(pickler)))
+        whole.version = "1.0.0"  # of torch's format
+        pickler.dump(whole)
+    torch.save({}, folder / "common.pt")
+    (folder / "metadata.json").write_text(json.dumps(_BACKENDS))
