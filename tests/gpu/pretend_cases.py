@@ -16,7 +16,7 @@ import pytest
 import torch
 
 import hdtrain as api
-from hdkernels import Documents, cudnn, grouped, torch_cuda
+from hdkernels import cudnn, grouped, torch_cuda
 from hdtrain.config.compose import compose
 from hdtrain.config.schema import OptimConfig
 from hdtrain.data.sample import pack
@@ -153,7 +153,7 @@ MISTAKES = {
         f"{module} forgets the device": partial(forgets_the_device, module)
         for module in ("model.batch", "model.router", "model.builder", "model.mlp", "model.trainer")
     },
-    "cu_seqlens stay on the host": lambda: patch.object(Documents, "_to_device", lambda documents, tensor: tensor),
+    "cu_seqlens stay on the host": lambda: patch("hdkernels.documents.to_device", lambda tensor, device: tensor),
     "a device tensor goes to numpy": lambda: patch.object(Router, "rebalance", lambda router, load: load.numpy()),
     "NCCL gets a host tensor": reducing_on_the_host,
     "an expert's group is empty": with_an_empty_group,
