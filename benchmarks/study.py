@@ -28,7 +28,8 @@ SETTING = [
     *("train.fuse=on", "train.log_every=500"),
 ]
 BASE = ["+stage=hd1", "model=narrow", "train.steps=8000", "train.valid_every=1000", "optim.decay=0"]
-ARMS = ["train.steps=4000", "optim.decay=0.3", "optim.final_lr_factor=0"]
+ARMS = ["optim.decay=0.3", "optim.final_lr_factor=0"]
+STEPS = {"arms": 4000, "short-arms": 1000}  # by folder
 
 NOISE, FAST_TABLES = ["train.table_noise=1"], ["optim.table_lr_factor=5", "optim.table_weight_decay=0"]
 RECIPES = {
@@ -65,10 +66,11 @@ class Study:
         paths["data.tokenizer"] = self.text / "tokenizer"
         self.hdtrain("train", *BASE, *self.common, *(path_override(*pair) for pair in paths.items()))
 
-    def design(self, seeds: Sequence[int], named: dict[str, list[str]], **choices: Any) -> Design:
-        paths = {"run.dir": self.root / "arms", "data.train": self.text / "arms.jsonl"}
+    def design(self, seeds: Sequence[int], named: dict[str, list[str]], folder: str = "arms", **choices: Any) -> Design:
+        paths = {"run.dir": self.root / folder, "data.train": self.text / "arms.jsonl"}
         paths["init.checkpoint"] = self.root / "base" / "hd1"
-        overrides = [*ARMS, *self.common, *(path_override(*pair) for pair in paths.items())]
+        overrides = [f"train.steps={STEPS[folder]}", *ARMS, *self.common]
+        overrides += [path_override(*pair) for pair in paths.items()]
         return Design(overrides, named=[[name, *keys] for name, keys in named.items()], seeds=seeds, **choices)
 
     def trials(self, **designs: Design) -> dict[str, Any]:
@@ -103,8 +105,8 @@ class Study:
         best = min(tried, key=lambda each: each["gap"])["arm"]
         verdicts |= self.trials(
             confirmation=self.design(others, {best: RECIPES[best]}),
-            streams=self.design(first, {}, streams=(1, 2, 4, 8)),
-            ablations=self.design(first, ABLATIONS),
+            streams=self.design(first, {}, "short-arms", streams=(1, 2, 4, 8)),
+            ablations=self.design(first, ABLATIONS, "short-arms"),
         )
         for arm in ("n4", best):
             self.probe(arm)
@@ -131,7 +133,7 @@ def draw(verdicts: dict[str, Any], path: Path) -> None:
     from matplotlib.figure import Figure
 
     gaps: dict[int, dict[str, float]] = {seed: {} for seed in SEEDS}
-    for verdict in verdicts.values():
+    for verdict in (verdicts[name] for name in ("main", "search", "confirmation")):
         for each in verdict["comparisons"]:
             for seed, gap in zip(verdict["seeds"], each["gap_by_seed"], strict=True):
                 gaps[seed][each["arm"]] = gap

@@ -71,9 +71,9 @@ def layer_workspace(batch: MicroBatch, layer: LayerPlan) -> float:
     queries, keys = batch.tokens * layer.query_streams, batch.tokens * layer.key_streams
     gathered = parallel.tp * batch.residual_bytes(layer.input_streams)
     mixer = queries * parts.mixer.workspace_bytes("query", *sizes) + keys * parts.mixer.workspace_bytes("key", *sizes)
-    # Fetched keys and their gradients; a staircase fetches one stream at a time.
+    # Fetched keys and their gradients; a staircase fetches one stream at a time. The MLP holds nothing meanwhile.
     at_once = layer.query_streams / layer.key_streams if layer.cross_stream and not layer.shared_kv else 1
-    mixer += 2 * at_once * fetched_bytes(batch, layer)
+    mixer += max(0, 2 * at_once * fetched_bytes(batch, layer) - _feed_forward(batch, layer))
     routed = parts.feed_forward.top_k * parallel.expert_tp * batch.residual_bytes(layer.query_streams)
     experts = layer_parameters(batch.plan, layer, parallel).experts * batch.width  # a placeholder gradient
     dense = queries * parts.feed_forward.workspace_bytes("query", *sizes)

@@ -30,6 +30,12 @@ LAYOUTS = [
     "parallel.ep=2",
     "parallel.cp=2 parallel.pp=2 parallel.ep=2",
 ]
+CONTEXT_MODELS = [
+    "model=tiny-moe",
+    "model=tiny-dense hd.skip=false",
+    "model=tiny-dense train.recompute=true",
+    "model=tiny-dense train.recompute=true model.heads=4 model.kv_heads=4 model.ffn_hidden=32",  # keys dominate
+]
 
 
 def check(layout):
@@ -65,7 +71,6 @@ def check_context_memory(settings):
                 gc.collect()
                 kept[cp] = live.now
                 loss.backward()
-        print(settings, cp, planned.activations / kept[cp], (planned.activations + planned.workspace) / live.peak, kept)
         assert 0.9 < planned.activations / kept[cp] < 1.1
         assert 0.95 < (planned.activations + planned.workspace) / live.peak < 1.3
     assert kept[4] <= 0.3 * kept[1]
@@ -75,6 +80,6 @@ def check_context_memory(settings):
 if __name__ == "__main__":
     for layout in LAYOUTS:
         check(layout)
-    for settings in ("model=tiny-moe", "model=tiny-dense hd.skip=false", "model=tiny-dense train.recompute=true"):
+    for settings in CONTEXT_MODELS:
         check_context_memory(settings)
     world.stop()

@@ -66,7 +66,7 @@ def test_parameters_and_bytes_sent_are_those_of_real_chunks(seed):
 
 @pytest.mark.long
 def test_every_real_rank_holds_and_sends_what_is_planned():
-    assert torchrun(4, "-m", "tests.planner.real_ranks").out.count("as planned") == 4 * 8
+    assert torchrun(4, "-m", "tests.planner.real_ranks").out.count("as planned") == 4 * 9
 
 
 @pytest.mark.parametrize(
