@@ -21,6 +21,7 @@ if __name__ == "__main__":
     for cp in (1, ranks):
         config = compose([*REFERENCE, f"train.global_batch={ranks // cp}", f"parallel.cp={cp}", *sys.argv[1:]])
         case = Case(OURS, config, execution_of(config))
+        config.train.precision = case.execution.precision  # the planner takes auto for bf16
         with world.layout(config.parallel):
             measure_memory(case)
         measured = max(world.together(lambda case=case: case.activation_bytes))  # type: ignore[misc]

@@ -74,18 +74,24 @@ def start_up(folder: Path, sources: Path) -> Blend:
     return blend
 
 
+def draw(blend: Blend, sequences: int) -> None:
+    for _ in range(sequences // 8):
+        blend.take(8)
+
+
 def sources(folder: Path) -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 1024))
     for name, count, documents in (("few", 500, 10**5), ("many", 2000, 10**3)):
         for number in range(count):
             write_corpus(folder / name / str(number), documents)
     start_up(folder, folder / "many/0")  # for the imports
-    with measured("Start-up with 500 sources of 10⁵ documents"):
-        blend = start_up(folder, folder / "few/*")
+    for turn in ("as the page cache is", "again"):
+        with measured(f"Start-up with 500 sources of 10⁵ documents, {turn}"):
+            blend = start_up(folder, folder / "few/*")
     with measured("Then drawing from each of them"):
-        blend.take(2000)
+        draw(blend, 2000)
     with measured("Start-up with 2,000 sources of 10³ documents, and drawing from each, under 1,024 descriptors"):
-        start_up(folder, folder / "many/*").take(8000)
+        draw(start_up(folder, folder / "many/*"), 8000)
 
 
 def shard(folder: Path) -> None:

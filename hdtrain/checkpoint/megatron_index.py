@@ -1,10 +1,13 @@
 """The index that Megatron and torch read: one pickle of all tensors. We read it only where ours is missing."""
 
+import io
 import json
 import pickle
+import shutil
+import tempfile
 from collections.abc import Iterator
-from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +18,8 @@ from torch.distributed.checkpoint.filesystem import _StorageInfo
 from hdtrain.checkpoint.index import Chunk, Index
 from hdtrain.errors import UserError
 
+_PROTOCOL = 3  # the last without frames, and whose back references carry their own numbers
+_BATCH = 128  # tensors
 _BACKENDS = {
     "sharded_backend": "torch_dist",
     "sharded_backend_version": 1,
@@ -30,7 +35,6 @@ _CLASSES = {
         *("TensorStorageMetadata", "ChunkStorageMetadata", "BytesStorageMetadata"),
     },
     "pathlib": {"PosixPath"},
-    "builtins": {"dict"},
 }
 
 
@@ -64,42 +68,50 @@ class MegatronIndex:
         return found
 
 
-@dataclass
-class _Streamed:
-    """Is read back as a dict, but is never one while it is written."""
+_size = lru_cache(maxsize=2**12)(torch.Size)  # so that a batch pickles each once
 
-    items: Iterator[tuple[Any, Any]]
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return dict, (), None, None, self.items
+@cache
+def _properties(dtype: str) -> metadata.TensorProperties:
+    return metadata.TensorProperties(getattr(torch, dtype))
+
+
+def _tensor(chunks: list[Chunk]) -> metadata.TensorStorageMetadata:
+    boxes = [metadata.ChunkStorageMetadata(_size(tuple(each.offsets)), _size(tuple(each.sizes))) for each in chunks]
+    return metadata.TensorStorageMetadata(_properties(chunks[0].dtype), _size(tuple(chunks[0].shape)), boxes)
+
+
+def _places(tensors: list[list[Chunk]]) -> Iterator[tuple[metadata.MetadataIndex, _StorageInfo]]:
+    for chunks in tensors:
+        for at, chunk in enumerate(chunks):
+            yield metadata.MetadataIndex(chunk.key, chunk.offsets, at), _StorageInfo(*chunk[-3:])
+
+
+def _pickled_items(items: dict[Any, Any]) -> bytes:
+    """What adds these items to the dict that is being read."""
+    empty = pickle.dumps({}, _PROTOCOL).removesuffix(pickle.STOP)
+    return pickle.dumps(items, _PROTOCOL).removeprefix(empty).removesuffix(pickle.STOP)
 
 
 def write_megatron_index(folder: Path, index: Index) -> None:
-    @cache
-    def properties(dtype: str) -> metadata.TensorProperties:
-        return metadata.TensorProperties(getattr(torch, dtype))
+    """Its two dicts would take gigabytes for a large model, so their items are pickled in batches and spliced in."""
+    gap: Any = "a dict goes here"
+    whole = metadata.Metadata(gap, storage_data=gap)
+    whole.version = "1.0.0"  # of torch's format
+    pickler = pickle.Pickler(frame := io.BytesIO(), _PROTOCOL)
+    pickler.fast = True  # no back references, whose numbers the batches would use again
+    pickler.dump(whole)
+    start, middle, end = frame.getvalue().split(pickle.BINUNICODE + len(gap).to_bytes(4, "little") + gap.encode())
 
-    def tensor(chunks: list[Chunk]) -> tuple[str, metadata.TensorStorageMetadata]:
-        boxes = [metadata.ChunkStorageMetadata(torch.Size(each.offsets), torch.Size(each.sizes)) for each in chunks]
-        key, dtype, shape = chunks[0][:3]
-        return key, metadata.TensorStorageMetadata(properties(dtype), torch.Size(shape), boxes)
-
-    def places(pickler: pickle.Pickler) -> Iterator[tuple[metadata.MetadataIndex, _StorageInfo]]:
-        for chunks in in_batches(pickler):
-            for at, chunk in enumerate(chunks):
-                yield metadata.MetadataIndex(chunk.key, chunk.offsets, at), _StorageInfo(*chunk[-3:])
-
-    def in_batches(pickler: pickle.Pickler) -> Iterator[list[Chunk]]:
-        for count, chunks in enumerate(index.tensors(), 1):
-            if count % 1024 == 0:
-                pickler.clear_memo()  # which keeps all that has been written alive
-            yield chunks
-
-    with open(folder / ".metadata", "wb") as file:
-        pickler = pickle.Pickler(file, protocol=3)  # later ones number the memo's entries themselves
-        tensors: Any = _Streamed(map(tensor, in_batches(pickler)))
-        whole = metadata.Metadata(tensors, storage_data=_Streamed(places(pickler)))
-        whole.version = "1.0.0"  # of torch's format
-        pickler.dump(whole)
+    tensors = index.tensors()
+    with open(folder / ".metadata", "wb") as file, tempfile.TemporaryFile(dir=folder) as places:
+        file.write(start + pickle.EMPTY_DICT)
+        while batch := list(islice(tensors, _BATCH)):
+            file.write(_pickled_items({chunks[0].key: _tensor(chunks) for chunks in batch}))
+            places.write(_pickled_items(dict(_places(batch))))
+        file.write(middle + pickle.EMPTY_DICT)
+        places.seek(0)
+        shutil.copyfileobj(places, file)
+        file.write(end)
     torch.save({}, folder / "common.pt")
     (folder / "metadata.json").write_text(json.dumps(_BACKENDS))
