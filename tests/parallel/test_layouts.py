@@ -1,4 +1,9 @@
-"""Every layout trains the model that one process trains."""
+"""Every layout trains the model that one process trains.
+
+Under context parallelism this covers four faults that other trainers have had: a loss scaled by cp (the gradients are
+raw), RoPE positions of packed documents (every batch has several), padding that drops keys, and targets that are
+shifted after the slicing (the `awkward` cases, with one document over all ranks and a length that needs padding).
+"""
 
 import json
 from functools import cache
