@@ -33,11 +33,10 @@ STEPS = {"arms": 4000, "short-arms": 1000}  # by folder
 
 NOISE, FAST_TABLES = ["train.table_noise=1"], ["optim.table_lr_factor=5", "optim.table_weight_decay=0"]
 RECIPES = {
-    "noise": NOISE,
     "noise-tables": [*NOISE, *FAST_TABLES],
-    "noise-full": [*NOISE, "hd.layout=full"],
     "noise-tables-full": [*NOISE, *FAST_TABLES, "hd.layout=full"],
 }
+WINNING_GAIN = 1.5  # over that of plain n=4
 CONTROLS = {"n1-tables": ["stage.streams=1", *FAST_TABLES]}  # what the tables' rate gains without streams
 ABLATIONS = {
     "supervise-all": ["hd.supervise=all"],
@@ -100,14 +99,13 @@ class Study:
         verdicts = self.trials(
             main=self.design(SEEDS, {}),
             search=self.design(first, RECIPES | CONTROLS, equal_flops=True),
-        )
-        tried = [each for each in verdicts["search"]["comparisons"] if each["arm"] in RECIPES]
-        best = min(tried, key=lambda each: each["gap"])["arm"]
-        verdicts |= self.trials(
-            confirmation=self.design(others, {best: RECIPES[best]}),
             streams=self.design(first, {}, "short-arms", streams=(1, 2, 4, 8)),
             ablations=self.design(first, ABLATIONS, "short-arms"),
         )
+        gaps = {each["arm"]: each["gap"] for each in verdicts["search"]["comparisons"]}
+        best = min(RECIPES, key=lambda recipe: gaps[recipe])
+        if gaps[best] <= WINNING_GAIN * gaps["n4"]:
+            verdicts |= self.trials(confirmation=self.design(others, {best: RECIPES[best]}))
         for arm in ("n4", best):
             self.probe(arm)
         return verdicts
@@ -133,7 +131,7 @@ def draw(verdicts: dict[str, Any], path: Path) -> None:
     from matplotlib.figure import Figure
 
     gaps: dict[int, dict[str, float]] = {seed: {} for seed in SEEDS}
-    for verdict in (verdicts[name] for name in ("main", "search", "confirmation")):
+    for verdict in (verdicts[name] for name in ("main", "search", "confirmation") if name in verdicts):
         for each in verdict["comparisons"]:
             for seed, gap in zip(verdict["seeds"], each["gap_by_seed"], strict=True):
                 gaps[seed][each["arm"]] = gap
