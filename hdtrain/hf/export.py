@@ -55,8 +55,11 @@ def export_config(model: ModelConfig, hd: HDConfig, streams: int) -> dict[str, A
         older = _older_rope_keys(plain["rope_parameters"])
         return values | older | {"architectures": [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[family]]}
     classes = {"AutoConfig": "HiddenDecodingConfig", "AutoModelForCausalLM": "HiddenDecodingForCausalLM"}
-    return stream_config(model, hd, streams) | {
-        "architectures": [classes["AutoModelForCausalLM"]],
+    values = stream_config(model, hd, streams)
+    # vLLM tells by this name whether a model keeps running states.
+    hybrid = "deltanet" in values["hd_mixers"]
+    return values | {
+        "architectures": ["HiddenDecodingHybridForCausalLM" if hybrid else classes["AutoModelForCausalLM"]],
         "auto_map": {auto: f"{MODULE}.{name}" for auto, name in classes.items()},
     }
 

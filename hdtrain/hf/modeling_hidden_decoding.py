@@ -17,7 +17,8 @@ from hdtrain.hf.modeling.cache import StreamCache
 from hdtrain.hf.modeling.configuration import CACHE_NAME, HiddenDecodingConfig
 from hdtrain.hf.modeling.feed_forward import MLP, MixtureOfExperts
 from hdtrain.hf.modeling.mixers import MIXERS
-from hdtrain.hf.modeling.step import Step, make_ropes
+from hdtrain.hf.modeling.rotation import make_ropes
+from hdtrain.hf.modeling.step import Step
 
 
 def last(x: Tensor, tokens: int, streams: int) -> Tensor:

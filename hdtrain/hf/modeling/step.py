@@ -6,38 +6,11 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from transformers import LlamaConfig
 from transformers.cache_utils import Cache
-from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from hdtrain.hf.modeling.configuration import HiddenDecodingConfig
+from hdtrain.hf.modeling.rotation import Ropes, rotated, rotation
 
 QUERY_BLOCK = 256  # tokens whose mask is made at once
-
-Ropes = dict[
-    str, tuple[Tensor, float]
-]  # the angle per position of each pair of dimensions, and a factor on cos and sin
-
-
-def make_ropes(config: HiddenDecodingConfig) -> Ropes:
-    windowed = {"rope_type": "default", "rope_theta": config.rope_local_base_freq or 1.0}
-    return {"main": _frequencies(config, dict(config.rope_parameters)), "windowed": _frequencies(config, windowed)}
-
-
-def _frequencies(config: HiddenDecodingConfig, rope: dict[str, Any]) -> tuple[Tensor, float]:
-    dims = config.rotary_dim
-    with torch.device("cpu"):
-        if rope["rope_type"] == "default" or not dims:
-            return 1.0 / rope["rope_theta"] ** (torch.arange(0, dims, 2, dtype=torch.float32) / dims), 1.0
-        if rope["rope_type"] not in ("linear", "llama3", "yarn"):
-            raise ValueError(f"The RoPE scaling {rope['rope_type']!r} is not supported.")
-        one_head = LlamaConfig(
-            hidden_size=dims,
-            num_attention_heads=1,
-            max_position_embeddings=config.max_position_embeddings,
-            rope_parameters=rope,
-        )
-        return ROPE_INIT_FUNCTIONS[rope["rope_type"]](one_head)
 
 
 def _softmax_attention(
@@ -82,20 +55,11 @@ class Step:
         """x is [batch, the last tokens, the last streams, heads, head_dim]."""
         if rope is None:
             return x
-        key, (frequencies, amplitude) = (rope, rule, x.shape[1], x.shape[2], x.device), self.ropes[rope]
+        key = (rope, rule, x.shape[1], x.shape[2], x.device)
         if key not in self._made:
-            n, position = self.streams, self.positions[:, -x.shape[1] :, None].to(x.device, torch.float32)
-            if rule != "token":
-                row = n * position + torch.arange(n - x.shape[2], n, device=x.device)
-                position = row / n if rule == "scaled" else row
-            angles = position[..., None, None] * frequencies.to(x.device)
-            cos, sin = (amplitude * angles.cos()).to(x.dtype), (amplitude * angles.sin()).to(x.dtype)
-            self._made[key] = torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
-        cos, sin = self._made[key]
-        dims = cos.shape[-1]
-        if dims == x.shape[-1]:
-            return torch.addcmul(x * cos, x.roll(dims // 2, -1), sin)
-        return torch.cat([x[..., :dims] * cos + x[..., :dims].roll(dims // 2, -1) * sin, x[..., dims:]], -1)
+            positions = self.positions[:, -x.shape[1] :].to(x.device)
+            self._made[key] = rotation(positions, self.streams, x.shape[2], rule, *self.ropes[rope], x.dtype)
+        return rotated(x, *self._made[key])
 
     def attend(
         self,

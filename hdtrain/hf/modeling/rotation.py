@@ -1,0 +1,53 @@
+"""RoPE for streams."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import LlamaConfig, PreTrainedConfig
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+# By name: the angle per position of each pair of dimensions, and a factor on cos and sin.
+Ropes = dict[str, tuple[Tensor, float]]
+
+
+def make_ropes(config: PreTrainedConfig) -> Ropes:
+    windowed = {"rope_type": "default", "rope_theta": config.rope_local_base_freq or 1.0}
+    return {"main": _frequencies(config, dict(config.rope_parameters)), "windowed": _frequencies(config, windowed)}
+
+
+def _frequencies(config: PreTrainedConfig, rope: dict[str, Any]) -> tuple[Tensor, float]:
+    dims = config.rotary_dim
+    with torch.device("cpu"):
+        if rope["rope_type"] == "default" or not dims:
+            return 1.0 / rope["rope_theta"] ** (torch.arange(0, dims, 2, dtype=torch.float32) / dims), 1.0
+        if rope["rope_type"] not in ("linear", "llama3", "yarn"):
+            raise ValueError(f"The RoPE scaling {rope['rope_type']!r} is not supported.")
+        one_head = LlamaConfig(
+            hidden_size=dims,
+            num_attention_heads=1,
+            max_position_embeddings=config.max_position_embeddings,
+            rope_parameters=rope,
+        )
+        return ROPE_INIT_FUNCTIONS[rope["rope_type"]](one_head)
+
+
+def rotation(
+    positions: Tensor, n: int, streams: int, rule: str, frequencies: Tensor, amplitude: float, dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    """cos and signed sin for the last `streams` of n, at the tokens `positions`: […, streams or 1, 1, dimensions]."""
+    position = positions[..., None].float()
+    if rule != "token":
+        row = n * position + torch.arange(n - streams, n, device=positions.device)
+        position = row / n if rule == "scaled" else row
+    angles = position[..., None, None] * frequencies.to(positions.device)
+    cos, sin = (amplitude * angles.cos()).to(dtype), (amplitude * angles.sin()).to(dtype)
+    return torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
+
+
+def rotated(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """x is […, streams, heads, head_dim]."""
+    dims = cos.shape[-1]
+    if dims == x.shape[-1]:
+        return torch.addcmul(x * cos, x.roll(dims // 2, -1), sin)
+    return torch.cat([x[..., :dims] * cos + x[..., :dims].roll(dims // 2, -1) * sin, x[..., dims:]], -1)

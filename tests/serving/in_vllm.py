@@ -1,0 +1,65 @@
+"""Runs in vLLM's environment: python in_vllm.py CASES.json. Each case gets a process, and leaves FOLDER/result.json."""
+
+import json
+import multiprocessing
+import sys
+import traceback
+from pathlib import Path
+
+from vllm import LLM, SamplingParams
+
+ENGINE = {
+    **{"dtype": "float32", "enforce_eager": True, "skip_tokenizer_init": True, "disable_log_stats": False},
+    **{"max_model_len": 384, "block_size": 32, "kv_cache_memory_bytes": 2**26, "enable_prefix_caching": True},
+    **{"max_num_batched_tokens": 50, "max_num_seqs": 8},  # so that prompts come in chunks, beside decoding
+}
+
+
+def generate(engine, prompts, new_tokens, score_prompts=False):
+    settings = SamplingParams(
+        temperature=0,
+        max_tokens=new_tokens,
+        ignore_eos=True,
+        detokenize=False,
+        logprobs=0,
+        prompt_logprobs=0 if score_prompts else None,
+    )
+    results = []
+    for request in engine.generate([{"prompt_token_ids": ids} for ids in prompts], settings, use_tqdm=False):
+        ids = [*request.prompt_token_ids, *request.outputs[0].token_ids]
+        scores = [*(request.prompt_logprobs or [None])[1:], *request.outputs[0].logprobs]
+        logprobs = [score[token].logprob for token, score in zip(ids[-len(scores) :], scores, strict=True)]
+        results.append({"ids": ids, "logprobs": logprobs, "cached": request.num_cached_tokens})
+    return results
+
+
+def cache_bytes_per_token(worker):
+    config = worker.model_runner.kv_cache_config
+    blocks = sum(1 / group.kv_cache_spec.block_size for group in config.kv_cache_groups)
+    return config.kv_cache_tensors[0].size / config.num_blocks * blocks
+
+
+def run(case):
+    try:
+        engine, prompts, new_tokens = LLM(case["model"], **ENGINE | case["options"]), case["prompts"], case["new_tokens"]
+        result = {"together": generate(engine, prompts, new_tokens, score_prompts=True)}
+        result["preemptions"] = sum(each.value for each in engine.get_metrics() if each.name == "vllm:num_preemptions")
+        result["again"] = generate(engine, prompts, new_tokens)
+        engine.reset_prefix_cache()
+        result["alone"] = generate(engine, prompts[:1], new_tokens)
+        if "tensor_parallel_size" not in case["options"]:
+            (result["bytes_per_token"],) = engine.collective_rpc(cache_bytes_per_token)
+        engine.llm_engine.engine_core.shutdown()
+    except Exception as error:
+        result = {"error": str(error), "traceback": traceback.format_exc()}
+    Path(case["result"]).write_text(json.dumps(result))
+
+
+if __name__ == "__main__":
+    # Imported once for all, as that takes longer than a case.
+    import vllm.v1.worker.cpu_worker  # noqa: F401
+
+    for each in json.loads(Path(sys.argv[1]).read_text()):
+        process = multiprocessing.get_context("fork").Process(target=run, args=(each,))
+        process.start()
+        process.join()

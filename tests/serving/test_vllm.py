@@ -1,0 +1,157 @@
+"""The plug-in in the real vLLM, against the trainer. One launch runs all the cases that are selected."""
+
+import json
+import re
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from hdtrain.config.model import HDConfig, ModelConfig
+from hdtrain.hf.config import model_config
+from hdtrain.inference.score import loaded, score
+from hdtrain.stored import open_model
+from tests.families.cases import CASES as FAMILIES
+from tests.families.cases import hf_config
+from tests.serving.support import beside_vllm, require_vllm
+from tests.support.commands import ROOT
+from tests.support.hf import edit_config, save_stream_model
+from tests.support.models import random_weights
+
+pytestmark = pytest.mark.long
+
+NEW_TOKENS = 36
+PROMPTS = [np.random.RandomState(size).randint(40, size=size).tolist() for size in (139, 1, 31, 70)]
+PROMPTS.append(PROMPTS[0][:100] + PROMPTS[2])
+EVERY_KIND = HDConfig(layout=["intra", "local", "intra", "full"], window=3)
+
+
+@dataclass
+class Case:
+    model: ModelConfig | Path
+    streams: int = 4
+    hd: HDConfig = field(default_factory=lambda: EVERY_KIND)
+    options: dict = field(default_factory=dict)  # vLLM's
+    edits: dict = field(default_factory=dict)  # of config.json
+    refusal: str | None = None
+
+
+def family(name, mirror_layers=2, **changes):
+    """As the family's own tests have it, in sizes that vLLM's CPU kernels take."""
+    sizes = {"hidden_size": 64} | ({"head_dim": 16} if name == "olmoe" else {})
+    if name == "gpt_oss":
+        sizes |= {"intermediate_size": 64, "swiglu_alpha": 1.702, "swiglu_limit": 7.0}
+    return replace(model_config(hf_config(name, **sizes | changes).to_dict(), name), mirror_layers=mirror_layers)
+
+
+def hybrid(name):
+    return family(name, 0, head_dim=32, linear_key_head_dim=32, linear_value_head_dim=32, linear_conv_kernel_dim=4)
+
+
+TWO_RANKS, BF16 = {"tensor_parallel_size": 2}, {"dtype": "bfloat16"}
+NO_WINDOW = HDConfig(layout=["intra", "full", "intra", "intra"])
+HYBRID = ("qwen3_next", "qwen3_5_text", "qwen3_5_moe_text")
+SOFTMAX = [name for name in FAMILIES if name not in (*HYBRID, "deepseek_v3")]
+PHYSICAL = replace(EVERY_KIND, positions="physical")
+LOCAL_FULL = HDConfig(layout="local-full", window=3)
+
+CASES = {
+    **{
+        name: Case(family(name, at % 3), (2, 4, 8)[at // 2 % 3], (EVERY_KIND, PHYSICAL)[at % 2])
+        for at, name in enumerate(SOFTMAX)
+    },
+    "one stream": Case(family("qwen3_moe"), 1),
+    "no window": Case(family("llama", 1, head_dim=32), hd=NO_WINDOW),
+    "cc1f096": Case(ROOT / "tests/release/cc1f096/export-wide"),
+    "preempted": Case(family("qwen3"), hd=NO_WINDOW, options={"num_gpu_blocks_override": 9, "max_model_len": 192}),
+    # The whole forward pass is one graph, so nothing in it reads a tensor's value on the host.
+    "traced": Case(family("gpt_oss"), options={"enforce_eager": False}),
+    "two ranks, sinks and experts": Case(family("gpt_oss"), options=TWO_RANKS),
+    "two ranks, one KV head": Case(family("olmo2"), 2, options=TWO_RANKS),
+    "deltanet": Case(hybrid("qwen3_next"), 4, LOCAL_FULL, BF16),
+    "deltanet last, two ranks": Case(hybrid("qwen3_5_text"), 2, LOCAL_FULL, BF16 | TWO_RANKS),
+    "latent": Case(family("deepseek_v3"), refusal="cannot serve latent attention, which layer 0 has"),
+    "other swiglu": Case(family("gpt_oss", swiglu_limit=5.0), refusal=r"swiglu_limit.*5\.0"),
+    "later format": Case(family("llama"), edits={"hdtrain": {"format": 99}}, refusal="format 99"),
+    "option": Case(family("llama"), options={"enable_prompt_embeds": True}, refusal="--enable-prompt-embeds"),
+}
+
+
+def export_of(case, folder):
+    if isinstance(case.model, Path):
+        return case.model
+    weights = random_weights(case.model, case.streams, 0)
+    # Else log-probabilities would be near −30, where float32 is not good to 1e-4.
+    weights["embedding.0"] /= case.model.hidden**0.5 if case.model.tied_head else 1
+    edit = save_stream_model(folder, case.model, case.hd, case.streams, weights)
+    if case.edits:
+        edit_config(edit, **case.edits)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def served(request, tmp_path_factory):
+    """Each selected case's export, and what vLLM made of it."""
+    require_vllm()
+    root, launch = tmp_path_factory.mktemp("vllm"), {}
+    for item in request.session.items:
+        if item.module is request.module and "served" in item.fixturenames:
+            name = item.callspec.params["name"]
+            if name not in launch:
+                folder = root / str(len(launch))
+                paths = {"model": str(export_of(CASES[name], folder)), "result": f"{folder}.json"}
+                launch[name] = paths | {"options": CASES[name].options, "prompts": PROMPTS, "new_tokens": NEW_TOKENS}
+    (root / "cases.json").write_text(json.dumps(list(launch.values())))
+    beside_vllm(
+        *("python", Path(__file__).with_name("in_vllm.py"), root / "cases.json"),
+        VLLM_ENABLE_V1_MULTIPROCESSING="0",
+        VLLM_CPU_CI_ENV="1",  # traces, but compiles no C++
+        VLLM_CACHE_ROOT=str(root / "cache"),
+    )
+    return {name: (each["model"], json.loads(Path(each["result"]).read_text())) for name, each in launch.items()}
+
+
+def result_of(served, name):
+    folder, result = served[name]
+    assert "error" not in result, result["traceback"]
+    return folder, result
+
+
+def errors_against_the_trainer(folder, requests):
+    with loaded(open_model(folder)) as trainer:
+        expected = list(score(trainer, [request["ids"] for request in requests]))
+    pairs = zip(requests, expected, strict=True)
+    return torch.cat([torch.tensor(a["logprobs"]) - torch.tensor(b[-len(a["logprobs"]) :]) for a, b in pairs]).abs()
+
+
+@pytest.mark.parametrize("name", [name for name, case in CASES.items() if not case.refusal])
+def test_it_scores_and_decodes_as_the_trainer_does(served, name):
+    folder, result = result_of(served, name)
+    errors = errors_against_the_trainer(folder, [*result["together"], *result["again"], *result["alone"]])
+    print(f"{name}: {errors.mean():.1e} on average, {errors.max():.1e} at most")
+    assert len(errors) == sum(len(ids) - 1 for ids in PROMPTS) + NEW_TOKENS * (2 * len(PROMPTS) + 1)
+    if "dtype" in CASES[name].options:
+        assert errors.mean() < 0.1  # the export's own bound for bf16
+        return
+    assert errors.max() < 1e-4
+    together, again, alone = ([request["ids"] for request in result[way]] for way in ("together", "again", "alone"))
+    assert together == again and alone[0] == together[0]
+    if name == "preempted":
+        assert result["preemptions"] > 0
+    else:
+        assert result["again"][0]["cached"] > 0 == result["alone"][0]["cached"]
+
+
+@pytest.mark.parametrize("name", ["no window"])
+def test_the_cache_holds_only_the_streams_that_are_read(served, name):
+    folder, result = result_of(served, name)
+    # Layer 1 reads all four streams, so layers 0 and 1 have them. The others have the final stream alone.
+    model = open_model(folder).model
+    assert result["bytes_per_token"] == (4 + 4 + 1 + 1) * 2 * model.kv_heads * model.head_dim * 4
+
+
+@pytest.mark.parametrize("name", [name for name, case in CASES.items() if case.refusal])
+def test_what_it_cannot_serve_is_refused_by_name(served, name):
+    assert re.search(CASES[name].refusal, served[name][1].get("error", "")), served[name][1].get("traceback")

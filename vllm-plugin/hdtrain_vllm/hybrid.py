@@ -1,0 +1,32 @@
+"""The model with DeltaNet layers, which vLLM must know of before it builds it."""
+
+from typing import Any
+
+from vllm.config import VllmConfig
+from vllm.model_executor.layers.mamba.mamba_utils import (
+    MambaStateCopyFuncCalculator,
+    MambaStateDtypeCalculator,
+    MambaStateShapeCalculator,
+)
+from vllm.model_executor.models.interfaces import HasInnerState, IsHybrid
+
+from hdtrain_vllm.model import HiddenDecodingForCausalLM
+
+
+class HiddenDecodingHybridForCausalLM(HiddenDecodingForCausalLM, HasInnerState, IsHybrid):
+    @classmethod
+    def get_mamba_state_shape_from_config(cls, vllm_config: VllmConfig) -> Any:
+        """Of one stream, as vLLM weighs it against the K and V of one stream."""
+        sizes, ranks = vllm_config.model_config.hf_config.deltanet, vllm_config.parallel_config.tensor_parallel_size
+        names = ("key_heads", "value_heads", "key_dim", "value_dim", "conv_size")
+        return MambaStateShapeCalculator.gated_delta_net_state_shape(ranks, *(sizes[name] for name in names))
+
+    @classmethod
+    def get_mamba_state_dtype_from_config(cls, vllm_config: VllmConfig) -> Any:
+        cache = vllm_config.cache_config
+        dtypes = vllm_config.model_config.dtype, cache.mamba_cache_dtype, cache.mamba_ssm_cache_dtype
+        return MambaStateDtypeCalculator.gated_delta_net_state_dtype(*dtypes)
+
+    @classmethod
+    def get_mamba_state_copy_func(cls) -> Any:
+        return MambaStateCopyFuncCalculator.gated_delta_net_state_copy_func()

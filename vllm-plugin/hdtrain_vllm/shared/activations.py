@@ -1,0 +1,1 @@
+../../../kernels/hdkernels/activations.py

@@ -1,0 +1,1 @@
+../../../kernels/hdkernels/routing.py

@@ -1,0 +1,60 @@
+"""From an export's tensors to vLLM's joined and sharded parameters."""
+
+import re
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from torch import Tensor, nn
+from vllm.model_executor.model_loader.weight_utils import default_weight_loader
+
+# Each part's place among those that vLLM joins.
+_JOINED = {
+    "q_proj": ("qkv_proj", "q"),
+    "k_proj": ("qkv_proj", "k"),
+    "v_proj": ("qkv_proj", "v"),
+    "gate_proj": ("gate_up_proj", 0),
+    "up_proj": ("gate_up_proj", 1),
+}
+_JOINED_IN_DELTANET = {
+    **{f"{part}_proj.weight": ("in_proj_qkvz", place) for place, part in enumerate(("q", "k", "v", "gate"))},
+    **{f"{part}_proj.weight": ("in_proj_ba", place) for place, part in enumerate(("beta", "dt"))},
+    **{f"{part}_conv": ("conv1d", place) for place, part in enumerate("qkv")},
+}
+_EXPERT_PARTS = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}  # Mixtral has these names already
+_EXPERT = re.compile(r"(.+)\.experts\.(\d+)\.(\w+)\.(weight|bias)")
+
+Load = tuple[str, Tensor, tuple[Any, ...]]  # a parameter's name, the tensor, and its loader's other arguments
+
+
+def load(model: nn.Module, tensors: Iterable[tuple[str, Tensor]]) -> set[str]:
+    """Returns the names of the parameters that were written."""
+    parameters, loaded = dict(model.named_parameters()), set()
+    for exported, tensor in tensors:
+        for name, part, arguments in _loads(exported.replace(".block_sparse_moe.", ".mlp."), tensor, parameters):
+            if name not in parameters:
+                raise ValueError(f"The export has the tensor {exported}, for which its config.json has no place.")
+            getattr(parameters[name], "weight_loader", default_weight_loader)(parameters[name], part, *arguments)
+            loaded.add(name)
+    return loaded
+
+
+def _loads(name: str, tensor: Tensor, parameters: dict[str, Any]) -> Iterator[Load]:
+    if expert := _EXPERT.fullmatch(name):
+        mlp, index, part, kind = expert.groups()
+        yield _of_expert(mlp, int(index), _EXPERT_PARTS.get(part, part), kind, tensor)
+    elif name.endswith(".down_biases"):
+        for index, bias in enumerate(tensor):
+            yield _of_expert(name.removesuffix(".down_biases"), index, "w2", "bias", bias)
+    elif (part := name.partition(".linear_attn.")[2]) in _JOINED_IN_DELTANET:
+        joined, position = _JOINED_IN_DELTANET[part]
+        yield f"{name.removesuffix(part)}{joined}.weight", tensor, (position,)
+    elif name not in parameters and (part := name.split(".")[-2]) in _JOINED:
+        joined, place = _JOINED[part]
+        yield name.replace(part, joined), tensor, (place,)
+    else:
+        yield name, tensor, ()
+
+
+def _of_expert(mlp: str, index: int, part: str, kind: str, tensor: Tensor) -> Load:
+    stacked = f"{'w2' if part == 'w2' else 'w13'}_{kind}"
+    return f"{mlp}.experts.routed_experts.{stacked}", tensor, (stacked, part, index)
