@@ -20,6 +20,7 @@ COMMANDS = {
     "eval": "loss on your files, and lm-evaluation-harness tasks",
     "generate": "continue prompts",
     "export": "write a Hugging Face folder",
+    "serve": "answer OpenAI's completion and chat requests",
     "probe": "measure what the streams do",
     "report": "compare runs on one HTML page",
     "bench": "measure speed and memory on this device",

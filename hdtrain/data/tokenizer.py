@@ -78,17 +78,26 @@ class Tokenizer:
         return _digest(self._backend.get_vocab())
 
     @cached_property
-    def byte_lengths(self) -> np.ndarray:
-        """[size]: the UTF-8 bytes of text that each token stands for. Special tokens stand for none."""
+    def token_bytes(self) -> list[bytes]:
+        """For each id, the UTF-8 bytes that it stands for, or a special token's name."""
         byte_level = '"ByteLevel"' in json.dumps(json.loads(self._backend.to_str())["decoder"])
-        lengths = np.zeros(self.size, np.int64)
+        alphabet, found = _byte_alphabet(), [b""] * self.size
         for token, index in self._backend.get_vocab().items():
             if byte_level:
-                lengths[index] = len(token)
+                found[index] = bytes(alphabet.get(character, ord("?")) for character in token)
+            elif byte := re.fullmatch("<0x([0-9A-Fa-f]{2})>", token):
+                found[index] = bytes.fromhex(byte[1])
             else:
-                lengths[index] = 1 if re.fullmatch("<0x..>", token) else len(token.replace("▁", " ").encode())
+                found[index] = token.replace("▁", " ").encode()
         for index, added in self._backend.get_added_tokens_decoder().items():
-            lengths[index] = 0 if added.special else len(added.content.encode())
+            found[index] = added.content.encode()
+        return found
+
+    @cached_property
+    def byte_lengths(self) -> np.ndarray:
+        """[size]: the bytes of text that each token stands for. Special tokens stand for none."""
+        lengths = np.array([len(each) for each in self.token_bytes], np.int64)
+        lengths[list(self.special_tokens.values())] = 0
         return lengths
 
 
@@ -124,13 +133,16 @@ def auto_tokenizer(folder: Path) -> Any:
     return AutoTokenizer.from_pretrained(folder, trust_remote_code=False, mistral_format=False)
 
 
-def _byte_tokenizer() -> Tokenizer:
-    """Byte b is token b, and 256 ends a document."""
-    # Byte-level tokenizers write a printable byte as itself, and number the others from U+0100 on.
+def _byte_alphabet() -> dict[str, int]:
+    """Byte-level tokenizers write a printable byte as itself, and number the others from U+0100 on."""
     alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
     stand_ins = (character for character in alphabet if ord(character) > 255)
-    vocabulary = {chr(byte) if chr(byte) in alphabet else next(stand_ins): byte for byte in range(256)}
-    backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
+    return {chr(byte) if chr(byte) in alphabet else next(stand_ins): byte for byte in range(256)}
+
+
+def _byte_tokenizer() -> Tokenizer:
+    """Byte b is token b, and 256 ends a document."""
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(_byte_alphabet(), []))
     backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     backend.decoder = tokenizers.decoders.ByteLevel()
     backend.add_special_tokens(["<|endoftext|>"])

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -16,6 +17,15 @@ class Completion:
     ended: bool = False  # by an end token, not by the limit
 
 
+def continuation(tokenizer: Any, prompt: list[int], ids: list[int], *, final: bool, special_tokens: bool = True) -> str:
+    """The text that `ids` add to a prompt. Unless `final`, without a last character whose other bytes may follow."""
+    decode = partial(tokenizer.backend_tokenizer.decode, skip_special_tokens=not special_tokens)
+    before, whole = decode(prompt[-_CONTEXT:]), decode(prompt[-_CONTEXT:] + ids)
+    # The prompt's text differs where it stops within a character.
+    text = whole[len(before) :] if whole.startswith(before) else decode(ids)
+    return text if final else text.rstrip("\N{REPLACEMENT CHARACTER}")
+
+
 class Transcript:
     """A streamer for Transformers' `generate`, for the batch whose prompts are numbered from `first`."""
 
@@ -28,8 +38,7 @@ class Transcript:
         on_text: Callable[[int, str], object] | None,
     ) -> None:
         self.completions = [Completion() for _ in prompts]
-        self._contexts = [prompt[-_CONTEXT:] for prompt in prompts]
-        self._first, self._tokenizer, self._on_text = first, tokenizer, on_text
+        self._prompts, self._first, self._tokenizer, self._on_text = prompts, first, tokenizer, on_text
         self._ends = ends if isinstance(ends, list) else [ends]
 
     def put(self, tokens: Tensor) -> None:
@@ -49,16 +58,9 @@ class Transcript:
     def _catch_up(self, row: int, *, final: bool) -> None:
         if self._tokenizer is None:
             return
-        completion, context = self.completions[row], self._contexts[row]
-        before, whole = self._decode(context), self._decode(context + completion.token_ids)
-        # The prompt's text differs where it stops within a character.
-        text = whole[len(before) :] if whole.startswith(before) else self._decode(completion.token_ids)
-        if not final:
-            text = text.rstrip("\N{REPLACEMENT CHARACTER}")  # the rest of its bytes may follow
+        completion = self.completions[row]
+        text = continuation(self._tokenizer, self._prompts[row], completion.token_ids, final=final)
         if len(text) > len(completion.text) and self._on_text is not None:
             self._on_text(self._first + row, text[len(completion.text) :])
         if final or len(text) > len(completion.text):
             completion.text = text
-
-    def _decode(self, ids: list[int]) -> str:
-        return self._tokenizer.backend_tokenizer.decode(ids, skip_special_tokens=False)

@@ -41,7 +41,11 @@ def cache_bytes_per_token(worker):
 
 def run(case):
     try:
-        engine, prompts, new_tokens = LLM(case["model"], **ENGINE | case["options"]), case["prompts"], case["new_tokens"]
+        engine, prompts, new_tokens = (
+            LLM(case["model"], **ENGINE | case["options"]),
+            case["prompts"],
+            case["new_tokens"],
+        )
         result = {"together": generate(engine, prompts, new_tokens, score_prompts=True)}
         result["preemptions"] = sum(each.value for each in engine.get_metrics() if each.name == "vllm:num_preemptions")
         result["again"] = generate(engine, prompts, new_tokens)

@@ -22,8 +22,9 @@ from tests.support.models import random_weights
 
 pytestmark = pytest.mark.long
 
-NEW_TOKENS = 36
-PROMPTS = [np.random.RandomState(size).randint(40, size=size).tolist() for size in (139, 1, 31, 70)]
+NEW_TOKENS = 20
+# At n=8, a block of a layer with one stream has 256 tokens, and the prefix cache holds whole blocks.
+PROMPTS = [np.random.RandomState(size).randint(40, size=size).tolist() for size in (259, 1, 31, 70)]
 PROMPTS.append(PROMPTS[0][:100] + PROMPTS[2])
 EVERY_KIND = HDConfig(layout=["intra", "local", "intra", "full"], window=3)
 
@@ -46,8 +47,11 @@ def family(name, mirror_layers=2, **changes):
     return replace(model_config(hf_config(name, **sizes | changes).to_dict(), name), mirror_layers=mirror_layers)
 
 
-def hybrid(name):
-    return family(name, 0, head_dim=32, linear_key_head_dim=32, linear_value_head_dim=32, linear_conv_kernel_dim=4)
+def hybrid(name, **changes):
+    sizes = {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "linear_conv_kernel_dim": 4}
+    sizes |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
+    # Wide heads make a block, which must hold a state, shorter than the first prompt.
+    return family(name, 0, head_dim=256, **sizes | changes)
 
 
 TWO_RANKS, BF16 = {"tensor_parallel_size": 2}, {"dtype": "bfloat16"}
@@ -59,18 +63,19 @@ LOCAL_FULL = HDConfig(layout="local-full", window=3)
 
 CASES = {
     **{
-        name: Case(family(name, at % 3), (2, 4, 8)[at // 2 % 3], (EVERY_KIND, PHYSICAL)[at % 2])
+        name: Case(family(name, at % 3), (8, 2, 4)[at // 2 % 3], (EVERY_KIND, PHYSICAL)[at % 2])
         for at, name in enumerate(SOFTMAX)
     },
     "one stream": Case(family("qwen3_moe"), 1),
     "no window": Case(family("llama", 1, head_dim=32), hd=NO_WINDOW),
     "cc1f096": Case(ROOT / "tests/release/cc1f096/export-wide"),
-    "preempted": Case(family("qwen3"), hd=NO_WINDOW, options={"num_gpu_blocks_override": 9, "max_model_len": 192}),
+    "preempted": Case(family("qwen3"), hd=NO_WINDOW, options={"num_gpu_blocks_override": 12, "max_model_len": 320}),
     # The whole forward pass is one graph, so nothing in it reads a tensor's value on the host.
     "traced": Case(family("gpt_oss"), options={"enforce_eager": False}),
     "two ranks, sinks and experts": Case(family("gpt_oss"), options=TWO_RANKS),
     "two ranks, one KV head": Case(family("olmo2"), 2, options=TWO_RANKS),
-    "deltanet": Case(hybrid("qwen3_next"), 4, LOCAL_FULL, BF16),
+    # Dense, since in bf16 a router now and then chooses another expert.
+    "deltanet": Case(hybrid("qwen3_next", mlp_only_layers=[0, 1, 2, 3]), 4, LOCAL_FULL, BF16),
     "deltanet last, two ranks": Case(hybrid("qwen3_5_text"), 2, LOCAL_FULL, BF16 | TWO_RANKS),
     "latent": Case(family("deepseek_v3"), refusal="cannot serve latent attention, which layer 0 has"),
     "other swiglu": Case(family("gpt_oss", swiglu_limit=5.0), refusal=r"swiglu_limit.*5\.0"),
@@ -108,14 +113,15 @@ def served(request, tmp_path_factory):
         *("python", Path(__file__).with_name("in_vllm.py"), root / "cases.json"),
         VLLM_ENABLE_V1_MULTIPROCESSING="0",
         VLLM_CPU_CI_ENV="1",  # traces, but compiles no C++
-        VLLM_CACHE_ROOT=str(root / "cache"),
+        VLLM_DISABLE_COMPILE_CACHE="1",
     )
     return {name: (each["model"], json.loads(Path(each["result"]).read_text())) for name, each in launch.items()}
 
 
 def result_of(served, name):
     folder, result = served[name]
-    assert "error" not in result, result["traceback"]
+    if "error" in result:
+        pytest.fail(result["traceback"][-2000:], pytrace=False)
     return folder, result
 
 
@@ -132,16 +138,15 @@ def test_it_scores_and_decodes_as_the_trainer_does(served, name):
     errors = errors_against_the_trainer(folder, [*result["together"], *result["again"], *result["alone"]])
     print(f"{name}: {errors.mean():.1e} on average, {errors.max():.1e} at most")
     assert len(errors) == sum(len(ids) - 1 for ids in PROMPTS) + NEW_TOKENS * (2 * len(PROMPTS) + 1)
-    if "dtype" in CASES[name].options:
-        assert errors.mean() < 0.1  # the export's own bound for bf16
-        return
-    assert errors.max() < 1e-4
-    together, again, alone = ([request["ids"] for request in result[way]] for way in ("together", "again", "alone"))
-    assert together == again and alone[0] == together[0]
     if name == "preempted":
         assert result["preemptions"] > 0
     else:
         assert result["again"][0]["cached"] > 0 == result["alone"][0]["cached"]
+    if "dtype" in CASES[name].options:
+        assert errors.mean() < 0.1 and errors.max() < 0.5  # the first is the export's own bound for bf16
+    else:
+        together, again, alone = ([each["ids"] for each in result[way]] for way in ("together", "again", "alone"))
+        assert errors.max() < 1e-4 and together == again and alone[0] == together[0]
 
 
 @pytest.mark.parametrize("name", ["no window"])

@@ -21,7 +21,9 @@ def check_supported(config: HiddenDecodingConfig, vllm_config: VllmConfig) -> No
         _check_hybrid(vllm_config)
     swiglu = (config.swiglu_alpha, config.swiglu_limit)
     if config.num_experts and config.hidden_act == "clamped_swiglu" and swiglu != _FUSED_SWIGLU:
-        raise ValueError(f"vLLM's experts have swiglu_alpha, swiglu_limit = {_FUSED_SWIGLU}, not {swiglu}. {_ELSEWHERE}")
+        raise ValueError(
+            f"vLLM's experts have swiglu_alpha, swiglu_limit = {_FUSED_SWIGLU}, not {swiglu}. {_ELSEWHERE}"
+        )
 
     parallel = vllm_config.parallel_config
     refused = {
@@ -40,6 +42,8 @@ def check_supported(config: HiddenDecodingConfig, vllm_config: VllmConfig) -> No
 
 def _check_hybrid(vllm_config: VllmConfig) -> None:
     if not vllm_config.model_config.is_hybrid:  # Transformers' save_pretrained writes its own class there
-        raise ValueError('With DeltaNet layers, config.json needs "architectures": ["HiddenDecodingHybridForCausalLM"].')
+        raise ValueError(
+            'With DeltaNet layers, config.json needs "architectures": ["HiddenDecodingHybridForCausalLM"].'
+        )
     if current_platform.is_cpu() and vllm_config.model_config.dtype != torch.bfloat16:
         raise ValueError("On a CPU, vLLM runs DeltaNet layers only with --dtype bfloat16.")

@@ -68,7 +68,9 @@ class Backbone(nn.Module):
     def __init__(self, *, vllm_config: VllmConfig, prefix: str) -> None:
         super().__init__()
         config = _config_of(vllm_config)
-        tables = [VocabParallelEmbedding(config.vocab_size, config.hidden_size) for _ in range(config.scale_seq_times + 1)]
+        tables = [
+            VocabParallelEmbedding(config.vocab_size, config.hidden_size) for _ in range(config.scale_seq_times + 1)
+        ]
         self.embed_tokens, self.scale_seq_embed_tokens_list = tables[0], nn.ModuleList(tables[1:])
         self.layers = nn.ModuleList(
             Layer(config, layer, f"{prefix}.layers.{layer}") for layer in range(config.num_hidden_layers)

@@ -31,7 +31,9 @@ def _with_rows(backend: Any, rows: int) -> type:
             most = config.scheduler_config.max_num_batched_tokens + 1
             self._starts, self._lengths = (torch.zeros(most, dtype=torch.int32, device=device) for _ in range(2))
 
-        def build(self, common_prefix_len: int, common_attn_metadata: CommonAttentionMetadata, fast_build: bool = False) -> Any:
+        def build(
+            self, common_prefix_len: int, common_attn_metadata: CommonAttentionMetadata, fast_build: bool = False
+        ) -> Any:
             tokens = common_attn_metadata
             starts, lengths, bound = tokens.query_start_loc, tokens.seq_lens, tokens.seq_lens_cpu_upper_bound
             in_rows = tokens.replace(

@@ -1,0 +1,1 @@
+"""`hdtrain serve`: OpenAI's routes over the modeling file, or over vLLM."""

@@ -1,0 +1,102 @@
+"""The served model: it checks prompts, and lets their completions take turns."""
+
+import asyncio
+import json
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
+from typing import Any
+
+from hdtrain.data.chat import ChatEncoder
+from hdtrain.data.records import BadRecord
+from hdtrain.errors import UserError
+from hdtrain.families.family import DEFAULT_CONTEXT
+from hdtrain.hf.tokens import generation_settings
+from hdtrain.inference.model import Model
+from hdtrain.inference.prompts import chat_encoder, document_ids
+from hdtrain.serving.generation import Job, Piece, steps
+from hdtrain.serving.requests import ApiError, ChatRequest, CompletionRequest, Request
+from hdtrain.serving.sampling import Sampler
+
+MOST_RUNNING = 8  # requests; each holds a cache
+MOST_WAITING = 256
+
+
+class Engine:
+    def __init__(self, model: Model, context: int | None = None) -> None:
+        if (tokenizer := model.stored.tokenizer) is None:
+            raise UserError(f"{model.stored.name} has no tokenizer, so it cannot be served.")
+        self._model, self._module, self._tokenizer = model, model.module, model.tokenizer
+        self.context = context or model.stored.served.max_length or DEFAULT_CONTEXT
+        self.token_bytes = tokenizer.token_bytes
+        self._most_characters = self.context * max(map(len, self.token_bytes))
+        self._settings = generation_settings(tokenizer)
+        ends = self._settings["eos_token_id"]
+        self._ends = ends if isinstance(ends, list) else [ends]
+        # Its queue is first in, first out, and that gives each running request a step in turn.
+        self._thread = ThreadPoolExecutor(1, "model")
+        self._running, self._admitted = asyncio.Semaphore(MOST_RUNNING), 0
+
+    @cached_property
+    def _chat(self) -> ChatEncoder:
+        return chat_encoder(self._model.stored)
+
+    def completion_jobs(self, request: CompletionRequest) -> list[Job]:
+        jobs = []
+        for prompt in request.prompts:
+            self._refuse_unread(len(prompt), self._most_characters if isinstance(prompt, str) else self.context)
+            ids, echo = document_ids(prompt, self._model.stored), None
+            if request.echo:
+                echo = prompt if isinstance(prompt, str) else self._tokenizer.backend_tokenizer.decode(ids)
+            jobs += self._jobs(request, ids, request.max_tokens, request.logprobs, echo)
+        return jobs
+
+    def chat_jobs(self, request: ChatRequest) -> list[Job]:
+        self._refuse_unread(len(json.dumps(request.messages, ensure_ascii=False)), 2 * self._most_characters + 2**12)
+        try:
+            ids = document_ids(self._chat.prompt_ids(request.messages), self._model.stored)
+        except BadRecord as error:
+            raise ApiError(400, f"messages: {error}", "messages") from error
+        alternatives = request.top_logprobs if request.logprobs else None
+        return self._jobs(request, ids, request.max_completion_tokens or request.max_tokens, alternatives)
+
+    def _refuse_unread(self, size: int, most: int) -> None:
+        if size > most:
+            raise self._too_long("The prompt has more")
+
+    def _too_long(self, what: str) -> ApiError:
+        message = f"This model's maximum context length is {self.context} tokens. {what}."
+        return ApiError(400, message, code="context_length_exceeded")
+
+    def _jobs(
+        self, request: Request, ids: list[int], asked: int | None, alternatives: int | None, echo: str | None = None
+    ) -> list[Job]:
+        if not ids:
+            raise ApiError(400, "The prompt is empty. The model needs at least one token to continue.", "prompt")
+        max_tokens = max(1, self.context - len(ids)) if asked is None else asked
+        if len(ids) + max_tokens > self.context:
+            raise self._too_long(f"The prompt has {len(ids)}, and the completion may have {max_tokens}")
+        if (token := max(map(int, request.logit_bias), default=0)) >= self._model.stored.model.vocab:
+            raise ApiError(400, f"logit_bias: the id {token} is outside the vocabulary.", "logit_bias")
+        samplers = (Sampler(request, self._settings, choice) for choice in range(request.n))
+        return [Job(ids, max_tokens, sampler, request.stops, alternatives, echo) for sampler in samplers]
+
+    def start(self, jobs: Sequence[Job], on_piece: Callable[[int, Piece], Any]) -> asyncio.Task[None]:
+        """Cancelling the task ends the work after the step that is running."""
+        if self._admitted >= MOST_RUNNING + MOST_WAITING:
+            raise ApiError(429, f"{MOST_WAITING} requests are waiting already. Try again later.", code="server_busy")
+        self._admitted += 1
+        task = asyncio.create_task(self._run(jobs, on_piece))
+        task.add_done_callback(self._leave)
+        return task
+
+    def _leave(self, task: asyncio.Task[None]) -> None:
+        self._admitted -= 1
+
+    async def _run(self, jobs: Sequence[Job], on_piece: Callable[[int, Piece], Any]) -> None:
+        loop = asyncio.get_running_loop()
+        for index, job in enumerate(jobs):
+            async with self._running:
+                pieces = steps(self._module, self._tokenizer, self._ends, job)
+                while piece := await loop.run_in_executor(self._thread, next, pieces, None):
+                    on_piece(index, piece)

@@ -1,0 +1,105 @@
+"""The requests of OpenAI's API, and their limits."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+
+MOST_BODY_BYTES = 8 * 2**20
+MOST_CHOICES = 128  # prompts × n
+MOST_ALTERNATIVES = 20
+
+# Clients send these, and they change no answer.
+_IGNORED = ("user", "store", "metadata", "service_tier", "parallel_tool_calls", "prompt_cache_key", "safety_identifier")
+# These are taken only with a value that asks for nothing.
+_UNSUPPORTED = {
+    "suffix": ("",),
+    "best_of": (1,),
+    "tools": ([],),
+    "tool_choice": ("none", "auto"),
+    "response_format": ({"type": "text"},),
+}
+
+Stop = Annotated[str, Field(max_length=256)]
+
+
+class ApiError(Exception):
+    def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
+        super().__init__(message)
+        kind = "invalid_request_error" if status < 500 else "server_error"
+        self.status, self.body = status, {"error": {"message": message, "type": kind, "param": param, "code": code}}
+
+
+class StreamOptions(BaseModel):
+    include_usage: bool = False
+
+
+class Request(BaseModel):
+    """A sampling setting of None is the model's own."""
+
+    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
+
+    model: str | None = None
+    max_tokens: int | None = Field(None, ge=0)
+    n: int = Field(1, ge=1, le=MOST_CHOICES)
+    temperature: float | None = Field(None, ge=0, le=2)
+    top_p: float | None = Field(None, ge=0, le=1)
+    top_k: int | None = Field(None, ge=-1)
+    min_p: float | None = Field(None, ge=0, le=1)
+    repetition_penalty: float | None = Field(None, ge=0.01, le=100)
+    frequency_penalty: float = Field(0, ge=-2, le=2)
+    presence_penalty: float = Field(0, ge=-2, le=2)
+    logit_bias: dict[Annotated[str, Field(pattern=r"^[0-9]{1,9}$")], Annotated[float, Field(ge=-100, le=100)]] = {}
+    seed: int | None = Field(None, ge=-(2**63), lt=2**63)
+    stop: Stop | Annotated[list[Stop], Field(max_length=32)] = []
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_what_asks_for_nothing(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        given = {name: value for name, value in given.items() if value is not None and name not in _IGNORED}
+        for name, harmless in _UNSUPPORTED.items():
+            if given.pop(name, harmless[0]) not in harmless:
+                raise ApiError(400, f"This server does not support {name}.", name, "unsupported_parameter")
+        return given
+
+    @classmethod
+    def parse(cls, body: bytes) -> Self:
+        try:
+            return cls.model_validate_json(body)
+        except ValidationError as error:
+            first = error.errors(include_input=False)[0]
+            param = str(first["loc"][0])[:80] if first["loc"] else None
+            reason = "This server has no such parameter" if first["type"] == "extra_forbidden" else first["msg"]
+            raise ApiError(400, f"{param or 'The request'}: {reason}.", param) from error
+
+    @property
+    def stops(self) -> list[str]:
+        return list(filter(None, [self.stop] if isinstance(self.stop, str) else self.stop))
+
+
+class CompletionRequest(Request):
+    prompt: Any  # checked by hand, as a union would report a mistake once for each element and each member
+    max_tokens: int | None = Field(16, ge=0)
+    echo: bool = False
+    logprobs: int | None = Field(None, ge=0, le=MOST_ALTERNATIVES)
+
+    @property
+    def prompts(self) -> list[str | list[Any]]:
+        several = isinstance(self.prompt, list) and self.prompt and isinstance(self.prompt[0], str | list)
+        prompts = self.prompt if several else [self.prompt]
+        if len(prompts) * self.n > MOST_CHOICES:
+            raise ApiError(400, f"A request may ask for at most {MOST_CHOICES} completions.", "prompt")
+        for prompt in prompts:
+            if not isinstance(prompt, str | list) or (isinstance(prompt, list) and set(map(type, prompt)) - {int}):
+                raise ApiError(400, "prompt is a text, a list of token ids, or a list of either.", "prompt")
+        return prompts
+
+
+class ChatRequest(Request):
+    messages: list[dict[str, Any]] = Field(min_length=1, max_length=4096, fail_fast=True)
+    max_completion_tokens: int | None = Field(None, ge=1)
+    logprobs: bool = False
+    top_logprobs: int = Field(0, ge=0, le=MOST_ALTERNATIVES)

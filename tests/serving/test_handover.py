@@ -1,0 +1,30 @@
+import json
+import sys
+from pathlib import Path
+
+import pytest
+
+import hdtrain as api
+from tests.serving.support import beside_vllm, require_vllm
+from tests.support.chats import BYTE_TEMPLATE
+from tests.support.commands import hdtrain, small_run
+
+
+@pytest.mark.long
+def test_a_checkpoint_answers_a_chat_through_vllm(tmp_path, corpus):
+    require_vllm()
+    hdtrain("train", "+stage=hd4", *small_run(tmp_path / "run", corpus, "train.steps=1", "train.progressive=false"))
+    model, scratch = tmp_path / "run" / "hd4", tmp_path / "scratch"
+    (tmp_path / "chat.jinja").write_text(BYTE_TEMPLATE)
+    scratch.mkdir()
+    serve = [sys.executable, "-m", "hdtrain", "serve", model, "--engine=vllm", "--dtype=fp32", "--max-model-len=64"]
+    serve.append(f"--vllm-args=--enforce-eager --kv-cache-memory-bytes=64M --chat-template={tmp_path}/chat.jinja")
+    out = beside_vllm(
+        *("python", Path(__file__).with_name("ask_a_server.py"), *serve), HDTRAIN_API_KEY="key", TMPDIR=str(scratch)
+    )
+    found, prompt, loaded = json.loads(out.splitlines()[-1]), [*b"u:Hi", 256], api.load(model)
+    (expected,) = loaded.generate([prompt], max_new_tokens=9)
+    (logprobs,) = loaded.score([prompt + expected.token_ids])
+    assert (found["name"], found["needs_key"]) == (str(model), True)
+    assert found["logprobs"] == pytest.approx(logprobs[-9:], abs=1e-4)
+    assert not list(scratch.glob("hdtrain-serve-*"))
