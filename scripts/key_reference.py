@@ -9,6 +9,7 @@ from itertools import groupby
 from typing import Any
 
 from hdtrain.config.fields import Rule
+from hdtrain.config.limits import LIMITS
 from hdtrain.config.schema import Config
 
 INTRODUCTION = """# Keys
@@ -32,6 +33,7 @@ def rows(section: Any, prefix: str = "") -> Iterator[tuple[str, str, str]]:
             raise SystemExit(f"{key} has no comment in the schema.")
         choices = entry.metadata.get("rule", Rule()).choices
         listed = f". One of {', '.join(f'`{choice}`' for choice in choices)}" if choices else ""
+        listed += f". At most {LIMITS[key]:,}" if key in LIMITS else ""
         yield key, value if isinstance(value, str) and value else json.dumps(value), comments[entry.name] + listed
 
 

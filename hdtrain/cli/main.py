@@ -16,6 +16,7 @@ COMMANDS = {
     "plan": "sizes, costs and the layouts that fit; trains nothing",
     "submit": "send a run to Slurm",
     "prepare": "tokenise text into Megatron's indexed format",
+    "preview": "show a run's sequences as the model will get them",
     "score": "log-probabilities of documents",
     "eval": "loss on your files, and lm-evaluation-harness tasks",
     "generate": "continue prompts",

@@ -1,4 +1,4 @@
-"""Tokenises text, JSON and Parquet files into PREFIX.bin and PREFIX.idx, for data.train=PREFIX or for Megatron."""
+"""Tokenises text, JSON and tables into PREFIX.bin and PREFIX.idx, for data.train=PREFIX or for Megatron."""
 
 import argparse
 import logging
@@ -32,6 +32,7 @@ def run(options: argparse.Namespace) -> None:
     from hdtrain.data.listing import Listing
     from hdtrain.data.prepare import TextEncoder, prepare
     from hdtrain.data.records import DocumentParser, Reader
+    from hdtrain.data.splits import TRAIN
 
     require(options.workers is None or options.workers > 0, f"--workers is {options.workers}, but must be above 0.")
     require(
@@ -39,7 +40,7 @@ def run(options: argparse.Namespace) -> None:
         f"--output {options.output} is a folder. Give a prefix, such as {os.path.join(options.output, 'corpus')}.",
     )
     prefix = os.path.expanduser(options.output).removesuffix(".bin").removesuffix(".idx")
-    listing = Listing(options.inputs)
+    listing = Listing(options.inputs, wanted=TRAIN)
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # else each worker would spread over all cores
     with _claimed(prefix, options.overwrite):
         tokenizer = _tokenizer(options.tokenizer)
@@ -48,7 +49,7 @@ def run(options: argparse.Namespace) -> None:
             options.inputs[0] + (" and the other inputs" if options.inputs[1:] else ""),
             listing.files,
             TextEncoder(tokenizer, DocumentParser(options.text_field, tokenizer.size)),
-            Reader(options.skip_bad_records, "--skip-bad-records"),
+            Reader(options.skip_bad_records, "--skip-bad-records", training=True),
             prefix,
             workers=options.workers,
             tokenizer_name=options.tokenizer,

@@ -1,5 +1,6 @@
 """Hydra's composition of the files in configs/ and the overrides into one typed configuration."""
 
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -13,9 +14,11 @@ from omegaconf.errors import OmegaConfBaseException
 
 from hdtrain.config.convert import as_literal, flatten, from_dict
 from hdtrain.config.fields import settings
-from hdtrain.config.overrides import DEFAULT_GROUPS, OPTIONAL_GROUPS, check_key, key_of, normalize, quoted
+from hdtrain.config.limits import check_limits
+from hdtrain.config.overrides import DEFAULT_GROUPS, OPTIONAL_GROUPS, check_key, did_you_mean, key_of, normalize, quoted
 from hdtrain.config.schema import Config
-from hdtrain.errors import UserError, require
+from hdtrain.config.user_files import SCHEME, SUFFIXES
+from hdtrain.errors import UserError, require, warn_once
 
 _PACKAGE = Path(__file__).resolve().parent.parent
 # A wheel carries the files inside the package; a checkout has them beside it.
@@ -23,6 +26,8 @@ CONFIG_DIR = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKA
 _INHERITED = "_from_checkpoint"
 
 ConfigStore.instance().store(name="schema", node=Config)
+# From the store, so that the folders can be searched with the user's first.
+ConfigStore.instance().store(name="train", node=OmegaConf.load(CONFIG_DIR / "train.yaml"))
 
 
 def options(group: str, config_dir: Path | None = None) -> list[str]:
@@ -31,8 +36,8 @@ def options(group: str, config_dir: Path | None = None) -> list[str]:
         {
             str(path.relative_to(folder / group).with_suffix(""))
             for folder in folders
-            for path in (folder / group).rglob("*.yaml")
-            if not path.name.startswith("_")
+            for path in (folder / group).rglob("*")
+            if path.suffix in SUFFIXES and not path.name.startswith("_")
         }
     )
 
@@ -49,24 +54,40 @@ def compose(
     for override in overrides:
         group, choice = key_of(override), override.partition("=")[2]
         if group in (*DEFAULT_GROUPS, *OPTIONAL_GROUPS):
-            known = options(group, config_dir)
-            require(choice in known, f"There is no {group} {choice!r}. Choose from: {', '.join(known)}.")
+            _check_choice(group, choice, config_dir)
     # Hydra merges appended groups in the order typed. An experiment must win over the stage wherever it stands.
     groups = {key_of(item): item for item in overrides if key_of(item) in OPTIONAL_GROUPS}
+    for item in overrides:
+        if key_of(item) == "experiment" and item != groups["experiment"]:
+            warn_once(f"{item[1:]} has no effect, as {groups['experiment'][1:]} replaces it. Only one is read.")
     overrides = [groups[name] for name in ("stage", "cluster", "experiment") if name in groups] + [
         item for item in overrides if key_of(item) not in OPTIONAL_GROUPS
     ]
     if inherited is not None:
         ConfigStore.instance().store(group="model", name=_INHERITED, node=as_literal(inherited), package="_global_")
         overrides.append(f"model={_INHERITED}")
-    if config_dir is not None:
-        overrides.append(f"hydra.searchpath=[{quoted(f'file://{config_dir.resolve()}')}]")
+    folders = [*([f"{SCHEME}://{config_dir.resolve()}"] if config_dir else []), f"file://{CONFIG_DIR}"]
+    overrides.append(f"hydra.searchpath=[{','.join(map(quoted, folders))}]")
     try:
-        with hydra.initialize_config_dir(str(CONFIG_DIR), version_base="1.3"):
+        with hydra.initialize(config_path=None, version_base="1.3"):
             composed = hydra.compose("train", overrides)
-        return _typed(composed, {key_of(item) for item in overrides})
+        config = _typed(composed, {key_of(item) for item in overrides})
     except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
         raise UserError(_explain(error)) from error
+    check_limits(config)
+    return config
+
+
+def _check_choice(group: str, choice: str, config_dir: Path | None) -> None:
+    if choice in (known := options(group, config_dir)):
+        return
+    places = (os.path.join(folder, choice + suffix) for folder in ("", config_dir or "") for suffix in SUFFIXES)
+    misplaced = any(map(os.path.isfile, places))
+    name = Path(choice).name
+    hint = f" Put the file at DIR/{group}/{name}.yaml, and give --config-dir DIR {group}={name}." if misplaced else ""
+    raise UserError(
+        f"There is no {group} {choice!r}.{hint or did_you_mean(choice, known)} Choose from: {', '.join(known)}."
+    )
 
 
 def _typed(composed: DictConfig, typed_keys: set[str]) -> Config:
@@ -95,6 +116,8 @@ def _explain(error: BaseException) -> str:
     """The innermost cause, without Hydra's and OmegaConf's trailers."""
     cause: BaseException | None = error
     while cause is not None:
+        if isinstance(cause, UserError):
+            return str(cause)
         if isinstance(cause, OmegaConfBaseException) and cause.full_key:
             check_key(str(cause.full_key).partition("[")[0])
             return f"{cause.full_key}: {str(cause).splitlines()[0]}."

@@ -1,6 +1,7 @@
 """Command-line overrides: checked against the schema, and rewritten into the form that Hydra wants."""
 
 import difflib
+import re
 from collections.abc import Collection, Iterable
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -9,6 +10,7 @@ from hydra.errors import HydraException
 
 from hdtrain.config.fields import settings
 from hdtrain.config.schema import Config
+from hdtrain.config.shapes import check_shape
 from hdtrain.errors import UserError, require
 
 KEYS = frozenset(key for key, _, _ in settings(Config()))
@@ -27,8 +29,12 @@ def quoted(text: str) -> str:
 
 
 def did_you_mean(word: str, choices: Collection[str]) -> str:
-    close = difflib.get_close_matches(word, choices, n=1, cutoff=0.7)
-    close = close or sorted(choice for choice in choices if choice.endswith("." + word.rpartition(".")[2]))
+    close = difflib.get_close_matches(word.lower(), choices, n=1, cutoff=0.7 if len(word) > 4 else 0.6)
+    last = "." + word.lower().replace("-", "_").rpartition(".")[2]
+    close = close or sorted(choice for choice in choices if choice.endswith(last))
+    if not close:  # a key without its section, and mistyped too
+        by_last = {choice.rpartition(".")[2]: choice for choice in sorted(choices, reverse=True)}
+        close = [by_last[name] for name in difflib.get_close_matches(last[1:], by_last, n=1, cutoff=0.8)]
     return f" Did you mean {close[0]}?" if close else ""
 
 
@@ -48,8 +54,10 @@ def _normalize(override: str) -> str:
     require("=" in override, f"{override!r} is not an override. Write key=value, such as train.steps=100.")
     key, value = key_of(override), override.partition("=")[2]
     if key in (*DEFAULT_GROUPS, *OPTIONAL_GROUPS):
-        return f"{'+' if key in OPTIONAL_GROUPS else ''}{key}={value}"
+        return f"{'+' if key in OPTIONAL_GROUPS else ''}{key}={re.sub(r'[.]ya?ml$', '', value)}"
     setting = key.split(".", 2)[-1] if key.startswith("stages.") else key
+    if "." not in key:
+        check_key(key, KEYS | {*DEFAULT_GROUPS, *OPTIONAL_GROUPS})
     check_key(setting)
     is_path = setting in VERBATIM_KEYS or setting.startswith(NAMED_SET)
     if is_path and value != "null" and not value.startswith(("[", "{", "'", '"')):
@@ -59,4 +67,5 @@ def _normalize(override: str) -> str:
     except HydraException as error:
         raise UserError(f"Cannot read the value of {key}: {value}. Put text in quotes: \"{key}='…'\".") from error
     require(not parsed.is_sweep_override(), f"{key}={value} has several values. Write a list as '{key}=[{value}]'.")
+    check_shape(setting, parsed.value())
     return f"{'++' if key.startswith(('stages.', 'data.valid_sets')) else ''}{key}={value}"

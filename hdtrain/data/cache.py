@@ -13,6 +13,8 @@ from hdtrain.data.prepare import Encoder, prepare
 from hdtrain.data.records import BUILTIN, Reader
 from hdtrain.data.sources import Source
 
+READER_VERSION = 2  # raise it when the same file gives other tokens
+
 log = logging.getLogger(__name__)
 
 
@@ -20,7 +22,8 @@ def cached_prefix(source: Source, encoder: Encoder, cache: Path, *, skip_bad_rec
     """Where the tokens of `source` are. The first process to find them missing makes them, and the others wait."""
     files = source.files(report=True)
     tokenizer = encoder.tokenizer and encoder.tokenizer.fingerprint
-    recipe = [FORMAT_VERSION, [_stamp(file) for file in files], tokenizer, encoder.recipe, skip_bad_records]
+    reading = [FORMAT_VERSION, READER_VERSION, skip_bad_records, source.training]
+    recipe = [reading, [_stamp(file) for file in files], tokenizer, encoder.recipe]
     prefix = str(cache / hashlib.sha256(json.dumps(recipe).encode()).hexdigest()[:16])
     if _is_whole(prefix):
         return prefix
@@ -33,7 +36,7 @@ def cached_prefix(source: Source, encoder: Encoder, cache: Path, *, skip_bad_rec
         held = lock.acquire(poll_interval=0.5)
     with held:
         if not _is_whole(prefix):
-            reader = Reader(skip_bad_records, "data.skip_bad_records=true")
+            reader = Reader(skip_bad_records, "data.skip_bad_records=true", training=source.training)
             prepare(source.name, None if source.name == BUILTIN else files, encoder, reader, prefix)
     return prefix
 

@@ -2,23 +2,27 @@
 
 import json
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
-from itertools import accumulate, pairwise
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import accumulate, chain, pairwise
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import tokenizers
 
-from hdtrain.data.chat_template import LITERAL, ChatTemplate, Message, any_of
+from hdtrain.data.chat_template import LITERAL, ChatTemplate, any_of
+from hdtrain.data.conversations import CONTINUED
 from hdtrain.data.indexed import Tokens
+from hdtrain.data.marks import is_rejected, loss_marks, marked_documents
 from hdtrain.data.opening import NOT_TEXT
-from hdtrain.data.records import BadRecord, Reader, excerpt
+from hdtrain.data.records import Reader, checked_ids
+from hdtrain.data.schemas import FIELDS, conversation, message
 from hdtrain.data.tokenizer import Tokenizer
-
-ROLES = ("system", "developer", "user", "assistant", "tool", "ipython", "function")
+from hdtrain.data.unwritten import unwritten
+from hdtrain.data.values import BadRecord
 
 # Only the template may write a special token. So a name that comes from a message is marked before rendering,
 # and the unmarked ones then become aliases, which alone the tokenizer knows. Unicode reserves these characters
@@ -29,44 +33,66 @@ _RESERVED = re.compile("[\ufdd0-\ufdd3]")
 
 @dataclass(frozen=True)
 class _Example:
-    text: str
+    content: str | np.ndarray  # text, or ids
     bounds: list[int]  # where each answer starts and ends
 
+
+@dataclass(frozen=True)
+class _Record:
+    examples: list[_Example]
+
     def __len__(self) -> int:
-        return len(self.text)
+        return sum(len(example.content) for example in self.examples)
 
 
 class ChatEncoder:
     def __init__(self, tokenizer: Tokenizer, vocab: int) -> None:
         self.tokenizer, self.vocab = tokenizer, vocab
-        self.recipe: list[Any] = ["chat", tokenizer.chat_template, tokenizer.named_tokens, vocab]
-        self._template = ChatTemplate(tokenizer)
+        sources = tokenizer.chat_template or "", tokenizer.tool_template or ""
+        self.recipe: list[Any] = ["chat", *sources, tokenizer.named_tokens, vocab]
+        self._template, self._tool_template = (ChatTemplate(source, tokenizer) for source in sources)
         self._special = re.compile(f"({LITERAL}?)({any_of(tokenizer.special_tokens)})")
         self._backend, self._real_ids = _with_aliases(tokenizer)
 
-    def read(self, path: Path, reader: Reader) -> Iterator[_Example]:
-        for examples in reader.read(path, ("messages", "tools"), self._parse, plain_text=False):
-            yield from examples
+    def read(self, path: Path, reader: Reader) -> Iterator[_Record]:
+        return chain.from_iterable(reader.read(path, FIELDS, partial(self._parse, reader.dropped), plain_text=False))
 
     def prompt_ids(self, messages: Sequence[Any]) -> list[int]:
         """The tokens that ask for the next answer, as fine-tuning has them. Raises BadRecord."""
-        checked = self._marked([_message(number, message) for number, message in enumerate(messages, 1)])
+        checked = self._marked([message(number, each) for number, each in enumerate(messages, 1)])
         text = self._aliased(self._template.prompt(checked))
         return self._real_ids[self._backend.encode(text, add_special_tokens=False).ids].tolist()
 
-    def _parse(self, record: Any) -> list[_Example]:
-        try:
-            messages, tools = self._marked([_messages(record), _tools(record)])
-        except RecursionError as error:
-            raise BadRecord("the JSON is nested too deeply.") from error
-        examples = []
-        for text, spans in self._template.examples(messages, tools):
+    def _parse(self, dropped: Counter[str], record: Any) -> list[_Record]:
+        if isinstance(record, dict) and is_rejected(record):
+            dropped["records left out, as they are labelled false or weigh 0"] += 1
+            return []
+        if isinstance(record, dict) and record.get("input_ids") is not None and loss_marks(record):
+            documents = marked_documents(record, checked_ids(record["input_ids"], self.vocab), dropped)
+            edges = (np.flatnonzero(np.diff(learnt, prepend=False, append=False)).tolist() for _, learnt in documents)
+            return [_Record([_Example(ids, bounds)]) for (ids, _), bounds in zip(documents, edges, strict=True)]
+
+        given = conversation(record, dropped)
+        dropped["answers marked as not learnt"] += given.unlearnt
+        if not given.learnt:
+            dropped["conversations left out, as no answer is learnt"] += 1
+            return []
+        chat = replace(given, messages=self._marked(given.messages), tools=self._marked(given.tools))
+        template = self._tool_template if chat.tools else self._template
+        rendered, examples = template.examples(chat), []
+        for text, spans, _ in rendered:
             if not any(start < end for start, end in spans):
                 raise BadRecord("the chat template marks none of it as the assistant's.")
+            opened = (
+                text[:start].rstrip().endswith("<think>") and "</think>" not in text[start:end] for start, end in spans
+            )
+            dropped["answers that never close the <think> which the chat template opens"] += sum(opened)
             cuts = accumulate((bound for span in spans for bound in span), max, initial=0)  # spans may overlap
             parts = [self._aliased(text[start:end]) for start, end in pairwise([*cuts, len(text)])]
             examples.append(_Example("".join(parts), np.cumsum([len(part) for part in parts[:-1]]).tolist()))
-        return examples
+        for kind in sorted(unwritten(template, chat, [example.last_answer for example in rendered])):
+            dropped[f"conversations whose {kind} the chat template drops"] += 1
+        return [_Record(examples)]
 
     def _marked(self, value: Any) -> Any:
         if isinstance(value, list):
@@ -84,19 +110,26 @@ class ChatEncoder:
         aliased = self._special.sub(lambda found: found[2] if found[1] else _ALIAS.format(ids[found[2]]), text)
         return aliased.replace(LITERAL, "")
 
-    def encode(self, batch: Sequence[_Example]) -> list[Tokens]:
-        encodings = self._backend.encode_batch([example.text for example in batch], add_special_tokens=False)
-        documents = []
-        for example, encoding in zip(batch, encodings, strict=True):
-            starts, ends = np.array(encoding.offsets).reshape(-1, 2).T
-            answer = np.zeros(len(starts), bool)
-            for start, end in zip(example.bounds[::2], example.bounds[1::2], strict=True):
-                answer |= (ends > start) & (starts < end)
-            answer[:1] = False  # nothing predicts the first token
-            if answer.any():
-                length = np.flatnonzero(answer)[-1] + 1  # what follows the last answer teaches nothing
-                turns = np.flatnonzero(np.diff(answer[:length])) + 1
-                documents.append(Tokens(self._real_ids[encoding.ids[:length]], np.diff([0, *turns, length]).tolist()))
+    def encode(self, batch: Sequence[_Record]) -> list[Tokens]:
+        texts = [each.content for record in batch for each in record.examples if isinstance(each.content, str)]
+        encodings, documents = iter(self._backend.encode_batch(texts, add_special_tokens=False)), []
+        for record in batch:
+            found = []
+            for example in record.examples:
+                if isinstance(ids := example.content, str):
+                    encoding = next(encodings)
+                    ids, (starts, ends) = self._real_ids[encoding.ids], np.array(encoding.offsets).reshape(-1, 2).T
+                else:
+                    starts, ends = np.arange(len(ids)), np.arange(len(ids)) + 1
+                answer = np.zeros(len(starts), bool)
+                for start, end in zip(example.bounds[::2], example.bounds[1::2], strict=True):
+                    answer |= (ends > start) & (starts < end)
+                answer[:1] = False  # nothing predicts the first token
+                if answer.any():
+                    length = np.flatnonzero(answer)[-1] + 1  # what follows the last answer teaches nothing
+                    turns = np.flatnonzero(np.diff(answer[:length])) + 1
+                    found.append(Tokens(ids[:length], np.diff([0, *turns, length]).tolist()))
+            documents += [Tokens(ids, [*parts, *CONTINUED]) for ids, parts in found[:-1]] + found[-1:]
         return documents
 
 
@@ -121,45 +154,3 @@ def _with_aliases(tokenizer: Tokenizer) -> tuple[tokenizers.Tokenizer, np.ndarra
     for index in special:
         real_ids[backend.token_to_id(_ALIAS.format(index))] = index
     return backend, real_ids
-
-
-def _messages(record: Any) -> list[Message]:
-    example = '{"messages": [{"role": "user", "content": "…"}, {"role": "assistant", "content": "…"}]}'
-    if not isinstance(record, dict) or "messages" not in record:
-        found = excerpt(list(record) if isinstance(record, dict) else record)
-        raise BadRecord(f'no "messages" field (found {found}); a conversation is {example}.')
-    if not isinstance(record["messages"], list):
-        raise BadRecord(f'"messages" is {excerpt(record["messages"])}, not a list.')
-    messages = [_message(number, message) for number, message in enumerate(record["messages"], 1)]
-    if all(message["role"] != "assistant" for message in messages):
-        raise BadRecord('no message has the role "assistant", so there is nothing to learn.')
-    return messages
-
-
-def _message(number: int, value: Any) -> Message:
-    if not isinstance(value, dict):
-        raise BadRecord(f'message {number} is {excerpt(value)}, not an object with "role" and "content".')
-    # Parquet gives every message every field, and a template would print the nulls.
-    message = {key: item for key, item in value.items() if item is not None}
-    if message.get("role") not in ROLES:
-        raise BadRecord(f"message {number} has the role {excerpt(message.get('role'))}. Use: {', '.join(ROLES)}.")
-    if message.get("weight", 1) != 1:
-        raise BadRecord(f'message {number} has a "weight", but all answers weigh the same here. Remove it.')
-    content = message.get("content", "" if message.get("tool_calls") else None)
-    if isinstance(content, list) and all(
-        isinstance(part, dict) and isinstance(part.get("text"), str) for part in content
-    ):
-        content = "".join(part["text"] for part in content)
-    if not isinstance(content, str):
-        raise BadRecord(f"the content of message {number} is {excerpt(content)}, not text.")
-    return message | {"content": content}
-
-
-def _tools(record: dict[str, Any]) -> list[dict[str, Any]] | None:
-    tools = record.get("tools") or None
-    if isinstance(tools, str):  # as datasets keep them, where their schemas differ
-        with suppress(ValueError):
-            tools = json.loads(tools) or None
-    if tools is not None and not (isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools)):
-        raise BadRecord(f'"tools" is {excerpt(tools)}, not a list of objects.')
-    return tools

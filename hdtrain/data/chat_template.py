@@ -1,21 +1,30 @@
 """From messages to text, with the assistant's parts told apart."""
 
+import json
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from hdtrain.data.records import BadRecord
+from hdtrain.data.schemas import REASONING, Conversation, Message
 from hdtrain.data.tokenizer import Tokenizer, load_tokenizer
+from hdtrain.data.values import BadRecord
 from hdtrain.errors import UserError, require
 
-Message = dict[str, Any]
 Span = tuple[int, int]  # of characters
 Rendered = tuple[str, list[Span]]
 
 LITERAL = "\ufdd0"  # stands before a special token's name that is only text
 _PROBE = "\ufdd3"  # stands for an answer, to show what a template writes around one
+
+
+class Example(NamedTuple):
+    text: str
+    spans: list[Span]  # that are learnt
+    last_answer: int  # its place in the conversation
 
 
 def with_template(tokenizer: Tokenizer | None, source: str | None) -> Tokenizer:
@@ -49,8 +58,9 @@ def with_template(tokenizer: Tokenizer | None, source: str | None) -> Tokenizer:
 class ChatTemplate:
     """Transformers renders it, in its sandbox."""
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self._source, self._variables = tokenizer.chat_template or "", tokenizer.named_tokens
+    def __init__(self, source: str, tokenizer: Tokenizer) -> None:
+        self._source, self._variables = source, tokenizer.named_tokens
+        self._reasoning = [name for name in REASONING if re.search(rf"""\.{name}\b|["']{name}["']""", source)]
         self._marked = bool(re.search(r"\{%[-+]?\s*generation\s*[-+]?%\}", self._source))
         self._special = re.compile(f"(?<!{LITERAL})(?:{any_of(tokenizer.special_tokens)})")
 
@@ -58,12 +68,27 @@ class ChatTemplate:
         """The text that asks for the next answer."""
         return self._render(messages, tools, add_generation_prompt=True)[0]
 
-    def examples(self, messages: Sequence[Message], tools: Any) -> list[Rendered]:
-        """One, unless the template rewrites earlier turns."""
-        if not self._marked:
-            return list(self._by_turn(messages, tools))
-        text, spans = self._render(messages, tools, return_assistant_tokens_mask=True)
-        return [(text, [self._with_end_of_turn(text, span) for span in sorted(spans)])]
+    def examples(self, conversation: Conversation) -> list[Example]:
+        """Each answer is learnt after the very text that prompts it in a live chat.
+
+        That is mostly the text so far, carried on. Where it is not, as when earlier reasoning is dropped,
+        another example begins.
+        """
+        messages, tools, learnt = conversation.messages, conversation.tools, conversation.learnt
+        answers = [at for at, message in enumerate(messages) if message["role"] == "assistant"]
+        turns = {at: self.through_answer(messages[: at + 1], tools) for at in (answers if self._marked else learnt)}
+        if self._marked:
+            whole, spans = self._render(messages, tools, return_assistant_tokens_mask=True)
+            if all(whole.startswith(text) for text, _ in turns.values()):
+                for text, start in (turns[at] for at in answers if at not in learnt):
+                    spans = [span for span in spans if span[1] <= start or span[0] >= len(text)]
+                return [Example(whole, [self._with_end_of_turn(whole, span) for span in sorted(spans)], learnt[-1])]
+        examples: list[Example] = []
+        for at in learnt:
+            text, start = turns[at]
+            earlier = examples.pop().spans if examples and text.startswith(examples[-1].text) else []
+            examples.append(Example(text, [*earlier, (start, len(text))], at))
+        return examples
 
     def _with_end_of_turn(self, text: str, span: Span) -> Span:
         """Some templates close their mark before that token, and a model trained so would never stop."""
@@ -74,40 +99,65 @@ class ChatTemplate:
         closing = self._special.search(text, end)
         return (start, closing.end()) if closing and not text[end : closing.start()].strip() else span
 
-    def _by_turn(self, messages: Sequence[Message], tools: Any) -> Iterator[Rendered]:
-        """Each answer is learnt after the very text that prompts it in a live chat.
-
-        That is mostly the text so far, carried on. Where it is not, as when earlier reasoning is dropped,
-        another example begins.
-        """
-        text = ""
-        spans: list[Span] = []
-        for at, message in enumerate(messages):
-            if message["role"] == "assistant":
-                longer, start = self._through_answer(messages[:at], message, tools)
-                if not longer.startswith(text):
-                    yield text, spans
-                    spans = []
-                text = longer
-                spans.append((start, len(text)))
-        yield text, spans
-
-    def _through_answer(self, before: Sequence[Message], answer: Message, tools: Any) -> tuple[str, int]:
-        """The text up to the answer's end-of-turn token, and where the answer starts in it."""
-        text = self._render([*before, answer], tools)[0]
+    def through_answer(self, messages: Sequence[Message], tools: Any) -> tuple[str, int]:
+        """The text up to the end-of-turn token of the last message, and where that answer starts in it."""
+        *before, answer = messages
         probe = self._render([*before, {"role": "assistant", "content": _PROBE}], tools)[0]
         opening, found, closing = probe.partition(_PROBE)
         if not found:
             raise BadRecord("the chat template does not write the assistant's content.")
-        if end_of_turn := self._special.search(closing):
-            text = text.removesuffix(closing[end_of_turn.end() :])
-        if before and "add_generation_prompt" in self._source:
+        end_of_turn = self._special.search(closing)
+        trailer = closing[end_of_turn.end() :] if end_of_turn else ""
+        text = self._render(messages, tools)[0].removesuffix(trailer)
+        if before:
             prompt = self.prompt(before, tools)
-            if text.startswith(prompt):
+            if not text.startswith(prompt):
+                return prompt + self._reply(before, answer, tools, closing).removesuffix(trailer), len(prompt)
+            if "add_generation_prompt" in self._source:
                 return text, len(prompt)
-        return text, len(os.path.commonprefix([text, opening]))  # noqa: RUF071  (text, not paths)
+        return text, len(_shared_start(text, opening))
+
+    def _reply(self, before: Sequence[Message], answer: Message, tools: Any, closing: str) -> str:
+        """What continues the live prompt, where the template writes that otherwise once there is an answer."""
+        asked = [*before[:-1], before[-1] | {"content": before[-1]["content"] + _PROBE}]
+        texts = [self._render([*asked, each], tools)[0] for each in (answer, {"role": "assistant", "content": _PROBE})]
+        written, blank, prompt = (text.partition(_PROBE)[2] for text in (*texts, self.prompt(asked, tools)))
+        if not written:
+            raise BadRecord("the chat template does not write the message before an answer.")
+        if written.startswith(prompt):
+            return written.removeprefix(prompt)
+        header = re.sub(r"<[^<>\s]*$", "", _shared_start(written, blank, prompt))  # not half of a tag
+        # Such a prompt may open the reasoning, which the template cuts from an answer that is already given.
+        opened, content = prompt.removeprefix(header).strip(), answer["content"].lstrip()
+        if opened and content.startswith(opened) and "tool_calls" not in answer:
+            return content.removeprefix(opened).lstrip() + closing
+        return written.removeprefix(header)
+
+    @cached_property
+    def _takes_text_arguments(self) -> bool:
+        """Most templates turn a call's arguments into JSON. Some expect JSON text, as OpenAI has them."""
+
+        def is_written(arguments: Any) -> bool:
+            call = {"id": "call00000", "type": "function", "function": {"name": "name", "arguments": arguments}}
+            messages = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "", "tool_calls": [call]}]
+            with suppress(BadRecord):
+                text = self._render_as_given(messages, None)[0]
+                return _PROBE in text and not re.search(r"""\{'key'|\\"key""", text)
+            return False
+
+        return not is_written({"key": _PROBE}) and is_written(f'{{"key": "{_PROBE}"}}')
+
+    def _as_it_reads(self, message: Message) -> Message:
+        if self._reasoning and (given := next((name for name in REASONING if message.get(name)), None)):
+            message = message if given in self._reasoning else message | {self._reasoning[0]: message[given]}
+        if "tool_calls" in message and self._takes_text_arguments:
+            message = message | {"tool_calls": [_with_text_arguments(call) for call in message["tool_calls"]]}
+        return message
 
     def _render(self, messages: Sequence[Message], tools: Any, **options: bool) -> Rendered:
+        return self._render_as_given([self._as_it_reads(message) for message in messages], tools, **options)
+
+    def _render_as_given(self, messages: Sequence[Message], tools: Any, **options: bool) -> Rendered:
         from jinja2 import TemplateSyntaxError
         from transformers.utils.chat_template_utils import render_jinja_template
 
@@ -122,6 +172,17 @@ class ChatTemplate:
         except Exception as error:  # a template is a program, and may fail in any way
             raise BadRecord(f"the chat template fails on it: {str(error).rstrip('.')}.") from error
         return texts[0], spans[0] if spans else []
+
+
+def _with_text_arguments(call: dict[str, Any]) -> dict[str, Any]:
+    if isinstance(call.get("function"), dict):
+        return call | {"function": _with_text_arguments(call["function"])}
+    arguments = call.get("arguments", "")
+    return call if isinstance(arguments, str) else call | {"arguments": json.dumps(arguments, ensure_ascii=False)}
+
+
+def _shared_start(*texts: str) -> str:
+    return os.path.commonprefix(texts)  # noqa: RUF071  (text, not paths)
 
 
 def any_of(names: Iterable[str]) -> str:

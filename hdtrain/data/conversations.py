@@ -1,26 +1,35 @@
 """Tokenised conversations, and their packing into sequences without cutting them in two."""
 
-from bisect import bisect_left, insort
+from bisect import bisect_left, bisect_right, insort
 from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 
 from hdtrain.data.corpus import Corpus
 from hdtrain.data.sample import NO_TARGET, Sample, pack
 
+CONTINUED = (0, 0)  # two empty parts end an example whose conversation has another
+
 
 class Conversations(Corpus):
     """What `ChatEncoder` wrote: every document has an even number of parts, so the odd ones are the answers."""
 
     def _parts(self, tokens: np.ndarray) -> list[int]:
-        """The parts that begin at these offsets. NumPy's own search would copy the index, which is not aligned."""
+        """The parts that hold these tokens. NumPy's own search would copy the index, which is not aligned."""
         pointers = self._index.mapped("pointers")
-        return [bisect_left(pointers, offset) for offset in tokens * self._width]
+        return [bisect_right(pointers, offset) - 1 for offset in tokens * self._width]
 
     def answers(self, span: np.ndarray) -> np.ndarray:
         """[tokens of the conversation]: whether each is the assistant's."""
-        first, end = self._parts(span)
-        return np.repeat(np.arange(first, end) % 2 == 1, self._index.mapped("lengths")[first:end])
+        first, last = self._parts(span - [0, 1])
+        return np.repeat(np.arange(first, last + 1) % 2 == 1, self._index.mapped("lengths")[first : last + 1])
+
+    @cached_property
+    def bounds(self) -> np.ndarray:
+        """[conversations + 1]: each one's first document, and then their number."""
+        last_parts = self._index.mapped("lengths")[self._index.mapped("documents")[1:] - 1]
+        return np.append(0, np.flatnonzero(last_parts) + 1)
 
     def prompt_lengths(self, spans: np.ndarray) -> np.ndarray:
         """[spans]: the tokens before the first answer."""

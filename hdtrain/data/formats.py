@@ -1,42 +1,27 @@
-"""The records of a text, JSON or Parquet file, each with its place, in bounded memory."""
+"""The records of a file in any format, each with its place, in bounded memory."""
 
 import json
 import re
-import shutil
-import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
+from hdtrain.data.flaw import INVALID_BYTES, RECORD_CHARACTERS, TOO_LARGE, Flaw, Record
 from hdtrain.data.opening import NOT_TEXT, PIECE_CHARACTERS, Content, content_suffix, opened
+from hdtrain.data.tables import csv_rows, table_format, table_rows
 from hdtrain.errors import require
 
-RECORD_SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet")
+RECORD_SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet", ".arrow", ".feather")
+CSV_SUFFIXES = (".csv", ".tsv")
 TEXT_SUFFIXES = (".txt", ".text", ".md", ".rst", ".py")
-SUFFIXES = RECORD_SUFFIXES + TEXT_SUFFIXES
-_NOT_READ = (".csv", ".tsv", ".xlsx", ".arrow", ".zip", ".tar", ".tgz", ".pdf", ".npy")
+SUFFIXES = RECORD_SUFFIXES + CSV_SUFFIXES + TEXT_SUFFIXES
+_NOT_READ = (".xlsx", ".zip", ".tar", ".tgz", ".pdf", ".npy")
 
-RECORD_CHARACTERS = 32_000_000
 TEXT_DOCUMENT_CHARACTERS = 2**21  # a longer text file becomes several documents, cut at line ends
-_PARQUET_ROWS = 128
 _BLANK = " \t\n\ufeff"  # files joined with cat keep their byte-order marks
 
-
-@dataclass(frozen=True)
-class Flaw:
-    """Stands where a record could not be read."""
-
-    reason: str
-    ends_file: bool = False
-
-
-Record = tuple[str, Any]  # a place such as "line 3", and what JSON would hold there, or a Flaw
 _Pieces = Iterator[tuple[int, str]]
-
-TOO_LARGE = f"the record has more than {RECORD_CHARACTERS:,} characters. Split it."
-_INVALID_BYTES = "these bytes are not text (invalid, or NUL). Save the file as UTF-8."
 
 
 def records(
@@ -46,18 +31,31 @@ def records(
     suffix = content_suffix(path)
     require(suffix not in _NOT_READ, f"{path}: {suffix} files cannot be read. Convert it to JSONL or Parquet.")
     with opened(path, on_read) as content:
-        if suffix == ".parquet" or content.start.startswith(b"PAR1\x15"):
-            yield from _parquet(content, fields)
+        if kind := table_format(suffix, content.start):
+            yield from table_rows(content, kind, fields)
+        elif suffix in CSV_SUFFIXES:
+            yield from csv_rows(_lines(content.pieces(), content))
         else:
             head, pieces = _first_filled(content.pieces())
-            if plain_text and not _is_json(suffix, head, fields):
+            if plain_text and not _is_json(suffix, head, (fields[0], "input_ids")):
                 yield from _text(_lines(pieces, content), fields[0])
-            elif head.startswith("[") or head == "{":
-                yield from _json_values(pieces, content)
             else:
-                yield from _json_lines(_lines(pieces, content))
+                spans_lines = head.startswith("[") or head == "{"
+                values = _json_values(pieces, content) if spans_lines else _json_lines(_lines(pieces, content))
+                yield from ((place, row) for place, value in values for row in _rows_within(value, fields))
         if content.truncated:
             yield f"line {content.line}", Flaw("the archive is truncated. Get the file again.", ends_file=True)
+
+
+def _rows_within(value: Any, fields: Sequence[str]) -> list[Any]:
+    """One object may be a whole table: by columns, as pandas writes by default, or as {"data": […]}."""
+    if not isinstance(value, dict) or not value:
+        return [value]
+    if all(isinstance(column, dict) and column and all(map(str.isdecimal, column)) for column in value.values()):
+        return [{name: column.get(row) for name, column in value.items()} for row in next(iter(value.values()))]
+    if isinstance(rows := value.get("data"), list) and rows and value.keys().isdisjoint(fields):
+        return rows if isinstance(rows[0], dict) and not rows[0].keys().isdisjoint(fields) else [value]
+    return [value]
 
 
 def _first_filled(pieces: _Pieces) -> tuple[str, _Pieces]:
@@ -100,7 +98,7 @@ def _lines(pieces: _Pieces, content: Content) -> Iterator[tuple[int, str | Flaw]
 
 def _joined(parts: list[str]) -> str | Flaw:
     line = "".join(parts)
-    return Flaw(_INVALID_BYTES) if _has_invalid_bytes(line) else line
+    return Flaw(INVALID_BYTES) if _has_invalid_bytes(line) else line
 
 
 def _text(lines: Iterable[tuple[int, str | Flaw]], field: str) -> Iterator[Record]:
@@ -190,43 +188,5 @@ def _json_values(pieces: _Pieces, content: Content) -> Iterator[Record]:
                         return
             yield f"line {line}", Flaw(reason, ends_file=True)
             return
-        yield f"line {window.line}", Flaw(_INVALID_BYTES) if _has_invalid_bytes(window.text[window.at : end]) else value
+        yield f"line {window.line}", Flaw(INVALID_BYTES) if _has_invalid_bytes(window.text[window.at : end]) else value
         window.move(end)
-
-
-def _parquet(content: Content, fields: Sequence[str]) -> Iterator[Record]:
-    if not content.packed:
-        yield from _rows(content.stream, fields)
-        return
-    with tempfile.TemporaryFile() as unpacked:  # Parquet is read from its end
-        with content.guard():
-            shutil.copyfileobj(content.stream, unpacked)
-        if not content.truncated:
-            yield from _rows(unpacked, fields)
-
-
-def _rows(stream: IO[bytes], fields: Sequence[str]) -> Iterator[Record]:
-    import pyarrow
-    import pyarrow.parquet
-
-    number = 1
-    try:
-        file = pyarrow.parquet.ParquetFile(stream, buffer_size=2**20, pre_buffer=False, page_checksum_verification=True)
-        # Without any of the fields, all columns are read, so that the error can say what there is.
-        columns = [name for name in file.schema_arrow.names if name in fields] or None
-        for batch in file.iter_batches(_PARQUET_ROWS, columns=columns, use_threads=False):
-            for row in _python_rows(batch):
-                yield f"row {number}", row
-                number += 1
-    except (pyarrow.ArrowException, OSError) as error:
-        reason = " ".join(str(error).split()).rstrip(".")
-        yield f"row {number}", Flaw(f"not a whole Parquet file ({reason}). Get the file again.", ends_file=True)
-
-
-def _python_rows(batch: Any) -> list[Any]:
-    try:
-        return list(batch.to_pylist())
-    except UnicodeDecodeError:
-        if len(batch) == 1:
-            return [Flaw(_INVALID_BYTES)]
-        return [row for at in range(len(batch)) for row in _python_rows(batch.slice(at, 1))]

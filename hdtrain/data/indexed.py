@@ -9,7 +9,7 @@ import struct
 import uuid
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import IO, NamedTuple
 
@@ -46,6 +46,7 @@ class Metadata:
     empty: int = 0
     skipped: int = 0
     unfinished_files: int = 0
+    dropped: dict[str, int] = field(default_factory=dict)  # what else was left out, in words → how often
 
     @classmethod
     def read(cls, prefix: str) -> "Metadata | None":
@@ -67,6 +68,7 @@ class Metadata:
             "bad records skipped": self.skipped,
             "files not read to their end": self.unfinished_files,
             "empty documents left out": self.empty,
+            **self.dropped,
         }
         return "".join(f"; {what}: {count:,}" for what, count in counts.items() if count)
 
@@ -115,8 +117,9 @@ class IndexedWriter:
 
     def publish(self) -> None:
         """Data counts as finished by its .idx. So the old one goes first and the new one comes last."""
+        values = {name: value for name, value in asdict(self.metadata).items() if value != {}}
         with _durable(self._folder / "meta") as file:
-            file.write(json.dumps({"format": FORMAT_VERSION, **asdict(self.metadata)}, indent=1).encode() + b"\n")
+            file.write(json.dumps({"format": FORMAT_VERSION, **values}, indent=1).encode() + b"\n")
         Path(self._prefix + ".idx").unlink(missing_ok=True)
         for name in ("bin", "meta", "idx"):
             os.replace(self._folder / name, f"{self._prefix}.{name}")

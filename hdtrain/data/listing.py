@@ -4,12 +4,14 @@ import glob
 import logging
 import os
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from itertools import takewhile
 from pathlib import Path
 
-from hdtrain.data.formats import RECORD_SUFFIXES, SUFFIXES
+from hdtrain.data.formats import CSV_SUFFIXES, RECORD_SUFFIXES, SUFFIXES
 from hdtrain.data.indexed import OUTPUT_SUFFIXES
 from hdtrain.data.opening import COMPRESSED_SUFFIXES, content_suffix
+from hdtrain.data.splits import TEST, TRAIN, VALIDATION, split_named, splits_of
 from hdtrain.errors import UserError, require
 
 _DATASET_DESCRIPTIONS = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json")
@@ -21,10 +23,21 @@ log = logging.getLogger(__name__)
 
 
 class Listing:
-    """`files` come in an order that does not depend on the file system. Nothing in `run_dir` is found by search."""
+    """`files` come in an order that does not depend on the file system.
 
-    def __init__(self, names: Sequence[str], run_dir: Path | None = None) -> None:
+    A search of a folder or a glob finds only the `wanted` split, and nothing in `run_dir` or `held_out`.
+    """
+
+    def __init__(
+        self,
+        names: Sequence[str],
+        run_dir: Path | None = None,
+        wanted: str | None = None,
+        held_out: Collection[Path] = (),
+    ) -> None:
         self.files: list[Path] = []
+        self._wanted, self._held_out = wanted, held_out
+        self._asked: list[Path] = []  # held-out files that are trained on
         self._left_out: dict[str, list[Path]] = {}
         self._seen: set[Path] = set()
         self._run_dir = run_dir.resolve() if run_dir else None
@@ -34,10 +47,15 @@ class Listing:
             # A shell's `corpus/*` may bring an earlier output along.
             require(self._found() > before or _is_output(Path(name)), self._nothing_in(name))
         require(self.files, self._nothing_in(", ".join(names)))
+        splits = splits_of({path: Path(path.name) for path in map(Path, names) if path.name})
+        if wanted == TRAIN and TRAIN in splits.values():  # as a shell's `data/*` names them
+            self._asked += [file for file, split in splits.items() if split in (VALIDATION, TEST)]
 
     def report(self) -> None:
         for line in self._account():
             log.warning("%s", line)
+        if self._asked:
+            log.warning("Read for training, though named as a test or validation split: %s.", some_of(self._asked))
         unpacked = Counter(
             file.with_suffix("") if file.suffix.lower() in COMPRESSED_SUFFIXES else file for file in self.files
         )
@@ -76,6 +94,7 @@ class Listing:
             path.resolve() != run_dir,
             f"{name} is also run.dir, so the run's own files would be read as data. Choose another run.dir.",
         )
+        first = len(self.files)
         for match in matches:
             if run_dir and match.resolve().is_relative_to(run_dir):
                 self._leave_out(match, "the run's own")
@@ -83,8 +102,25 @@ class Listing:
                 self._add_folder(match)
             elif _is_output(match):
                 self._leave_out(match, _TOKENISED)
+            elif match != path and _is_description(match):
+                self._leave_out(match, "about the data")
             elif self._is_new(match):
                 self._add_file(match)
+        if self._wanted and not path.is_file():
+            self.files[first:] = self._of_wanted_split(path, self.files[first:])
+
+    def _of_wanted_split(self, searched: Path, files: list[Path]) -> list[Path]:
+        kept, others = choose_split(searched, files, self._wanted or TRAIN)
+        for file, split in others.items():
+            self._leave_out(file, f"the {split or TRAIN} split (name it to read it)")
+        if self._wanted != TRAIN:
+            return kept
+        if kept == files and not split_named(searched.name):
+            self._asked += [file for file, split in _splits(searched, files).items() if split in (VALIDATION, TEST)]
+        free = [file for file in kept if not self._held_out or file.resolve() not in self._held_out] or kept
+        for file in sorted(set(kept) - set(free)):
+            self._leave_out(file, "validation text")
+        return free
 
     def _add_file(self, file: Path) -> None:
         require(file.exists(), f"{file} is a link to a file that is missing.")
@@ -92,14 +128,20 @@ class Listing:
 
     def _add_folder(self, folder: Path) -> None:
         found = sorted(self._walk(folder), key=str)
-        is_dataset = any(content_suffix(file) in RECORD_SUFFIXES for file in found)
+        suffixes = {content_suffix(file) for file in found if not _is_note(file) and not _is_description(file)}
+        # Beside other data, a CSV file is mostly an index of it.
+        only_csv = suffixes.isdisjoint(set(SUFFIXES) - set(CSV_SUFFIXES)) and not suffixes.isdisjoint(CSV_SUFFIXES)
+        is_dataset = only_csv or any(content_suffix(file) in RECORD_SUFFIXES for file in found)
         for file in found:
-            name, suffix = file.name.lower(), content_suffix(file)
-            is_note = suffix not in RECORD_SUFFIXES and name.partition(".")[0] in _DATASET_NOTES
+            suffix = content_suffix(file)
             if _is_output(file):
                 self._leave_out(file, _TOKENISED)
-            elif name in _DATASET_DESCRIPTIONS or (is_dataset and is_note):
+            elif _is_description(file) or (is_dataset and _is_note(file)):
                 self._leave_out(file, "about the data")
+            elif file.match("cache-*.arrow"):
+                self._leave_out(file, "a cache of the datasets library")
+            elif suffix in CSV_SUFFIXES and not only_csv:
+                self._leave_out(file, "CSV beside other data (name them, or use a glob, to read them)")
             elif suffix not in SUFFIXES:
                 self._leave_out(file, "of no known format (name them, or use a glob, to read them)")
             elif self._is_new(file):
@@ -121,6 +163,34 @@ class Listing:
                 self._leave_out(path, "the run's own")
             else:
                 yield from self._walk(path)
+
+
+def _splits(searched: Path, files: Sequence[Path]) -> dict[Path, str | None]:
+    fixed = (
+        searched.parts if searched.exists() else list(takewhile(lambda part: glob.escape(part) == part, searched.parts))
+    )
+    return splits_of({file: Path(*file.parts[len(fixed) :]) for file in files})
+
+
+def choose_split(searched: Path, files: Sequence[Path], wanted: str) -> tuple[list[Path], dict[Path, str | None]]:
+    """Those of a folder's or a glob's files that are for training or for validation, and the others' splits.
+
+    Where there is no such file, all are taken: the user has named just those.
+    """
+    splits = _splits(searched, files)
+    choices = [(TRAIN, None)] if wanted == TRAIN else [(VALIDATION,), (TEST,)] if TRAIN in splits.values() else []
+    for choice in choices:
+        if kept := [file for file in files if splits[file] in choice]:
+            return kept, {file: split for file, split in splits.items() if split not in choice}
+    return list(files), {}
+
+
+def _is_note(file: Path) -> bool:
+    return content_suffix(file) not in RECORD_SUFFIXES and file.name.lower().partition(".")[0] in _DATASET_NOTES
+
+
+def _is_description(file: Path) -> bool:
+    return file.name.lower() in _DATASET_DESCRIPTIONS
 
 
 def _is_output(file: Path) -> bool:

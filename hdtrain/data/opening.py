@@ -4,17 +4,22 @@ import bz2
 import codecs
 import gzip
 import io
+import json
 import lzma
 import re
+import sys
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import zstandard
-
 from hdtrain.errors import UserError
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
 
 COMPRESSED_SUFFIXES = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
 PIECE_CHARACTERS = 2**16
@@ -23,45 +28,11 @@ NOT_TEXT = re.compile("[\ud800-\udfff]")
 # Invalid bytes decode to half a surrogate pair, so that the record that holds them can be named.
 codecs.register_error("hdtrain.mark", lambda error: ("\udcff", error.end))
 
-_ENCODINGS = (
-    (rb"\xff\xfe\0\0|\0\0\xfe\xff", "utf-32"),
-    (rb"\xff\xfe|\xfe\xff", "utf-16"),
-    (rb"[^\0]\0[^\0]\0", "utf-16-le"),
-    (rb"\0[^\0]\0[^\0]", "utf-16-be"),
-)
-_DAMAGE = (OSError, zlib.error, lzma.LZMAError, zstandard.ZstdError)
-
-
-class _Zstd(io.RawIOBase):
-    """zstandard's own reader takes a truncated file for a whole one."""
-
-    def __init__(self, source: io.BufferedReader) -> None:
-        self._source, self._ready = source, memoryview(b"")
-        self._decompressor = zstandard.ZstdDecompressor(max_window_size=2**31)  # for `zstd --long`
-        self._frame = self._decompressor.decompressobj()
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        while not self._ready:
-            # Small reads, since a kilobyte can unpack to 32 MB.
-            packed = self._frame.unused_data or self._source.read(1024)
-            if self._frame.eof:
-                if not packed:
-                    return 0
-                self._frame = self._decompressor.decompressobj()
-            elif not packed:
-                raise EOFError
-            self._ready = memoryview(self._frame.decompress(packed))
-        count = min(len(buffer), len(self._ready))
-        buffer[:count], self._ready = self._ready[:count], self._ready[count:]
-        return count
-
-
+_DAMAGE = (OSError, zlib.error, lzma.LZMAError, zstd.ZstdError)
+_LONG_WINDOW = {zstd.DecompressionParameter.window_log_max: 31}  # for `zstd --long`
 _UNPACKERS: tuple[tuple[bytes, Callable[[Any], Any]], ...] = (
     (rb"\x1f\x8b", gzip.open),
-    (rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18", lambda source: io.BufferedReader(_Zstd(source))),
+    (rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18", lambda source: zstd.open(source, options=_LONG_WINDOW)),
     (rb"BZh\d(1AY&SY|\x17rE8P)", bz2.open),
     (rb"\xfd7zXZ", lzma.open),
 )
@@ -113,7 +84,7 @@ class Content:
         """Numbered lines, long ones in several pieces. CRLF and CR become \\n; U+2028 does not end a line."""
         if self.truncated:
             return
-        encoding = next((name for mark, name in _ENCODINGS if re.match(mark, self.start)), "utf-8-sig")
+        encoding = json.detect_encoding(self.start)
         with self.guard(), io.TextIOWrapper(self.stream, encoding, errors="hdtrain.mark") as text:
             while piece := text.readline(PIECE_CHARACTERS):
                 yield self.line, piece

@@ -86,12 +86,18 @@ class Split:
 
     @property
     def held_documents(self) -> np.ndarray:
-        """Evenly spaced."""
-        documents = self.corpus.documents
+        """Evenly spaced. The examples that one conversation makes stay on one side."""
+        corpus = self.corpus
         if self._holds_out_ends:
-            return np.arange(documents)
-        count = min(int(np.ceil(documents * self.fraction)), documents - 1, MOST_HELD_OUT)
-        return (2 * np.arange(count) + 1) * documents // max(1, 2 * count)
+            return np.arange(corpus.documents)
+        if not isinstance(corpus, Conversations):
+            return self._evenly_spaced(corpus.documents)
+        held = self._evenly_spaced(len(corpus.bounds) - 1)
+        return np.concatenate([held[:0], *map(np.arange, corpus.bounds[held], corpus.bounds[held + 1])])
+
+    def _evenly_spaced(self, total: int) -> np.ndarray:
+        count = min(int(np.ceil(total * self.fraction)), total - 1, MOST_HELD_OUT)
+        return (2 * np.arange(count) + 1) * total // max(1, 2 * count)
 
     @property
     def held_spans(self) -> np.ndarray:

@@ -7,6 +7,8 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -20,6 +22,7 @@ from hdtrain.data.tokenizer import Tokenizer
 from hdtrain.errors import require
 
 BATCH_CHARACTERS = 2**18
+PENDING_CHARACTERS = 2**25
 MOST_WORKERS = 16  # by default: one thread reads for all, and each holds a batch in memory
 LOG_SECONDS = 60
 
@@ -59,7 +62,8 @@ class TextEncoder:
         return [self.parser.text_field, self.vocab]
 
     def read(self, path: Path, reader: Reader) -> Iterator[Document]:
-        return reader.read(path, self.parser.fields, self.parser, plain_text=True)
+        parse = partial(self.parser.to_learn, dropped=reader.dropped)
+        return chain.from_iterable(reader.read(path, self.parser.fields, parse, plain_text=True))
 
     def encode(self, batch: Sequence[Document]) -> list[Tokens]:
         return [Tokens(np.array(ids, np.int32)) for ids in _encode(batch, self.tokenizer, end=True)]
@@ -94,14 +98,14 @@ def _batches(items: Iterable[Any]) -> Iterator[list[Any]]:
 
 def _in_parallel(work: Callable[[Any], list[Item]], batches: Iterable[Any], workers: int) -> Iterator[Item]:
     """Reads only as far ahead as keeps the workers busy. The tokenizer runs without the interpreter's lock."""
-    pending: deque[Future[list[Item]]] = deque()
+    pending: deque[tuple[Future[list[Item]], int]] = deque()
     with ThreadPoolExecutor(workers) as pool:
         for batch in batches:
-            pending.append(pool.submit(work, batch))
-            if len(pending) > 2 * workers:
-                yield from pending.popleft().result()
+            pending.append((pool.submit(work, batch), sum(map(len, batch))))
+            while len(pending) > 2 * workers or sum(size for _, size in pending) > PENDING_CHARACTERS:
+                yield from pending.popleft()[0].result()
         while pending:
-            yield from pending.popleft().result()
+            yield from pending.popleft()[0].result()
 
 
 def default_workers() -> int:
@@ -163,6 +167,7 @@ def prepare(
         metadata = writer.metadata
         writer.write(_in_parallel(encoder.encode, _batches(items(metadata)), workers or default_workers()))
         metadata.skipped, metadata.unfinished_files = reader.skipped, reader.unfinished_files
+        metadata.dropped = dict(+reader.dropped)
         require(metadata.tokens, f"{name} holds no text{metadata.losses()}.")
         if unfilled:
             log.warning("No document came from %s.", some_of(unfilled))

@@ -1,16 +1,20 @@
 """Documents out of files, and what becomes of a bad record."""
 
-import json
 import logging
 import sysconfig
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
 from hdtrain.data import formats
-from hdtrain.data.formats import Flaw
+from hdtrain.data.flaw import RECORD_CHARACTERS, TOO_LARGE, Flaw
+from hdtrain.data.marks import TOKEN_FIELDS, loss_marks, marked_documents
 from hdtrain.data.opening import NOT_TEXT
+from hdtrain.data.schemas import conversation_field
+from hdtrain.data.splits import TEST, VALIDATION, split_named
+from hdtrain.data.values import BadRecord, excerpt, whole_numbers
 from hdtrain.errors import UserError
 
 Document = str | list[int]
@@ -22,10 +26,6 @@ MOST_NAMED = 10  # skipped records; the others are only counted
 log = logging.getLogger(__name__)
 
 
-class BadRecord(Exception):
-    """What is wrong with a record. The reader adds its file and line."""
-
-
 @dataclass
 class Reader:
     """Stops at the first bad record, or skips and counts them."""
@@ -35,18 +35,27 @@ class Reader:
     on_read: Callable[[int], object] = lambda count: None
     skipped: int = 0
     unfinished_files: int = 0  # of the skipped records, those that took the rest of their file with them
+    training: bool = False  # leave out the records that say they are held out
+    dropped: Counter[str] = field(default_factory=Counter)  # what else the input held, and how often
 
     def read(
         self, path: Path, fields: Sequence[str], parse: Callable[[Any], Item], *, plain_text: bool
     ) -> Iterator[Item]:
-        for place, record in formats.records(path, fields, plain_text=plain_text, on_read=self.on_read):
+        held_out = (VALIDATION, TEST)
+        by_split = self.training and split_named(path.name) not in held_out  # such a file was asked for by name
+        for place, record in formats.records(path, [*fields, "split"], plain_text=plain_text, on_read=self.on_read):
             if isinstance(record, Flaw):
                 self._reject(f"{path}, {place}", record)
+                continue
+            if by_split and isinstance(record, dict) and (split := split_named(str(record.get("split")))) in held_out:
+                self.dropped[f'records left out, as their "split" is {split}'] += 1
                 continue
             try:
                 yield parse(record)
             except BadRecord as error:
                 self._reject(f"{path}, {place}", Flaw(str(error)))
+            except RecursionError:
+                self._reject(f"{path}, {place}", Flaw("the JSON is nested too deeply."))
 
     def _reject(self, place: str, flaw: Flaw) -> None:
         if not self.skip:
@@ -66,49 +75,57 @@ class DocumentParser:
 
     @property
     def fields(self) -> tuple[str, ...]:
-        return self.text_field, "input_ids"
+        return self.text_field, *TOKEN_FIELDS
+
+    def to_learn(self, record: Any, dropped: Counter[str]) -> list[Document]:
+        """Its documents, with its marks obeyed. Pretraining has a loss on every token that it keeps."""
+        document = self(record)
+        if isinstance(document, str) or all(record.get(name) is None for name in TOKEN_FIELDS[1:]):
+            return [document]
+        documents = marked_documents(record, document, dropped)
+        if not all(learnt[1:].all() for _, learnt in documents):
+            raise BadRecord(
+                f"{' and '.join(map(excerpt, loss_marks(record)))} would leave tokens of a document without a loss, "
+                "but pretraining learns them all. Give the file to +stage=sft, which obeys that."
+            )
+        return [ids.tolist() for ids, _ in documents]
 
     def __call__(self, record: Any) -> Document:
-        field = self.text_field
+        name = self.text_field
         if not isinstance(record, dict):
-            raise BadRecord(f'not an object such as {{"{field}": "…"}}.')
+            raise BadRecord(f'not an object such as {{"{name}": "…"}}.')
         # Ids win over the default field, but not over one that the user named.
-        if record.get("input_ids") is not None and (field in ("text", "input_ids") or field not in record):
-            return self._ids(record["input_ids"])
-        if field not in record:
+        if record.get("input_ids") not in (None, "") and (name in ("text", "input_ids") or name not in record):
+            return checked_ids(record["input_ids"], self.vocab)
+        if name not in record:
             raise BadRecord(self._missing(record))
-        text = record[field]
+        text = record[name]
         if isinstance(text, bytes):  # some Parquet writers leave text unmarked
             text = text.decode(errors="surrogateescape")
         if not isinstance(text, str):
-            raise BadRecord(f'"{field}" is {excerpt(text)}, not text.')
-        if len(text) > formats.RECORD_CHARACTERS:
-            raise BadRecord(formats.TOO_LARGE)
+            raise BadRecord(f'"{name}" is {excerpt(text)}, not text.')
+        if len(text) > RECORD_CHARACTERS:
+            raise BadRecord(TOO_LARGE)
         if not text.isascii() and NOT_TEXT.search(text):
-            raise BadRecord(f'"{field}" holds half of a surrogate pair or an invalid byte, which is not text.')
+            raise BadRecord(f'"{name}" holds half of a surrogate pair or an invalid byte, which is not text.')
         return text
-
-    def _ids(self, ids: Any) -> list[int]:
-        if not isinstance(ids, list) or any(type(token) is not int for token in ids):
-            raise BadRecord('"input_ids" is not a list of whole numbers.')
-        for token in (min(ids, default=0), max(ids, default=0)):
-            if not 0 <= token < self.vocab:
-                raise BadRecord(f"the id {token} is outside the vocabulary of {self.vocab}.")
-        return ids
 
     def _missing(self, record: dict[str, Any]) -> str:
         missing = f'no "{self.text_field}" field'
-        if "messages" in record:
-            return f'{missing} (found "messages"); conversations are read by +stage=sft.'
+        if name := conversation_field(record):
+            return f'{missing} (found "{name}"); conversations are read by +stage=sft.'
         if texts := [name for name, value in record.items() if isinstance(value, str)]:
             found = max(texts, key=lambda name: len(record[name]))
             return f'{missing} (found "{found}"); set {self.field_option}{found}.'
         return f'{missing} and no "input_ids" (found {excerpt(list(record))}).'
 
 
-def excerpt(value: Any) -> str:
-    text = json.dumps(value, default=str)
-    return text if len(text) <= 60 else text[:60] + "…"
+def checked_ids(value: Any, vocab: int) -> list[int]:
+    ids = whole_numbers(value, "input_ids")
+    for token in (min(ids, default=0), max(ids, default=0)):
+        if not 0 <= token < vocab:
+            raise BadRecord(f"the id {token} is outside the vocabulary of {vocab}.")
+    return ids
 
 
 def read_documents(path: Path, text_field: str, vocab: int) -> Iterator[Document]:

@@ -2,15 +2,17 @@
 
 import glob
 import math
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from hdtrain.data.indexed import OUTPUT_SUFFIXES
-from hdtrain.data.listing import Listing
+from hdtrain.data.listing import Listing, choose_split, some_of
 from hdtrain.data.records import BUILTIN, builtin_files
-from hdtrain.errors import UserError, require
+from hdtrain.data.splits import TRAIN, VALIDATION
+from hdtrain.errors import UserError, require, warn_once
 
 
 @dataclass(frozen=True)
@@ -19,6 +21,8 @@ class Source:
     weight: float | None = None  # None is in proportion to its tokens
     run_dir: Path | None = None  # never searched for data
     glob: str | None = None  # that named this prefix, and whose weight all its prefixes share
+    training: bool = True
+    held_out: frozenset[Path] = frozenset()  # the files of validation, which a search leaves out
 
     @cached_property
     def indexed_prefix(self) -> str | None:
@@ -35,23 +39,34 @@ class Source:
         )
         return None
 
+    @property
+    def split(self) -> str:
+        return TRAIN if self.training else VALIDATION
+
+    def real_paths(self) -> list[Path]:
+        paths = [Path(self.indexed_prefix + ".bin")] if self.indexed_prefix else self.files()
+        return [path.resolve() for path in paths]
+
     def files(self, *, report: bool = False) -> list[Path]:
         """The raw files. `report` logs which others were left out."""
         if self.name == BUILTIN:
             return builtin_files()
-        listing = Listing([self.name], self.run_dir)
+        listing = Listing([self.name], self.run_dir, self.split, self.held_out)
         if report:
             listing.report()
         return listing.files
 
 
-def parse_sources(key: str, value: Any, run_dir: Path | None = None) -> list[Source]:
+def parse_sources(
+    key: str, value: Any, run_dir: Path | None = None, *, training: bool = True, held_out: Collection[Path] = ()
+) -> list[Source]:
     """`value` is a path, a list of paths, of {path, weight}, or of weights and paths in turn, as Megatron has it."""
     entries = value if isinstance(value, list) else [value]
     if len(entries) % 2 == 0 and all(isinstance(entry, int | float) for entry in entries[::2]):
         entries = [{"weight": weight, "path": path} for weight, path in zip(entries[::2], entries[1::2], strict=True)]
     require(value and entries, f"{key} is empty. Name a file, a folder or an indexed prefix.")
-    sources = [_parse_source(key, entry, run_dir) for entry in entries]
+    parsed = (_parse_source(key, entry, run_dir) for entry in entries)
+    sources = [replace(source, training=training, held_out=frozenset(held_out)) for source in parsed]
     require(len({source.weight is None for source in sources}) == 1, f"{key} weights only some sources. Weight all.")
     require(any(source.weight != 0 for source in sources), f"{key} gives every source the weight 0.")
     sources = [each for source in sources for each in _prefixes(source) or [source]]
@@ -73,8 +88,12 @@ def _prefixes(source: Source) -> list[Source]:
     files = [path for path in map(Path, matches) if "**" not in source.name or not path.is_dir()]
     if any(file.suffix not in OUTPUT_SUFFIXES for file in files):
         return []
-    names = {f"{file.with_suffix('')}.bin" for file in files if file.suffix in (".bin", ".idx")}
-    return [replace(source, name=name, glob=source.name) for name in sorted(names)]
+    found = sorted({f"{file.with_suffix('')}.bin" for file in files if file.suffix in (".bin", ".idx")})
+    kept, _ = choose_split(pattern, list(map(Path, found)), source.split)
+    kept = [file for file in kept if not source.held_out or file.resolve() not in source.held_out] or kept
+    if others := sorted(set(map(Path, found)) - set(kept)):
+        warn_once(f"Left out of {source.name}, as no {source.split} data (name them to read them): {some_of(others)}.")
+    return [replace(source, name=str(file), glob=source.name) for file in kept]
 
 
 def _parse_source(key: str, entry: Any, run_dir: Path | None) -> Source:

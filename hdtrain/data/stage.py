@@ -3,7 +3,8 @@
 import heapq
 import logging
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -20,7 +21,7 @@ from hdtrain.data.corpus import Corpus
 from hdtrain.data.packing import HeldOut, Sequences, Split, sequences
 from hdtrain.data.prepare import Encoder, TextEncoder
 from hdtrain.data.records import BUILTIN, DocumentParser
-from hdtrain.data.sample import Sample
+from hdtrain.data.sample import NO_TARGET, Sample
 from hdtrain.data.sources import Source, parse_sources
 from hdtrain.data.tokenizer import Tokenizer
 from hdtrain.engine import world
@@ -34,9 +35,10 @@ MOST_DESCRIBED = 30  # sources
 def stage_sources(config: Config) -> tuple[list[Source], list[Source], dict[str, list[Source]]]:
     """The sources of training, of validation, and of each named set. Fails if one is missing."""
     data, run_dir = config.data, Path(config.run.dir).expanduser()
-    train = parse_sources("data.train", data.train, run_dir)
-    valid = parse_sources("data.valid", data.valid, run_dir) if data.valid else []
-    named = {name: parse_sources(f"data.valid_sets.{name}", value, run_dir) for name, value in data.valid_sets.items()}
+    held_out = partial(parse_sources, run_dir=run_dir, training=False)
+    valid = held_out("data.valid", data.valid) if data.valid else []
+    named = {name: held_out(f"data.valid_sets.{name}", value) for name, value in data.valid_sets.items()}
+    train = parse_sources("data.train", data.train, run_dir, held_out=_real_paths(chain(valid, *named.values())))
     for source in chain(train, valid, *named.values()):
         require(
             not data.chat or (source.name != BUILTIN and source.indexed_prefix is None),
@@ -47,12 +49,12 @@ def stage_sources(config: Config) -> tuple[list[Source], list[Source], dict[str,
     return train, valid, named
 
 
-def _warn_of_overlap(train: Sequence[Source], valid: Sequence[Source], key: str) -> None:
-    def paths(source: Source) -> list[Path]:
-        return [Path(source.indexed_prefix + ".bin")] if source.indexed_prefix else source.files()
+def _real_paths(sources: Iterable[Source]) -> set[Path]:
+    return {path for source in sources for path in source.real_paths()}
 
-    trained, held = ({path.resolve() for source in sources for path in paths(source)} for sources in (train, valid))
-    if both := trained & held:
+
+def _warn_of_overlap(train: Sequence[Source], valid: Sequence[Source], key: str) -> None:
+    if both := _real_paths(train) & _real_paths(valid):
         log.warning("%s is in both data.train and %s, so the validation loss will flatter.", min(both), key)
 
 
@@ -149,20 +151,49 @@ class StageData:
     def blend(self, position: dict[str, Any]) -> Blend:
         return Blend(self._splits, self._shares, self._config.data.seq_len, self._config.train.seed, position)
 
-    def describe(self) -> Iterator[str]:
+    def check_size(self) -> None:
+        """Refuses text that cannot fill a sequence, and warns of what else would surprise."""
+        config, data, tokens = self._config, self._config.data, sum(self._epochs)
+        require(
+            tokens >= data.seq_len or not config.steps,
+            f"data.train has {tokens:,} tokens to train on, too few for one sequence of data.seq_len={data.seq_len:,}, "
+            f"let alone a batch of {config.train.global_batch:,}. Give more text, or lower data.seq_len.",
+        )
+        if tokens < config.step_tokens and config.steps:
+            log.warning(
+                "%s: data.train makes %d sequences, too few for one batch of train.global_batch=%d, so every step "
+                "repeats them. Give more text, or lower it.",
+                *(config.stage.name, -(-tokens // data.seq_len), config.train.global_batch),
+            )
+        wants_validation = data.valid_sequences and (data.valid or data.valid_fraction)
+        if wants_validation and not any((sample.targets != NO_TARGET).any() for sample in self.validation):
+            log.warning(
+                "%s: %s, so there is no validation. Give more, or set data.valid_sequences=0.",
+                config.stage.name,
+                "data.valid has no target" if data.valid else "data.train is too small to spare data.valid_fraction",
+            )
+        for split in self._splits:
+            dropped = split.corpus.metadata.dropped if split.corpus.metadata else {}
+            for what in (what for what in dropped if "chat template" in what):
+                log.warning("%s: %s: %s.", split.corpus.name, what, f"{dropped[what]:,}")
+
+    def describe(self, most: int | None = MOST_DESCRIBED) -> Iterator[str]:
         budget = self._config.steps * self._config.step_tokens
         sources = list(zip(self._splits, self._shares, self._epochs, strict=True))
         # Of many, those that are repeated most, and all that lost records.
         by_epochs = sorted(range(len(sources)), key=lambda at: -self._shares[at] / self._epochs[at])
         lossy = (at for at, split in enumerate(self._splits) if (meta := split.corpus.metadata) and meta.losses())
-        described = sorted({*by_epochs[:MOST_DESCRIBED], *lossy})
+        described = sorted({*by_epochs[:most], *lossy})
         if len(described) < len(sources):
             tokens = sum(split.training_tokens for split in self._splits)
             yield f"{len(sources):,} sources have {tokens:,} tokens. Those with the most epochs or with losses follow."
         for split, share, epoch in (sources[at] for at in described):
-            corpus, unit = split.corpus, "conversations" if self._config.data.chat else "documents"
+            corpus, units = split.corpus, f"{split.corpus.documents:,} documents"
+            if isinstance(corpus, Conversations):
+                count = len(corpus.bounds) - 1
+                units = f"{count:,} conversations" + f" ({corpus.documents:,} examples)" * (count < corpus.documents)
             yield (
-                f"{corpus.name}: {split.training_tokens:,} tokens in {corpus.documents:,} {unit}, "
+                f"{corpus.name}: {split.training_tokens:,} tokens in {units}, "
                 f"{share:.1%} of the stage, {share * budget / epoch:.3g} epochs"
                 + (corpus.metadata.losses() if corpus.metadata else "")
             )

@@ -12,11 +12,13 @@ from typing import Any
 import numpy as np
 import tokenizers
 
+from hdtrain.data import long_text
 from hdtrain.errors import UserError, require
 from hdtrain.hub import TOKENIZER_FILES, local_folder
 
 BYTES = "bytes"
 _CHAT_TEMPLATE = "chat_template.jinja"
+_TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"  # Transformers takes it when there are tools
 
 
 class Tokenizer:
@@ -41,19 +43,25 @@ class Tokenizer:
     @classmethod
     def from_saved(cls, folder: Path) -> "Tokenizer":
         """Reads what `save` wrote."""
-        return cls({path.name: path.read_bytes() for path in folder.iterdir() if path.is_file()})
+        return cls({str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()})
 
     def save(self, folder: Path) -> None:
-        folder.mkdir(parents=True, exist_ok=True)
         for name, content in self.files.items():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
             (folder / name).write_bytes(content)
 
     @property
     def chat_template(self) -> str | None:
         return self.files[_CHAT_TEMPLATE].decode() if _CHAT_TEMPLATE in self.files else None
 
+    @property
+    def tool_template(self) -> str | None:
+        return self.files[_TOOL_TEMPLATE].decode() if _TOOL_TEMPLATE in self.files else self.chat_template
+
     def with_chat_template(self, template: str) -> "Tokenizer":
-        return Tokenizer(self.files | {_CHAT_TEMPLATE: template.encode()})
+        """It serves for conversations with tools too."""
+        files = {name: content for name, content in self.files.items() if name != _TOOL_TEMPLATE}
+        return Tokenizer(files | {_CHAT_TEMPLATE: template.encode()})
 
     @cached_property
     def special_tokens(self) -> dict[str, int]:
@@ -62,10 +70,18 @@ class Tokenizer:
 
     def encode(self, texts: Sequence[str], *, end: bool = False) -> list[list[int]]:
         """Adds what the tokenizer adds by itself, such as a start token; `end` also closes each document."""
-        encoded = [encoding.ids for encoding in self._backend.encode_batch_fast(list(texts))]
+        backend, longest = self._backend, 2 * long_text.PIECE_CHARACTERS
+        short = iter(backend.encode_batch_fast([text for text in texts if len(text) <= longest]))
+        encoded = [next(short).ids if len(text) <= longest else long_text.encode_long(backend, text) for text in texts]
         if end and self.eos_id is not None:
             encoded = [ids if ids[-1:] == [self.eos_id] else [*ids, self.eos_id] for ids in encoded]
         return encoded
+
+    def decode_piece(self, ids: Sequence[int]) -> str:
+        """Keeps the space that starts it, and names the bytes of a character that is cut."""
+        if self._backend.decoder is None:
+            return " " + self._backend.decode(list(ids), skip_special_tokens=False)
+        return b"".join(self.token_bytes[token] for token in ids).decode(errors="backslashreplace")
 
     @cached_property
     def fingerprint(self) -> str:
@@ -116,8 +132,15 @@ def load_tokenizer(name: str) -> Tokenizer:
         f"{name} holds no tokenizer: there is no tokenizer.json, nor any other vocabulary file.",
     )
 
+    for file in (folder / "tokenizer.json", folder / "tokenizer_config.json"):
+        try:
+            json.loads(file.read_bytes() if file.is_file() else b"{}")
+        except ValueError as error:
+            raise UserError(f"{file} is cut short or damaged ({error}). Get the file again.") from error
     try:
         loaded = auto_tokenizer(folder)
+        if not loaded.chat_template and (folder / "chat_template.json").is_file():  # a processor's
+            loaded.chat_template = json.loads((folder / "chat_template.json").read_bytes())["chat_template"]
         with tempfile.TemporaryDirectory() as saved:
             loaded.save_pretrained(saved)
             return Tokenizer.from_saved(Path(saved))

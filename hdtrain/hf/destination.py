@@ -14,7 +14,7 @@ _MODEL_FILES = (
     *("config.json", "generation_config.json", "modeling_hidden_decoding.py"),
     *("model.safetensors", "model-*-of-*.safetensors", "model.safetensors.index.json"),
     *("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "special_tokens_map.json", "added_tokens.json"),
-    *("vocab.json", "merges.txt", "chat_template.jinja"),
+    *("vocab.json", "merges.txt", "chat_template.jinja", "additional_chat_templates/*.jinja"),
 )
 
 
@@ -34,7 +34,7 @@ def staged(folder: Path) -> Iterator[Path]:
     staging.mkdir(parents=True)
     try:
         yield staging
-        files = sorted(staging.iterdir(), key=lambda path: path.name == "config.json")
+        files = sorted(filter(Path.is_file, staging.rglob("*")), key=lambda path: path.name == "config.json")
         for path in files:
             with open(path, "rb") as file:
                 os.fsync(file.fileno())
@@ -48,5 +48,6 @@ def staged(folder: Path) -> Iterator[Path]:
         for path in folder.glob(pattern):
             path.unlink()
     for path in files:
-        path.replace(folder / path.name)
-    staging.rmdir()
+        (target := folder / path.relative_to(staging)).parent.mkdir(exist_ok=True)
+        path.replace(target)
+    shutil.rmtree(staging)

@@ -12,6 +12,8 @@ from hdtrain.hf.config import read_json, text_config
 
 GENERATION_CONFIG = "generation_config.json"
 SPECIAL_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
+# Before there was a generation_config.json, these stood in config.json.
+_SAMPLING = ("do_sample", "temperature", "top_k", "top_p", "typical_p", "repetition_penalty", "no_repeat_ngram_size")
 
 
 @contextmanager
@@ -30,16 +32,31 @@ def quietly() -> Iterator[None]:
 def carry_generation_config(tokenizer: Tokenizer, folder: Path) -> Tokenizer:
     """Adds that of a Hugging Face folder to the tokenizer's files, which go from checkpoint to checkpoint."""
     config = read_json(folder / "config.json")
-    values = {
-        name: own[name] for own in (text_config(config), config) for name in SPECIAL_IDS if own.get(name) is not None
-    }
-    if (folder / GENERATION_CONFIG).is_file():
+    has_file = (folder / GENERATION_CONFIG).is_file()
+    names = SPECIAL_IDS if has_file else SPECIAL_IDS + _SAMPLING
+    values = {name: own[name] for own in (text_config(config), config) for name in names if own.get(name) is not None}
+    if has_file:
         values |= read_json(folder / GENERATION_CONFIG)
     values = {
         name: value for name, value in values.items() if name not in ("_from_model_config", "cache_implementation")
     }
     tokenizer.files[GENERATION_CONFIG] = json.dumps(values, indent=2).encode()
     return tokenizer
+
+
+def with_settings_of(base: Tokenizer, tokenizer: Tokenizer) -> Tokenizer:
+    """Replacing the model's tokenizer, its end tokens, sampling and, failing others, templates stay."""
+    values = json.loads(base.files.get(GENERATION_CONFIG, b"{}"))
+    if ends := _end_tokens(values.get("eos_token_id"), base.eos_id):
+        values["eos_token_id"] = ends
+    has_own = tokenizer.chat_template is not None
+    templates = {name: content for name, content in base.files.items() if name.endswith(".jinja") and not has_own}
+    return Tokenizer(templates | tokenizer.files | {GENERATION_CONFIG: json.dumps(values, indent=2).encode()})
+
+
+def _end_tokens(given: int | list[int] | None, *further: int | None) -> list[int]:
+    ends = [*given, *further] if isinstance(given, list) else [given, *further]
+    return [end for end in dict.fromkeys(ends) if end is not None]
 
 
 def transformers_tokenizer(tokenizer: Tokenizer) -> Any:
@@ -56,8 +73,7 @@ def generation_settings(tokenizer: Tokenizer | None) -> dict[str, Any]:
     carried = json.loads(tokenizer.files.get(GENERATION_CONFIG, b"{}"))
     values = {name: getattr(hf, name) for name in SPECIAL_IDS}
     values |= {name: value for name, value in carried.items() if value is not None}
-    ends = values["eos_token_id"] if isinstance(values["eos_token_id"], list) else [values["eos_token_id"]]
-    ends = [end for end in dict.fromkeys([*ends, tokenizer.eos_id, _end_of_reply(hf)]) if end is not None]
+    ends = _end_tokens(values["eos_token_id"], tokenizer.eos_id, _end_of_reply(hf))
     return values | {"eos_token_id": ends[0] if len(ends) == 1 else ends or None}
 
 

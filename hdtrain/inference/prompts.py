@@ -7,7 +7,7 @@ from typing import Any
 from hdtrain.data.chat import ChatEncoder
 from hdtrain.data.opening import NOT_TEXT
 from hdtrain.data.prepare import token_ids
-from hdtrain.data.records import BadRecord
+from hdtrain.data.values import BadRecord
 from hdtrain.errors import UserError, require
 from hdtrain.stored import StoredModel
 

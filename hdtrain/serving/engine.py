@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Any
 
 from hdtrain.data.chat import ChatEncoder
-from hdtrain.data.records import BadRecord
+from hdtrain.data.values import BadRecord
 from hdtrain.errors import UserError
 from hdtrain.families.family import DEFAULT_CONTEXT
 from hdtrain.hf.tokens import generation_settings

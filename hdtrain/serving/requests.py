@@ -1,6 +1,6 @@
 """The requests of OpenAI's API, and their limits."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 

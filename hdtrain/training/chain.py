@@ -10,7 +10,7 @@ from hdtrain.config.checks import check_config
 from hdtrain.config.compose import compose, options
 from hdtrain.config.convert import flatten, from_dict
 from hdtrain.config.model import ModelConfig
-from hdtrain.config.overrides import key_of
+from hdtrain.config.overrides import did_you_mean, key_of
 from hdtrain.config.schema import Config
 from hdtrain.errors import UserError, require
 from hdtrain.method.growth import can_grow
@@ -58,7 +58,10 @@ def resolve_chain(overrides: Sequence[str], config_dir: Path | None = None) -> C
     check_config(target)
     known = options("stage", config_dir)
     for name in target.stages:
-        require(name in (*known, target.stage.name), f"stages.{name} names no stage. These exist: {', '.join(known)}.")
+        require(
+            name in (*known, target.stage.name),
+            f"stages.{name} names no stage.{did_you_mean(name, known)} These exist: {', '.join(known)}.",
+        )
 
     start = origin.streams if origin else 0
     require(

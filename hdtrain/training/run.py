@@ -12,13 +12,10 @@ from hdtrain.checkpoint.lock import RunLock
 from hdtrain.checkpoint.manifest import checkpoints
 from hdtrain.checkpoint.recovery import fall_back, find_damage
 from hdtrain.config.schema import Config
-from hdtrain.data.records import BUILTIN
-from hdtrain.data.stage import StageData, stage_sources
-from hdtrain.data.tokenizer import BYTES, Tokenizer, load_tokenizer
+from hdtrain.data.stage import stage_sources
 from hdtrain.doctor.startup import checked_execution, require_compiler
 from hdtrain.engine import world
 from hdtrain.engine.settings import execution_of
-from hdtrain.errors import require
 from hdtrain.method.plan import make_plan
 from hdtrain.planner.pipeline import split_layers
 from hdtrain.planner.ranks import check_layout
@@ -26,6 +23,7 @@ from hdtrain.stored import StoredModel, open_checkpoint
 from hdtrain.training.agenda import Agenda, make_agenda
 from hdtrain.training.allocation import check_gpus_found
 from hdtrain.training.chain import Chain, stage_folder
+from hdtrain.training.feeding import stage_data
 from hdtrain.training.lifeline import Lifeline
 from hdtrain.training.saver import on_any_rank
 from hdtrain.training.stage import Stage
@@ -99,7 +97,7 @@ def _run_stages(chain: Chain, to_run: Sequence[Config], stop: StopRequest) -> bo
     """Returns whether all are finished."""
     source = _source(chain)
     # All stages' data first: a bad line must not surface days into the run.
-    datasets = [_data(config, source) for config in to_run]
+    datasets = [stage_data(config, source) for config in to_run]
     for config, data in zip(to_run, datasets, strict=True):
         if any(on_any_rank(stop.arrived())):
             return False
@@ -118,28 +116,3 @@ def _newest(chain: Chain) -> Path | None:
 def _source(chain: Chain) -> StoredModel | None:
     newest = _newest(chain)
     return open_checkpoint(newest) if newest else chain.base
-
-
-def _data(config: Config, source: StoredModel | None) -> StageData | None:
-    tokenizer = _tokenizer(config, source)
-    if tokenizer is None and config.steps == 0 and config.data.train == BUILTIN and not config.data.valid:
-        log.info("%s: the model has no tokenizer, so it is expanded without validation.", config.stage.name)
-        return None
-    return StageData(config, tokenizer)
-
-
-def _tokenizer(config: Config, source: StoredModel | None) -> Tokenizer | None:
-    name, own = config.data.tokenizer, source.tokenizer if source else None
-    tokenizer = load_tokenizer(name or BYTES) if name or source is None else own
-    if tokenizer is None:
-        return None
-    require(
-        source is None or own is None or own.vocabulary_fingerprint == tokenizer.vocabulary_fingerprint,
-        f"data.tokenizer is {name}, but {source and source.folder} was trained with another vocabulary.",
-    )
-    require(
-        tokenizer.size <= config.model.vocab,
-        f"The tokenizer has {tokenizer.size} tokens, but model.vocab is {config.model.vocab}."
-        + (f" Set model.vocab={tokenizer.size}." if source is None else ""),
-    )
-    return tokenizer

@@ -1,8 +1,13 @@
-"""Indexed data, written by us and read by Megatron."""
+"""Indexed data, written by us and read by Megatron, and the data of a stage."""
+
+import numpy as np
 
 import hdtrain.engine  # noqa: F401  (must precede Megatron)
 from hdtrain.config.compose import compose
+from hdtrain.data.chat import ChatEncoder
 from hdtrain.data.indexed import Tokens, writing
+from hdtrain.data.listing import Listing
+from hdtrain.data.records import Reader
 from hdtrain.data.stage import StageData
 from hdtrain.data.tokenizer import load_tokenizer
 
@@ -37,3 +42,17 @@ def byte_tokens(texts):
 def stage_data(folder, *overrides, tokenizer=None):
     config = compose(["+stage=hd1", f"run.dir={folder}", "data.seq_len=16", *overrides])
     return StageData(config, tokenizer or load_tokenizer("bytes"))
+
+
+def read_chats(path, template):
+    """Each example as text with ⟦what is learnt⟧, and the counts of what was dropped. `template` may be a tokenizer."""
+    tokenizer = load_tokenizer("bytes").with_chat_template(template) if isinstance(template, str) else template
+    encoder, reader, examples = ChatEncoder(tokenizer, tokenizer.size), Reader(), []
+    for ids, parts in encoder.encode(
+        [each for file in Listing([str(path)]).files for each in encoder.read(file, reader)]
+    ):
+        texts = (b"".join(tokenizer.token_bytes[token] for token in part) for part in np.split(ids, np.cumsum(parts)))
+        examples.append(
+            "".join(f"⟦{text.decode()}⟧" if at % 2 and text else text.decode() for at, text in enumerate(texts))
+        )
+    return examples, dict(+reader.dropped)

@@ -161,13 +161,12 @@ def test_special_names_in_a_message_stay_text(form, pair, encode):
 @pytest.mark.parametrize(
     ("record", "message"),
     [
-        ({"conversations": []}, 'no "messages" field (found ["conversations"])'),
+        ({"chosen": []}, 'no "messages" field (found ["chosen"])'),
         ({"messages": "hello"}, '"messages" is "hello", not a list'),
         (conversation("a"), 'no message has the role "assistant"'),
-        ([{"role": "gpt", "content": "a"}], 'message 1 has the role "gpt"'),
+        ([{"role": "judge", "content": "a"}], 'message 1 has the role "judge"'),
         (conversation("a", None), "the content of message 2 is null"),
         (conversation("a", "\ufdd10\ufdd2"), "it holds U+FDD1"),
-        ([{"role": "assistant", "content": "a", "weight": 0}], 'message 1 has a "weight"'),
         (conversation("refuse", "a"), "the chat template fails on it: Not this one."),
     ],
 )

@@ -1,4 +1,5 @@
 import bz2
+import csv
 import gzip
 import io
 import json
@@ -24,6 +25,19 @@ PACKERS = {"gz": gzip.compress, "zst": zstandard.compress, "bz2": bz2.compress, 
 def parquet(**columns):
     file = io.BytesIO()
     pq.write_table(pa.table(columns), file, row_group_size=2)
+    return file.getvalue()
+
+
+def arrow(new, **columns):
+    file, table = io.BytesIO(), pa.table(columns)
+    with new(file, table.schema) as writer:
+        writer.write_table(table, max_chunksize=2)
+    return file.getvalue()
+
+
+def csv_text(**options):
+    file = io.StringIO()
+    csv.writer(file, **options).writerows([("id", "text"), *enumerate(TEXTS)])
     return file.getvalue()
 
 
@@ -55,6 +69,12 @@ SAVED = {
     "table.parquet": parquet(id=[1, 2, 3], text=TEXTS),
     "bytes.parquet.gzip": parquet(text=[text.encode() for text in TEXTS]),
     "table.parquet.gz": gzip.compress(parquet(text=TEXTS)),
+    "stream.arrow": arrow(pa.ipc.new_stream, text=pa.array(TEXTS).dictionary_encode()),
+    "file.arrow.gz": gzip.compress(arrow(pa.ipc.new_file, id=[1, 2, 3], text=TEXTS)),
+    "excel.csv": csv_text().encode("utf-8-sig"),
+    "german.csv": csv_text(delimiter=";").encode(),
+    "unicode.tsv": csv_text(delimiter="\t").encode("utf-16"),
+    "pandas.json": json.dumps({"text": dict(enumerate(TEXTS))}).encode(),
     "unpacked.jsonl.gz": CLEAN.encode(),
     "packed.jsonl": gzip.compress(CLEAN.encode()),
     "skippable.jsonl.zst": b"\x50\x2a\x4d\x18\x01\0\0\0x" + zstandard.compress(CLEAN.encode()),
@@ -123,6 +143,10 @@ BAD_FILES = {
     "bytes.parquet": (parquet(text=pa.array([b"a", b"\xff"]).view(pa.string())), "row 2: these bytes", ["a"], 0),
     "column.parquet": (parquet(body=["a"]), 'row 1: no "text" field (found "body")', [], 0),
     "cut.parquet": (parquet(text=TEXTS)[:-20], "row 1: not a whole Parquet file", [], 1),
+    "cut.arrow": (arrow(pa.ipc.new_stream, text=TEXTS)[:-20], "row 3: not a whole Arrow file", TEXTS[:2], 1),
+    "comma.csv": (b"id,text\n1,a,b\n2,c\n", "line 2: the header has 2 columns, and this row 3", ["c"], 0),
+    "quote.csv": (b'text\na\n"b\nc\n', "line 4: not CSV", ["a"], 1),
+    "latin.csv": (b"text\na\ncaf\xe9\nb\n", "line 3: these bytes", ["a"], 1),
     "empty.jsonl.gz": (b"", "line 1: the archive is truncated", [], 1),
 }
 
@@ -169,7 +193,7 @@ def test_reading_goes_on_after_a_huge_line(read):
     assert read("a.jsonl", content, Reader(skip=True)) == TEXTS
 
 
-def test_a_table_is_not_taken_for_text(tmp_path):
-    (tmp_path / "a.csv").write_text("id,text\n1,a\n")
+def test_an_archive_of_files_is_not_taken_for_text(tmp_path):
+    (tmp_path / "a.tar").write_text("a")
     with pytest.raises(UserError, match="Convert it to JSONL or Parquet"):
-        list(read_documents(tmp_path / "a.csv", "text", 257))
+        list(read_documents(tmp_path / "a.tar", "text", 257))

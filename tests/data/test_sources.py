@@ -108,10 +108,10 @@ def test_skipping_is_asked_for_and_reported_by_every_run(tmp_path):
         stage_data(tmp_path / "run", f"data.train={source}")
 
 
-def test_validation_text_inside_the_training_folder_is_pointed_out(tmp_path, log):
+def test_text_that_is_named_for_both_sides_is_pointed_out(tmp_path, log):
     for name in ("train.txt", "valid.txt"):
         (tmp_path / name).write_text(name)
-    stage_data(tmp_path / "run", f"data.train={tmp_path}", f"data.valid={tmp_path}/valid.txt")
+    stage_data(tmp_path / "run", f"data.train={tmp_path}/valid.txt", f"data.valid={tmp_path}")
     assert "valid.txt is in both data.train and data.valid" in log.text
 
 

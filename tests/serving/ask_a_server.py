@@ -1,4 +1,4 @@
-"""python ask_a_server.py COMMAND...: starts a server on port 8000, chats with it, stops it, and prints what happened."""
+"""python ask_a_server.py COMMAND...: starts a server on port 8000, chats with it, stops it, and reports."""
 
 import json
 import os

@@ -1,0 +1,37 @@
+"""Shows the next sequences of a run as the model will get them, and counts each source. It trains nothing."""
+
+import argparse
+
+from hdtrain.cli.arguments import add_config_arguments
+from hdtrain.config.compose import compose
+from hdtrain.errors import require
+
+MOST_SEQUENCES = 10_000
+SHOWN_TOKENS = 200
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_config_arguments(parser, "those of `hdtrain train`")
+    parser.add_argument("--sequences", type=int, default=2, metavar="N", help="how many to show (default: 2)")
+    parser.add_argument("--full", action="store_true", help=f"also the middle of runs of over {SHOWN_TOKENS} tokens")
+
+
+def run(options: argparse.Namespace) -> None:
+    count = options.sequences
+    require(0 <= count <= MOST_SEQUENCES, f"--sequences is {count}, but must be from 0 to {MOST_SEQUENCES:,}.")
+    compose(options.overrides, config_dir=options.config_dir)  # a mistyped key need not wait for torch
+
+    from hdtrain.data.preview import LEGEND, sequence_lines
+    from hdtrain.training.chain import resolve_chain
+    from hdtrain.training.feeding import upcoming_data
+
+    stages, position = upcoming_data(resolve_chain(options.overrides, options.config_dir))
+    for name, data in stages.items():
+        print("\n".join(f"{name}: {line}" for line in data.describe(most=None)))
+    name, data = next(iter(stages.items()))
+    if count:
+        print(f"\nThe next sequences of {name}. {LEGEND}\n")
+    blend = data.blend(position)
+    for number in range(1, count + 1):
+        (sample,) = blend.take(1)
+        print("\n".join(sequence_lines(number, sample, data.tokenizer, None if options.full else SHOWN_TOKENS)))
