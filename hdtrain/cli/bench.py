@@ -8,6 +8,7 @@ from pathlib import Path
 from hdtrain.cli.arguments import counts
 from hdtrain.config.checks import check_config
 from hdtrain.config.compose import compose
+from hdtrain.config.limits import LIMITS
 from hdtrain.config.overrides import key_of
 from hdtrain.errors import require
 
@@ -15,6 +16,7 @@ log = logging.getLogger(__name__)
 
 TRAINING_SECTIONS = ("steps", "attention", "memory")
 REFERENCE = ("stage=hd4", "model=reference", "data.seq_len=2048", "train.global_batch=1")
+LIMITED_AS = {"streams": "stage.streams", "batch_sizes": "train.global_batch", "prompt_lengths": "data.seq_len"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -41,6 +43,9 @@ def run(options: argparse.Namespace) -> None:
     for name in sections:
         require(name in (*TRAINING_SECTIONS, "decode"), f"There is no section {name!r}. See hdtrain bench --help.")
     require(options.rounds > 0, f"--rounds is {options.rounds}, but must be above 0.")
+    for name, key in LIMITED_AS.items():
+        largest, flag = max(getattr(options, name)), name.replace("_", "-")
+        require(largest <= LIMITS[key], f"--{flag} has {largest:,}, but can be at most {LIMITS[key]:,}.")
     defaults = [item for item in REFERENCE if key_of(item) not in map(key_of, overrides)]
     config = compose([*defaults, *overrides], config_dir=options.config_dir)
     check_config(config)

@@ -1,6 +1,8 @@
 """Shows the next sequences of a run as the model will get them, and counts each source. It trains nothing."""
 
 import argparse
+import io
+import sys
 
 from hdtrain.cli.arguments import add_config_arguments
 from hdtrain.config.compose import compose
@@ -25,6 +27,8 @@ def run(options: argparse.Namespace) -> None:
     from hdtrain.training.chain import resolve_chain
     from hdtrain.training.feeding import upcoming_data
 
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # for a locale that lacks a character
     stages, position = upcoming_data(resolve_chain(options.overrides, options.config_dir))
     for name, data in stages.items():
         print("\n".join(f"{name}: {line}" for line in data.describe(most=None)))

@@ -56,6 +56,7 @@ def _normalize(override: str) -> str:
     if key in (*DEFAULT_GROUPS, *OPTIONAL_GROUPS):
         return f"{'+' if key in OPTIONAL_GROUPS else ''}{key}={re.sub(r'[.]ya?ml$', '', value)}"
     setting = key.split(".", 2)[-1] if key.startswith("stages.") else key
+    require(key.count(".") != 1 or key == setting, f"{key} holds keys. Set one, such as {key}.optim.lr.")
     if "." not in key:
         check_key(key, KEYS | {*DEFAULT_GROUPS, *OPTIONAL_GROUPS})
     check_key(setting)

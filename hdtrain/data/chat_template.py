@@ -139,9 +139,9 @@ class ChatTemplate:
 
         def is_written(arguments: Any) -> bool:
             call = {"id": "call00000", "type": "function", "function": {"name": "name", "arguments": arguments}}
-            messages = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "", "tool_calls": [call]}]
+            answer: Message = {"role": "assistant", "content": "", "tool_calls": [call]}
             with suppress(BadRecord):
-                text = self._render_as_given(messages, None)[0]
+                text = self._render_as_given([{"role": "user", "content": "a"}, answer], None)[0]
                 return _PROBE in text and not re.search(r"""\{'key'|\\"key""", text)
             return False
 

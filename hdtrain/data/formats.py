@@ -34,7 +34,7 @@ def records(
         if kind := table_format(suffix, content.start):
             yield from table_rows(content, kind, fields)
         elif suffix in CSV_SUFFIXES:
-            yield from csv_rows(_lines(content.pieces(), content))
+            yield from csv_rows(_lines(content.pieces(), content), fields)
         else:
             head, pieces = _first_filled(content.pieces())
             if plain_text and not _is_json(suffix, head, (fields[0], "input_ids")):

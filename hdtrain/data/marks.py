@@ -9,13 +9,17 @@ import numpy as np
 from hdtrain.data.values import BadRecord, decoded, excerpt, whole_numbers
 
 IGNORED_LABEL = -100
-LOSS_MASKS = ("loss_mask", "loss_masks", "label_mask", "labels_mask", "completion_mask", "assistant_masks")
-LOSS_MASKS += ("assistant_mask", "assistant_tokens_mask", "response_mask", "loss_weights", "loss_scale")
+LOSS_MASKS = (
+    *("loss_mask", "loss_masks", "label_mask", "labels_mask", "completion_mask", "response_mask"),
+    *("assistant_masks", "assistant_mask", "assistant_tokens_mask", "loss_weights", "loss_scale"),
+)
 TOKEN_FIELDS = ("input_ids", "attention_mask", "position_ids", "seq_lengths", "labels", "mask", *LOSS_MASKS)
 RECORD_MARKS = ("label", "kto_tag", "weight")
 
-_LEARNT = ("weight", "loss_weight", "loss_scale", "train", "training", "trainable", "train_on", "learn", "loss")
-_LEARNT += ("compute_loss", "loss_mask", "step_loss_mask")
+_LEARNT = (
+    *("weight", "loss_weight", "loss_scale", "train", "training", "trainable", "train_on", "learn"),
+    *("loss", "compute_loss", "loss_mask", "step_loss_mask"),
+)
 _NOT_LEARNT = ("masked", "ignore", "no_loss")
 # Trainers disagree on what `mask` means, and the others mark ranges of characters.
 _UNREAD = ("mask", "train_detail", "training_detail", "train_details")

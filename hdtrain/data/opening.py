@@ -29,7 +29,7 @@ NOT_TEXT = re.compile("[\ud800-\udfff]")
 codecs.register_error("hdtrain.mark", lambda error: ("\udcff", error.end))
 
 _DAMAGE = (OSError, zlib.error, lzma.LZMAError, zstd.ZstdError)
-_LONG_WINDOW = {zstd.DecompressionParameter.window_log_max: 31}  # for `zstd --long`
+_LONG_WINDOW: dict[int, int] = {zstd.DecompressionParameter.window_log_max: 31}  # for `zstd --long`
 _UNPACKERS: tuple[tuple[bytes, Callable[[Any], Any]], ...] = (
     (rb"\x1f\x8b", gzip.open),
     (rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18", lambda source: zstd.open(source, options=_LONG_WINDOW)),

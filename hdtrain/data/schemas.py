@@ -22,8 +22,8 @@ _TURNS = ("messages", "conversations", "conversation")
 _QUESTIONS = ("instruction", "prompt", "question", "query", "problem", "input", "inputs")
 _ANSWERS = ("output", "response", "completion", "solution", "answer", "target", "targets")
 _SYSTEM = ("system", "system_prompt")
-FIELDS = (*_TURNS, *_QUESTIONS, *_ANSWERS, *_SYSTEM, *REASONING, "context", "history", "tools", "functions")
-FIELDS += (*TOKEN_FIELDS, *RECORD_MARKS)
+_FURTHER = ("context", "history", "tools", "functions")
+FIELDS = (*_TURNS, *_QUESTIONS, *_ANSWERS, *_SYSTEM, *REASONING, *_FURTHER, *TOKEN_FIELDS, *RECORD_MARKS)
 
 
 @dataclass(frozen=True)

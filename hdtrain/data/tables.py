@@ -3,11 +3,12 @@
 import csv
 import datetime
 import json
+import re
 import shutil
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from decimal import Decimal
-from itertools import chain
+from itertools import chain, islice
 from typing import IO, Any
 
 from hdtrain.data.flaw import INVALID_BYTES, RECORD_CHARACTERS, Flaw, Record
@@ -15,6 +16,7 @@ from hdtrain.data.opening import Content
 
 BATCH_BYTES = 2**22
 _MOST_ROWS = 32  # of a batch: a file's sizes say nothing of its longest rows, or of repeated ones
+_MOST_TITLE_LINES = 10
 
 
 def table_format(suffix: str, start: bytes) -> str | None:
@@ -129,8 +131,8 @@ def as_in_json(value: Any) -> Any:
     return value.isoformat() if isinstance(value, datetime.date | datetime.time) else value
 
 
-def csv_rows(lines: Iterable[tuple[int, str | Flaw]]) -> Iterator[Record]:
-    """The first line names the columns. Excel separates them by semicolons where the comma is the decimal point."""
+def csv_rows(lines: Iterable[tuple[int, str | Flaw]], fields: Sequence[str]) -> Iterator[Record]:
+    """Excel may write a title above the header, and semicolons where the comma is the decimal point."""
     flaws: list[Record] = []
 
     def texts() -> Iterator[str]:
@@ -140,15 +142,21 @@ def csv_rows(lines: Iterable[tuple[int, str | Flaw]]) -> Iterator[Record]:
                 return
             yield line
 
-    rest = texts()
-    header = next(rest, "")
+    known, rest = {field.lower(): field for field in fields}, texts()
+    first = list(islice(rest, _MOST_TITLE_LINES))
+    words = ({name.strip('" \n') for name in re.split("[,;\t]", line.lower())} for line in first)
+    title = next((at for at, names in enumerate(words) if known.keys() & names), 0)
+    header = "".join(first[title : title + 1])
+    delimiter = max(",\t;", key=header.count)
     csv.field_size_limit(RECORD_CHARACTERS)
-    reader = csv.reader(chain([header], rest), delimiter=max(",\t;", key=header.count), strict=True)
+    dialect: dict[str, Any] = {"delimiter": delimiter, "skipinitialspace": f"{delimiter} " in header}
+    reader = csv.reader(chain(first[title:], rest), strict=True, **dialect)
     try:
-        names = [name.strip() for name in next(reader, [])]
-        for cells in filter(None, reader):
+        names = [known.get(name.strip().lower(), name.strip()) for name in next(reader, [])]
+        for cells in (cells for cells in reader if any(map(str.strip, cells))):
             unfit = Flaw(f"the header has {len(names)} columns, and this row {len(cells)}. Is a quote missing?")
-            yield f"line {reader.line_num}", dict(zip(names, cells, strict=True)) if len(cells) == len(names) else unfit
+            row = dict(zip(names, cells, strict=True)) if len(cells) == len(names) else unfit
+            yield f"line {title + reader.line_num}", row
     except csv.Error as error:
-        flaws.append((f"line {reader.line_num}", Flaw(f"not CSV ({error}).", ends_file=True)))
+        flaws.append((f"line {title + reader.line_num}", Flaw(f"not CSV ({error}).", ends_file=True)))
     yield from flaws[:1]

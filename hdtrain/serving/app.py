@@ -36,13 +36,13 @@ class Routes:
         return application
 
     @web.middleware
-    async def _guarded(self, http: web.Request, handler: Handler) -> web.StreamResponse:
+    async def _guarded(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         try:
-            if http.path != "/health":
-                self._check_key(http.headers.get("Authorization", ""))
-            if (http.content_length or 0) > MOST_BODY_BYTES:
-                raise web.HTTPRequestEntityTooLarge(MOST_BODY_BYTES, http.content_length or 0)
-            return await handler(http)
+            if request.path != "/health":
+                self._check_key(request.headers.get("Authorization", ""))
+            if (request.content_length or 0) > MOST_BODY_BYTES:
+                raise web.HTTPRequestEntityTooLarge(MOST_BODY_BYTES, request.content_length or 0)
+            return await handler(request)
         except Exception as error:
             failure = _as_api_error(error)
             return web.json_response(failure.body, status=failure.status)

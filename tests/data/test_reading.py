@@ -73,6 +73,7 @@ SAVED = {
     "file.arrow.gz": gzip.compress(arrow(pa.ipc.new_file, id=[1, 2, 3], text=TEXTS)),
     "excel.csv": csv_text().encode("utf-8-sig"),
     "german.csv": csv_text(delimiter=";").encode(),
+    "titled.csv": ("sep=,\nOur corpus\n\n" + csv_text().replace("id,text", "Id, Text") + " \n,\n").encode(),
     "unicode.tsv": csv_text(delimiter="\t").encode("utf-16"),
     "pandas.json": json.dumps({"text": dict(enumerate(TEXTS))}).encode(),
     "unpacked.jsonl.gz": CLEAN.encode(),

@@ -98,7 +98,8 @@ class Backbone(nn.Module):
                 made[key] = rotation(positions, self.streams, x.shape[1], rule, *self.ropes[rope], x.dtype)
             return rotated(x, *made[key])
 
-        x, waiting = self.embed(input_ids), {}
+        x = self.embed(input_ids)
+        waiting: dict[int, Tensor] = {}
         for index, layer in enumerate(self.layers):
             x, normed = layer(x, waiting.pop(self.sources[index]) if index in self.sources else None, rotate)
             if index in self.sources.values():
