@@ -53,9 +53,9 @@ def _check_time(cluster: ClusterConfig) -> None:
     )
     if cluster.time is None:
         return
-    # A bare number is refused: YAML turns 4:00:00 into 14400, which Slurm would take for minutes.
+    # A bare number is refused: its unit would be a guess.
     if not (found := re.fullmatch(r"(?:(\d+)-)?(\d+):(\d\d):(\d\d)", cluster.time)):
-        raise UserError(f'cluster.time is {cluster.time}. Write [DAYS-]HH:MM:SS, in quotes in a YAML file: "4:00:00".')
+        raise UserError(f"cluster.time is {cluster.time}. Write [DAYS-]HH:MM:SS, such as 4:00:00.")
     days, hours, minutes, seconds = (int(part or 0) for part in found.groups())
     require(
         ((days * 24 + hours) * 60 + minutes) * 60 + seconds > cluster.stop_seconds + SIGNAL_JITTER,

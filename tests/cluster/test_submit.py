@@ -131,11 +131,13 @@ def test_mistakes_are_refused_before_anything_is_queued(mistake, message):
     assert message in refusal("submit", "--dry-run", "+stage=hd2", "cluster=gpu", *mistake.split("|"))
 
 
-def test_a_time_that_yaml_reads_as_a_number_is_refused():
+def test_a_time_without_quotes_is_no_number_and_a_number_is_refused():
     Path("cluster").mkdir()
+    command = "submit", "--dry-run", "--config-dir=.", "+stage=hd1", "cluster=ours"
     Path("cluster/ours.yaml").write_text("gpus_per_node: 8\ntime: 4:00:00\n")
-
-    assert "in quotes" in refusal("submit", "--dry-run", "--config-dir=.", "+stage=hd1", "cluster=ours")
+    assert "--time=4:00:00" in hdtrain(*command).out
+    Path("cluster/ours.yaml").write_text("gpus_per_node: 8\ntime: 240\n")
+    assert "Write [DAYS-]HH:MM:SS" in refusal(*command)
 
 
 def test_without_slurm(monkeypatch):

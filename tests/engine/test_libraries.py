@@ -18,7 +18,7 @@ from tests.support.commands import ROOT
 def test_versions_that_do_not_work_cannot_be_installed(package, refused, accepted):
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     lines = [line for group in (project["dependencies"], *project["optional-dependencies"].values()) for line in group]
-    (versions,) = (wanted.specifier for wanted in map(Requirement, lines) if wanted.name == package)
+    (versions,) = {wanted.specifier for wanted in map(Requirement, lines) if wanted.name == package}
     assert refused not in versions and accepted in versions
 
 
