@@ -6,6 +6,7 @@ shifted after the slicing (the `awkward` cases, with one document over all ranks
 """
 
 import json
+from collections import defaultdict
 from functools import cache
 
 import pytest
@@ -92,10 +93,11 @@ LAYOUTS = {
     ),
 }
 # ranks, whether fused: the layouts and models of one launch
-LAUNCHES = {(ranks, fuse): [] for ranks in (2, 4, 8) for fuse in ("off", "on")}
+LAUNCHES = defaultdict(list)
 for name, (ranks, _, models) in LAYOUTS.items():
     LAUNCHES[ranks, "off"] += [(name, model) for model in models]
-    LAUNCHES[ranks, "on"] += [(name, model) for model in models if model in (*BOTH, "all-shared", "idle")]
+    if ranks < 8:  # each rank compiles, and eight add only data parallelism
+        LAUNCHES[ranks, "on"] += [(name, model) for model in models if model in (*BOTH, "all-shared", "idle")]
 LAUNCHES[2, "on"] += [("cp2", "awkward"), ("cp2", "awkward-shared"), ("cp2", "qwen3_next")]
 LAUNCHES[2, "on"] += [("families-tp2" + "-ep2" * (family in WITH_EXPERTS), family) for family in NEW_PARTS]
 CASES = [
