@@ -14,9 +14,11 @@ _WORD_END = re.compile(r"(?<=\w)(?=\W)")
 def encode_long(backend: tokenizers.Tokenizer, text: str) -> list[int]:
     """The ids of `backend.encode(text)`. A piece is encoded after some of the text before it, so it is no start."""
     ids, start = [], 0
+    shared: dict[int, int] = {}  # one object for each id takes a fifth of the memory of one for each token
     for end in _cuts(backend, text):
         context = max(0, start - _CONTEXT)
-        ids += _ids(backend, text[context:end])[len(_ids(backend, text[context:start])) :]
+        piece = _ids(backend, text[context:end])[len(_ids(backend, text[context:start])) :]
+        ids += [shared.setdefault(token, token) for token in piece]
         start = end
     sample = backend.encode("a")  # for what the tokenizer adds around any text
     before = len(list(takewhile(lambda sequence: sequence is None, sample.sequence_ids)))
