@@ -32,12 +32,16 @@ ARMS = ["optim.decay=0.3", "optim.final_lr_factor=0"]
 STEPS = {"arms": 4000, "short-arms": 1000}  # by folder
 
 NOISE, FAST_TABLES = ["train.table_noise=1"], ["optim.table_lr_factor=5", "optim.table_weight_decay=0"]
+FASTER_TABLES = ["optim.table_lr_factor=15", "optim.table_weight_decay=0"]
 RECIPES = {
+    "noise": NOISE,
     "noise-tables": [*NOISE, *FAST_TABLES],
     "noise-tables-full": [*NOISE, *FAST_TABLES, "hd.layout=full"],
+    "noise-faster-tables-full": [*NOISE, *FASTER_TABLES, "hd.layout=full"],
 }
 WINNING_GAIN = 1.5  # over that of plain n=4
-CONTROLS = {"n1-tables": ["stage.streams=1", *FAST_TABLES]}  # what the tables' rate gains without streams
+# What the tables' rate gains without streams.
+CONTROLS = {"n1-tables": ["stage.streams=1", *FAST_TABLES], "n1-faster-tables": ["stage.streams=1", *FASTER_TABLES]}
 ABLATIONS = {
     "supervise-all": ["hd.supervise=all"],
     "supervise-sum": ["hd.supervise=sum"],

@@ -1,4 +1,4 @@
-# Types and defaults are in hdtrain/config/. `stage` and `experiment` are added on the command line.
+# Types and defaults are in hdtrain/config/. `stage`, `experiment` and `recipe` are added on the command line.
 defaults:
   - schema
   - _self_

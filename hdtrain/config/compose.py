@@ -58,9 +58,9 @@ def compose(
     # Hydra merges appended groups in the order typed. An experiment must win over the stage wherever it stands.
     groups = {key_of(item): item for item in overrides if key_of(item) in OPTIONAL_GROUPS}
     for item in overrides:
-        if key_of(item) == "experiment" and item != groups["experiment"]:
-            warn_once(f"{item[1:]} has no effect, as {groups['experiment'][1:]} replaces it. Only one is read.")
-    overrides = [groups[name] for name in ("stage", "cluster", "experiment") if name in groups] + [
+        if (group := key_of(item)) in ("experiment", "recipe") and item != groups[group]:
+            warn_once(f"{item[1:]} has no effect, as {groups[group][1:]} replaces it. Only one is read.")
+    overrides = [groups[name] for name in OPTIONAL_GROUPS if name in groups] + [
         item for item in overrides if key_of(item) not in OPTIONAL_GROUPS
     ]
     if inherited is not None:

@@ -15,7 +15,7 @@ from hdtrain.errors import UserError, require
 
 KEYS = frozenset(key for key, _, _ in settings(Config()))
 DEFAULT_GROUPS = ("model", "data", "optim", "parallel")  # in the defaults list, so chosen without a plus
-OPTIONAL_GROUPS = ("stage", "experiment", "cluster")
+OPTIONAL_GROUPS = ("stage", "cluster", "experiment", "recipe")  # each wins over those before it
 NAMED_SET = "data.valid_sets."
 VERBATIM_KEYS = frozenset(key for key, _, rule in settings(Config()) if rule.verbatim)
 

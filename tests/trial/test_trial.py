@@ -39,6 +39,17 @@ def test_the_default_arms_differ_in_n_alone(command):
     assert (one.stage.streams, four.stage.streams) == (1, 4)
 
 
+def test_a_recipe_reaches_its_own_arm_and_lies_between_the_experiment_and_typed_keys(command, tmp_path):
+    (tmp_path / "experiment").mkdir()
+    (tmp_path / "experiment/mine.yaml").write_text("hd: {layout: 'every:2'}\noptim: {table_lr_factor: 2}\n")
+    named = [["fast", "recipe=fast-tables", "train.table_noise=0.5"]]
+    design = Design([*command, "experiment=mine", "run.dir=x"], named=named, config_dir=tmp_path)
+    _, plain, fast = (arm.first.config for arm in make_arms(design))
+    assert (plain.hd.layout, plain.optim.table_lr_factor, plain.train.table_noise) == ("every:2", 2, 0)
+    assert (fast.hd.layout, fast.optim.table_lr_factor, fast.train.table_noise) == ("full", 15, 0.5)
+    assert fast.optim.table_weight_decay == 0
+
+
 def test_the_verdict_is_printed_and_kept(trial):
     folder, _, outcome = trial
     found = comparisons(folder)
