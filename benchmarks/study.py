@@ -89,8 +89,8 @@ class Study:
             (self.root / f"{name}.json").write_text(as_json(verdict))
         return verdicts
 
-    def probe(self, arm: str) -> None:
-        model, output = self.root / "arms" / f"{arm}-seed{SEEDS[0]}" / "hd4", self.root / "probes" / arm
+    def probe(self, arm: str, seed: int) -> None:
+        model, output = self.root / "arms" / f"{arm}-seed{seed}" / "hd4", self.root / "probes" / arm
         # No longer than the sequences that the model has seen.
         starts = [json.loads(line)["text"][:130] for line in (self.text / "valid.jsonl").read_text().splitlines()]
         (self.root / "probed.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in starts))
@@ -110,8 +110,8 @@ class Study:
         best = min(RECIPES, key=lambda recipe: gaps[recipe])
         if gaps[best] <= WINNING_GAIN * gaps["n4"]:
             verdicts |= self.trials(confirmation=self.design(others, {best: RECIPES[best]}))
-        for arm in ("n4", best):
-            self.probe(arm)
+            self.probe(best, others[0])
+        self.probe("n4", others[0])
         return verdicts
 
 
