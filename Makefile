@@ -2,7 +2,7 @@ PYTHON ?= python3.11
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: setup train test test-long lint docs pins
+.PHONY: setup train test test-long test-exhaustive lint docs pins
 
 setup: $(VENV)/.installed
 
@@ -19,6 +19,9 @@ test: setup
 
 test-long: setup
 	$(BIN)/python -m pytest --tier long $(ARGS)
+
+test-exhaustive: setup
+	$(BIN)/python -m pytest --tier exhaustive $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check .

@@ -3,14 +3,22 @@ import signal
 
 import pytest
 
+TIERS = ("exhaustive", "long", "short")
+
 
 def pytest_addoption(parser):
-    parser.addoption("--tier", choices=["short", "long"], help="only the tests without, or with, the mark `long`")
+    parser.addoption(
+        "--tier", choices=TIERS, help="only the tests with this mark; a short test has neither of the others"
+    )
+
+
+def tier_of(item):
+    return next(filter(item.get_closest_marker, TIERS), "short")
 
 
 def pytest_collection_modifyitems(config, items):
     if tier := config.option.tier:
-        wanted = {item: bool(item.get_closest_marker("long")) == (tier == "long") for item in items}
+        wanted = {item: tier_of(item) == tier for item in items}
         config.hook.pytest_deselected(items=[item for item in items if not wanted[item]])
         items[:] = filter(wanted.get, items)
 

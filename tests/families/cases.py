@@ -145,6 +145,8 @@ CASES = {
         {"sliding_window": 8, "partial_rotary_factor": 0.5}, published(40, 5120, 17920, 40, 10, vocab=100352), 14.7
     ),
 }
+# Between them, these have the kinds of part that a Llama lacks.
+NEW_PARTS = ("olmo3", "gemma3_text", "gpt_oss", "deepseek_v3", "qwen3_next")
 
 
 def hf_config(family, **changes):

@@ -118,8 +118,7 @@ def test_right_after_expansion_an_intra_model_equals_its_base(family, base, one_
     assert_close(torch.tensor(next(score(grown.eval(), [DOCUMENTS[0].tolist()]))), logprobs(base[0], DOCUMENTS[0]))
 
 
-@pytest.mark.parametrize("fuse", [False, pytest.param(True, marks=pytest.mark.long)], ids=["unfused", "fused"])
-def test_packed_documents_with_the_skip_equal_lone_ones_without(family, fuse, one_rank):
+def assert_packed_equals_alone(family, fuse):
     model, hd = model_and_method(family)
     weights = weights_for(model)
     together, gradients = packed_pass(build(model, hd, 3, weights, recompute=True, fuse=fuse))
@@ -127,6 +126,10 @@ def test_packed_documents_with_the_skip_equal_lone_ones_without(family, fuse, on
     alone = [packed_pass(plain, [document]) for document in DOCUMENTS]
     assert_close(together, [found[0] for found, _ in alone])
     assert_same_tensors(gradients, alone[-1][1], 1e-4)  # the passes have added up
+
+
+def test_packed_documents_with_the_skip_equal_lone_ones_without(family, one_rank):
+    assert_packed_equals_alone(family, fuse=False)
 
 
 @torch.no_grad()

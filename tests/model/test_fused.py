@@ -13,6 +13,8 @@ from hdtrain.engine.settings import execution_of
 from hdtrain.method.plan import make_plan
 from hdtrain.model.batch import Batch
 from hdtrain.model.pipeline import build_chunks
+from tests.families.cases import CASES, NEW_PARTS
+from tests.families.test_families import assert_packed_equals_alone
 from tests.model.test_model import assert_matches_reference
 from tests.support import sabotage
 from tests.support.commands import python, small_run
@@ -27,10 +29,18 @@ def test_outputs_and_every_gradient_match_the_definition(one_rank):
     assert_matches_reference(CONFIG.model, CONFIG.hd, 4, seed=0, fuse=True)
 
 
-@pytest.mark.long
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("seed", range(6))
 def test_random_models_match_the_definition(one_rank, seed):
     assert_matches_reference(*random_case(seed), seed, fuse=True)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    "family", [name if name in NEW_PARTS else pytest.param(name, marks=pytest.mark.exhaustive) for name in CASES]
+)
+def test_each_family_has_its_unfused_outputs_and_gradients(one_rank, family):
+    assert_packed_equals_alone(family, fuse=True)
 
 
 def gradients_at(length, streams=4, skip=True):

@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from tests.families.cases import CASES as FAMILIES
-from tests.families.cases import model_and_method
+from tests.families.cases import NEW_PARTS, model_and_method
 from tests.support.commands import torchrun
 from tests.support.layouts import run_steps
 from tests.support.models import assert_same_tensors
@@ -45,7 +45,6 @@ MODELS = {
 MODELS |= dict.fromkeys(FAMILIES, ("optim.clip=0",))
 WITH_EXPERTS = [family for family in FAMILIES if model_and_method(family)[0].moe.experts]
 DENSE = [family for family in FAMILIES if family not in WITH_EXPERTS]
-NEW_PARTS = ("olmo3", "gemma3_text", "gpt_oss", "deepseek_v3", "qwen3_next")
 BOTH = ("softmax", "sigmoid")
 # name: ranks, overrides, models
 LAYOUTS = {
@@ -92,36 +91,49 @@ LAYOUTS = {
         (*BOTH, "recipe"),
     ),
 }
-# ranks, whether fused: the layouts and models of one launch
-LAUNCHES = defaultdict(list)
-for name, (ranks, _, models) in LAYOUTS.items():
-    LAUNCHES[ranks, "off"] += [(name, model) for model in models]
-    if ranks < 8:  # each rank compiles, and eight add only data parallelism
-        LAUNCHES[ranks, "on"] += [(name, model) for model in models if model in (*BOTH, "all-shared", "idle")]
-LAUNCHES[2, "on"] += [("cp2", "awkward"), ("cp2", "awkward-shared"), ("cp2", "qwen3_next")]
-LAUNCHES[2, "on"] += [("families-tp2" + "-ep2" * (family in WITH_EXPERTS), family) for family in NEW_PARTS]
-CASES = [
-    pytest.param(*case, fuse, marks=[] if (ranks, fuse) == (2, "off") else pytest.mark.long)
-    for (ranks, fuse), cases in LAUNCHES.items()
-    for case in cases
+UNFUSED = [(layout, model) for layout, (_, _, models) in LAYOUTS.items() for model in models]
+# Each rank compiles, and eight add only data parallelism.
+FUSED = [
+    (layout, model) for layout, model in UNFUSED if LAYOUTS[layout][0] < 8 and model in (*BOTH, "all-shared", "idle")
 ]
+FUSED += [("cp2", "awkward"), ("cp2", "awkward-shared"), ("cp2", "qwen3_next")]
+FUSED += [("families-tp2" + "-ep2" * (family in WITH_EXPERTS), family) for family in NEW_PARTS]
+
+
+def case(layout, model, fuse):
+    two_ranks = LAYOUTS[layout][0] == 2
+    if fuse == "on":  # a model of other widths compiles other kernels
+        mark = pytest.mark.long if two_ranks and model in ("sigmoid", "idle") else pytest.mark.exhaustive
+    elif two_ranks:
+        mark = ()
+    else:
+        mark = pytest.mark.exhaustive if model in FAMILIES and model not in NEW_PARTS else pytest.mark.long
+    return pytest.param(layout, model, fuse, marks=mark)
+
+
+CASES = [*(case(*each, "off") for each in UNFUSED), *(case(*each, "on") for each in FUSED)]
 
 
 @pytest.fixture(scope="module")
-def outcome_of(tmp_path_factory):
-    """A rank takes seconds to start, so many cases share a launch."""
+def outcome_of(request, tmp_path_factory):
+    """A rank takes seconds to start, so the selected cases share launches."""
+    launches = defaultdict(set)
+    for item in request.session.items:
+        if item.module is request.module and "outcome_of" in item.fixturenames:
+            layout, model, fuse = (item.callspec.params[name] for name in ("layout", "model", "fuse"))
+            launches[LAYOUTS[layout][0], fuse].add((layout, model))
 
     @cache
     def launch(ranks, fuse):
         folder = tmp_path_factory.mktemp("layouts")
         cases = {
             f"{layout}-{model}": [[*MODELS[model], *LAYOUTS[layout][1], f"train.fuse={fuse}"], model]
-            for layout, model in LAUNCHES[ranks, fuse]
+            for layout, model in sorted(launches[ranks, fuse])
         }
         (folder / "cases.json").write_text(json.dumps(cases))
         return folder, torchrun(ranks, "-m", "tests.support.layouts", folder, check=False)
 
-    def outcome_of(layout, model, fuse="off"):
+    def outcome_of(layout, model, fuse):
         folder, launched = launch(LAYOUTS[layout][0], fuse)
         assert (folder / f"{layout}-{model}.pt").exists(), launched.err[-6000:]
         return torch.load(folder / f"{layout}-{model}.pt")
@@ -150,9 +162,11 @@ def test_loss_norm_and_every_gradient_match_one_process(layout, model, fuse, out
     assert_same_tensors(actual["weights"], expected["weights"], tolerance)
 
 
-@pytest.mark.parametrize("layout", ["tp2-ep2", pytest.param("tp2-pp2-ep2-dp2", marks=pytest.mark.long)])
-def test_the_clipping_norm_covers_every_tensor_once(layout, outcome_of):
-    step = outcome_of(layout, "sigmoid")["steps"][0]
+@pytest.mark.parametrize(
+    ("layout", "model", "fuse"), [case(each, "sigmoid", "off") for each in ("tp2-ep2", "tp2-pp2-ep2-dp2")]
+)
+def test_the_clipping_norm_covers_every_tensor_once(layout, model, fuse, outcome_of):
+    step = outcome_of(layout, model, fuse)["steps"][0]
     norm = torch.cat([gradient.flatten() for gradient in step["gradients"].values()]).double().norm()
     assert step["grad_norm"] == pytest.approx(norm.item(), rel=1e-6)
 
