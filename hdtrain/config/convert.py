@@ -1,16 +1,23 @@
 """Between the typed configuration and plain dictionaries."""
 
 from dataclasses import asdict, is_dataclass
+from functools import cache
 from typing import Any, TypeVar, cast
 
-from omegaconf import OmegaConf
+from omegaconf import DictConfig, OmegaConf
 
 Schema = TypeVar("Schema")
 
 
 def from_dict(schema: type[Schema], values: dict[str, Any]) -> Schema:
     """Checks keys and types. Missing keys take their defaults, so files from earlier releases open."""
-    return cast(Schema, OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(schema), as_literal(values))))
+    return cast(Schema, OmegaConf.to_object(OmegaConf.merge(_defaults(cast(type, schema)), as_literal(values))))
+
+
+@cache
+def _defaults(schema: type) -> DictConfig:
+    """Slow to build, and safe to share: a merge copies it."""
+    return cast(DictConfig, OmegaConf.structured(schema))
 
 
 def as_literal(value: Any) -> Any:
