@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 
@@ -36,6 +37,13 @@ def pytest_runtest_setup(item):
 
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device, and `pytest -m gpu`")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def frozen_imports():
+    """Each stage collects garbage, and a walk through all that is imported takes longer than a small stage."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture

@@ -34,7 +34,7 @@ def test_two_ranks(case, on_two_ranks):
     assert_passed(case, *on_two_ranks)
 
 
-@pytest.mark.long
+@pytest.mark.exhaustive
 def test_the_parts_of_other_families(tmp_path, corpus):
     outcome = python(*CASES, "FAMILIES", tmp_path, corpus, check=False)
     for family in FAMILIES:

@@ -1,5 +1,6 @@
 """One launch of two ranks for the tests of overlap and of Transformer Engine. Its stand-in must precede Megatron."""
 
+import gc
 import json
 import sys
 from dataclasses import replace
@@ -39,6 +40,8 @@ def train_with_and_without_overlap(folder, corpus):
 
     from hdtrain.engine import optimizer, world
     from tests.support.commands import hdtrain, small_run
+
+    gc.freeze()  # see `frozen_imports` in conftest.py
 
     optimizer.BUCKET_ELEMENTS = 2000  # many buckets, as in a real model
     for at, overrides in enumerate(OVERLAP_CASES.values()):

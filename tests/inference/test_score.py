@@ -18,11 +18,14 @@ def test_a_hub_model_scores_text_as_its_ids(tmp_path):
     assert -np.mean(of_ids) == pytest.approx(GOLDEN["cases"][0]["loss"], abs=1e-3)
 
 
+def golden_case(case):
+    name = f"{case['name']}-{case['streams']}-{case['positions']}"
+    telling = case["mirror_layers"] or name == "every fourth layer full-4-physical"
+    return pytest.param(case, id=name, marks=pytest.mark.long if telling else pytest.mark.exhaustive)
+
+
 @pytest.mark.hub
-@pytest.mark.parametrize(
-    "case", GOLDEN["cases"], ids=lambda case: f"{case['name']}-{case['streams']}-{case['positions']}"
-)
-@pytest.mark.long
+@pytest.mark.parametrize("case", [golden_case(case) for case in GOLDEN["cases"]])
 def test_golden_losses_after_expansion(case, tmp_path, corpus):
     outcome = hdtrain(
         *("train", f"+stage=hd{case['streams']}", f"init.checkpoint={GOLDEN['model']}", f"run.dir={tmp_path}"),

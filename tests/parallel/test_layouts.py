@@ -107,7 +107,8 @@ def case(layout, model, fuse):
     elif two_ranks:
         mark = ()
     else:
-        mark = pytest.mark.exhaustive if model in FAMILIES and model not in NEW_PARTS else pytest.mark.long
+        repeat = model in FAMILIES.keys() - NEW_PARTS or (model == "softmax" and "sigmoid" in LAYOUTS[layout][2])
+        mark = pytest.mark.exhaustive if repeat else pytest.mark.long
     return pytest.param(layout, model, fuse, marks=mark)
 
 

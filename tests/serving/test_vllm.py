@@ -14,7 +14,7 @@ from hdtrain.hf.config import model_config
 from hdtrain.inference.score import loaded, score
 from hdtrain.stored import open_model
 from tests.families.cases import CASES as FAMILIES
-from tests.families.cases import hf_config
+from tests.families.cases import NEW_PARTS, hf_config
 from tests.serving.support import beside_vllm, require_vllm
 from tests.support.commands import ROOT
 from tests.support.hf import edit_config, save_stream_model
@@ -132,7 +132,13 @@ def errors_against_the_trainer(folder, requests):
     return torch.cat([torch.tensor(a["logprobs"]) - torch.tensor(b[-len(a["logprobs"]) :]) for a, b in pairs]).abs()
 
 
-@pytest.mark.parametrize("name", [name for name, case in CASES.items() if not case.refusal])
+REPEATS = set(SOFTMAX) - {*NEW_PARTS, "llama", "glm4_moe"}
+SERVED = [name for name, case in CASES.items() if not case.refusal]
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=pytest.mark.exhaustive) if name in REPEATS else name for name in SERVED]
+)
 def test_it_scores_and_decodes_as_the_trainer_does(served, name):
     folder, result = result_of(served, name)
     errors = errors_against_the_trainer(folder, [*result["together"], *result["again"], *result["alone"]])

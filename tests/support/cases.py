@@ -1,5 +1,6 @@
 """Many checks in one launch of a special process, each reported as a test of its own."""
 
+import gc
 import json
 import os
 import traceback
@@ -11,6 +12,8 @@ def run_cases(cases, folder, *arguments):
     """In the launched process. `cases` maps names to functions, which get a new folder and `arguments`."""
     failures, rank = {}, os.environ.get("RANK", "0")
     for at, (name, case) in enumerate(cases.items()):
+        gc.collect()
+        gc.freeze()  # see `frozen_imports` in conftest.py
         (folder / str(at)).mkdir(exist_ok=True)
         try:
             case(folder / str(at), *arguments)

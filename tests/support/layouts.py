@@ -1,5 +1,6 @@
 """Training steps under any layout, reduced to whole tensors. As a script, runs a list of cases under torchrun."""
 
+import gc
 import json
 import sys
 from pathlib import Path
@@ -108,6 +109,7 @@ def guard_sends():
 
 
 if __name__ == "__main__":
+    gc.freeze()  # see `frozen_imports` in conftest.py
     folder = Path(sys.argv[1])
     for name, arguments in json.loads((folder / "cases.json").read_text()).items():
         print("case", name, file=sys.stderr)

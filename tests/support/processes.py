@@ -1,6 +1,7 @@
 """Real ranks with no launcher, forked from a server that has imported torch, so that a start costs almost nothing."""
 
 import atexit
+import gc
 import multiprocessing
 import os
 import socket
@@ -19,6 +20,7 @@ _server.set_forkserver_preload(["hdtrain.training.run", "hdtrain.cli.train", __n
 
 
 def _rank_main(arguments, environment, log, hooks):
+    gc.freeze()  # see `frozen_imports` in conftest.py
     os.environ.clear()
     os.environ.update(environment)
     os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), 2)

@@ -1,5 +1,6 @@
 """Under torchrun: the `hdtrain train` commands of a JSON file, one after another, for the price of one start."""
 
+import gc
 import json
 import sys
 from pathlib import Path
@@ -9,6 +10,7 @@ from hdtrain.training.chain import resolve_chain
 from hdtrain.training.run import train
 
 if __name__ == "__main__":
+    gc.freeze()  # see `frozen_imports` in conftest.py
     for _, *overrides in json.loads(Path(sys.argv[1]).read_text()):
         train(resolve_chain(overrides))
     world.stop()
