@@ -21,6 +21,7 @@ from tests.support.commands import python, small_run
 from tests.support.layouts import MODEL
 from tests.support.models import gradients_of, random_case, random_samples, random_weights
 from tests.support.processes import Ranks
+from tests.support.selection import exhaustive_among
 
 CONFIG = compose([*MODEL, "train.fuse=on"])
 
@@ -36,9 +37,7 @@ def test_random_models_match_the_definition(one_rank, seed):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize(
-    "family", [name if name in NEW_PARTS else pytest.param(name, marks=pytest.mark.exhaustive) for name in CASES]
-)
+@pytest.mark.parametrize("family", exhaustive_among(CASES, CASES.keys() - NEW_PARTS))
 def test_each_family_has_its_unfused_outputs_and_gradients(one_rank, family):
     assert_packed_equals_alone(family, fuse=True)
 

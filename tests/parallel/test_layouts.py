@@ -17,6 +17,7 @@ from tests.families.cases import NEW_PARTS, model_and_method
 from tests.support.commands import torchrun
 from tests.support.layouts import run_steps
 from tests.support.models import assert_same_tensors
+from tests.support.selection import selected_parameters
 
 AWKWARD = ("optim.clip=0", "data.seq_len=23", "train.micro_batch=1", "model.heads=3", "model.kv_heads=1")
 # Clipping is off, so that the gradients are raw.
@@ -119,10 +120,8 @@ CASES = [*(case(*each, "off") for each in UNFUSED), *(case(*each, "on") for each
 def outcome_of(request, tmp_path_factory):
     """A rank takes seconds to start, so the selected cases share launches."""
     launches = defaultdict(set)
-    for item in request.session.items:
-        if item.module is request.module and "outcome_of" in item.fixturenames:
-            layout, model, fuse = (item.callspec.params[name] for name in ("layout", "model", "fuse"))
-            launches[LAYOUTS[layout][0], fuse].add((layout, model))
+    for each in selected_parameters(request):
+        launches[LAYOUTS[each["layout"]][0], each["fuse"]].add((each["layout"], each["model"]))
 
     @cache
     def launch(ranks, fuse):

@@ -19,6 +19,7 @@ from tests.serving.support import beside_vllm, require_vllm
 from tests.support.commands import ROOT
 from tests.support.hf import edit_config, save_stream_model
 from tests.support.models import random_weights
+from tests.support.selection import exhaustive_among, selected_parameters
 
 pytestmark = pytest.mark.long
 
@@ -101,13 +102,10 @@ def served(request, tmp_path_factory):
     """Each selected case's export, and what vLLM made of it."""
     require_vllm()
     root, launch = tmp_path_factory.mktemp("vllm"), {}
-    for item in request.session.items:
-        if item.module is request.module and "served" in item.fixturenames:
-            name = item.callspec.params["name"]
-            if name not in launch:
-                folder = root / str(len(launch))
-                paths = {"model": str(export_of(CASES[name], folder)), "result": f"{folder}.json"}
-                launch[name] = paths | {"options": CASES[name].options, "prompts": PROMPTS, "new_tokens": NEW_TOKENS}
+    for name in dict.fromkeys(each["name"] for each in selected_parameters(request)):
+        folder = root / str(len(launch))
+        paths = {"model": str(export_of(CASES[name], folder)), "result": f"{folder}.json"}
+        launch[name] = paths | {"options": CASES[name].options, "prompts": PROMPTS, "new_tokens": NEW_TOKENS}
     (root / "cases.json").write_text(json.dumps(list(launch.values())))
     beside_vllm(
         *("python", Path(__file__).with_name("in_vllm.py"), root / "cases.json"),
@@ -136,9 +134,7 @@ REPEATS = set(SOFTMAX) - {*NEW_PARTS, "llama", "glm4_moe"}
 SERVED = [name for name, case in CASES.items() if not case.refusal]
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=pytest.mark.exhaustive) if name in REPEATS else name for name in SERVED]
-)
+@pytest.mark.parametrize("name", exhaustive_among(SERVED, REPEATS))
 def test_it_scores_and_decodes_as_the_trainer_does(served, name):
     folder, result = result_of(served, name)
     errors = errors_against_the_trainer(folder, [*result["together"], *result["again"], *result["alone"]])
