@@ -1,13 +1,15 @@
 """Hydra's composition of the files in configs/ and the overrides into one typed configuration."""
 
 import os
+import pickle
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import hydra
 import yaml
 from hydra.core.config_store import ConfigStore
+from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
@@ -24,6 +26,7 @@ _PACKAGE = Path(__file__).resolve().parent.parent
 # A wheel carries the files inside the package; a checkout has them beside it.
 CONFIG_DIR = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 _INHERITED = "_from_checkpoint"
+_composed: dict[str, bytes] = {}
 
 ConfigStore.instance().store(name="schema", node=Config)
 # From the store, so that the folders can be searched with the user's first.
@@ -60,22 +63,33 @@ def compose(
     for item in overrides:
         if (group := key_of(item)) in ("experiment", "recipe") and item != groups[group]:
             warn_once(f"{item[1:]} has no effect, as {groups[group][1:]} replaces it. Only one is read.")
-    overrides = [groups[name] for name in OPTIONAL_GROUPS if name in groups] + [
-        item for item in overrides if key_of(item) not in OPTIONAL_GROUPS
-    ]
-    if inherited is not None:
-        ConfigStore.instance().store(group="model", name=_INHERITED, node=as_literal(inherited), package="_global_")
-        overrides.append(f"model={_INHERITED}")
-    folders = [*([f"{SCHEME}://{config_dir.resolve()}"] if config_dir else []), f"file://{CONFIG_DIR}"]
-    overrides.append(f"hydra.searchpath=[{','.join(map(quoted, folders))}]")
+    choices = [groups[name] for name in OPTIONAL_GROUPS if name in groups]
+    choices += [item for item in overrides if key_of(item) in DEFAULT_GROUPS]
+    values = [item for item in overrides if key_of(item) not in (*DEFAULT_GROUPS, *OPTIONAL_GROUPS)]
     try:
-        with hydra.initialize(config_path=None, version_base="1.3"):
-            composed = hydra.compose("train", overrides)
+        composed = _of_files(choices, inherited, config_dir)
+        for parsed in OverridesParser.create().parse_overrides(values):
+            OmegaConf.update(composed, parsed.key_or_group, parsed.value(), force_add=parsed.is_force_add())
         config = _typed(composed, {key_of(item) for item in overrides})
     except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
         raise UserError(_explain(error)) from error
     check_limits(config)
     return config
+
+
+def _of_files(choices: list[str], inherited: dict[str, Any] | None, config_dir: Path | None) -> DictConfig:
+    """A command asks for the same files many times, and Hydra is slow. Only a user's files can change meanwhile."""
+    key = repr((choices, inherited, config_dir))
+    if config_dir or key not in _composed:
+        if inherited is not None:
+            ConfigStore.instance().store(group="model", name=_INHERITED, node=as_literal(inherited), package="_global_")
+            choices = [*choices, f"model={_INHERITED}"]
+        folders = [*([f"{SCHEME}://{config_dir.resolve()}"] if config_dir else []), f"file://{CONFIG_DIR}"]
+        # A package without config files. `hydra.initialize` would read the source of the whole stack.
+        with hydra.initialize_config_module(__package__, version_base="1.3"):
+            composed = hydra.compose("train", [*choices, f"hydra.searchpath=[{','.join(map(quoted, folders))}]"])
+        _composed[key] = pickle.dumps(composed)  # the quickest way to copy one
+    return cast(DictConfig, pickle.loads(_composed[key]))
 
 
 def _check_choice(group: str, choice: str, config_dir: Path | None) -> None:

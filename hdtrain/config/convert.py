@@ -1,23 +1,26 @@
 """Between the typed configuration and plain dictionaries."""
 
+import pickle
 from dataclasses import asdict, is_dataclass
 from functools import cache
 from typing import Any, TypeVar, cast
 
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import OmegaConf
 
 Schema = TypeVar("Schema")
 
 
 def from_dict(schema: type[Schema], values: dict[str, Any]) -> Schema:
     """Checks keys and types. Missing keys take their defaults, so files from earlier releases open."""
-    return cast(Schema, OmegaConf.to_object(OmegaConf.merge(_defaults(cast(type, schema)), as_literal(values))))
+    merged = pickle.loads(_defaults(cast(type, schema)))
+    merged.merge_with(as_literal(values))
+    return cast(Schema, OmegaConf.to_object(merged))
 
 
 @cache
-def _defaults(schema: type) -> DictConfig:
-    """Slow to build, and safe to share: a merge copies it."""
-    return cast(DictConfig, OmegaConf.structured(schema))
+def _defaults(schema: type) -> bytes:
+    """Slow to build, and slower to copy than to unpickle."""
+    return pickle.dumps(OmegaConf.structured(schema))
 
 
 def as_literal(value: Any) -> Any:

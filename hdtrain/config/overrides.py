@@ -39,10 +39,8 @@ def did_you_mean(word: str, choices: Collection[str]) -> str:
 
 
 def check_key(key: str, known: Collection[str] = KEYS) -> None:
-    is_section = any(choice.startswith(key + ".") for choice in known)
-    require(
-        key in known or is_section or key.startswith(NAMED_SET), f"There is no key {key}.{did_you_mean(key, known)}"
-    )
+    if not (key in known or key.startswith(NAMED_SET) or any(choice.startswith(key + ".") for choice in known)):
+        raise UserError(f"There is no key {key}.{did_you_mean(key, known)}")
 
 
 def normalize(overrides: Iterable[str]) -> list[str]:
