@@ -8,9 +8,12 @@ from typing import Any
 import torch
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
+from megatron.core.tensor_parallel import param_is_not_tensor_parallel_duplicate
+from megatron.core.transformer.module import param_is_not_shared
 from torch import Tensor, nn
 
 from hdtrain.config.schema import OptimConfig
+from hdtrain.engine import world
 from hdtrain.engine.accumulation import accumulate_in_place
 
 BUCKET_ELEMENTS: int | None = None  # of one overlapped collective; None is Megatron's choice, 40 million or more
@@ -28,6 +31,11 @@ class OwnedState:
     master: Tensor
     exp_avg: Tensor
     exp_avg_sq: Tensor
+
+
+def _is_a_copy(parameter: Tensor) -> bool:
+    """Of what another tensor- or pipeline-parallel rank holds."""
+    return not (param_is_not_shared(parameter) and param_is_not_tensor_parallel_duplicate(parameter))
 
 
 class Optimizer:
@@ -78,6 +86,7 @@ class Optimizer:
             group["weight_decay"] = optim.weight_decay * group["wd_mult"]  # none on norms and biases
             group["lr_factor"] = 1.0
         self._owned = list(self._find_owned())
+        self._in_the_norm = [state.master for state in self._owned if not _is_a_copy(state.parameter)]
         self.set_steps_taken(0)
 
     def set_apart(self, is_wanted: Callable[[Tensor], bool], lr_factor: float, weight_decay: float) -> None:
@@ -104,7 +113,7 @@ class Optimizer:
                 if isinstance(part.optimizer, torch.optim.AdamW):
                     group["fused"] = True
                     for master in group["params"]:
-                        part.optimizer.state[master]["step"] = torch.tensor(float(steps), device=master.device)
+                        part.optimizer.state[master]["step"] = master.new_full((), steps)
                 else:
                     group["step"] = steps
 
@@ -131,16 +140,19 @@ class Optimizer:
             chunk.zero_grad_buffer()
         self._megatron.zero_grad()
 
-    def gradient_norm(self, is_frozen: Callable[[Tensor], bool] | None = None) -> float:
-        """Hands the reduced gradients to the master copies. The norm covers the whole model, but for frozen weights.
+    def collect_gradients(self, is_frozen: Callable[[Tensor], bool] | None = None) -> Tensor:
+        """Hands the reduced gradients to the master copies. Frozen weights get none, so a step leaves them alone.
 
-        Those get no gradient, so the step leaves them and their moments as they are.
+        Returns this rank's share of the squared gradient norm, on the device: Megatron's own norm waits for it.
         """
         self._megatron.prepare_grads()
         for state in self._owned:
             if is_frozen and is_frozen(state.parameter):
                 state.master.grad = None
-        return float(self._megatron.get_grad_norm())
+        grads = [master.grad for master in self._in_the_norm if master.grad is not None]
+        if not grads:
+            return torch.zeros((), dtype=torch.float64, device=world.device())
+        return torch.stack(torch._foreach_norm(grads)).double().square().sum()
 
     @torch.no_grad()
     def step(self, lr: float, gradient_norm: float) -> None:

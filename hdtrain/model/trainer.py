@@ -11,12 +11,13 @@ import torch.distributed as dist
 
 from hdtrain.config.schema import OptimConfig
 from hdtrain.data.sample import Sample
-from hdtrain.engine import world
 from hdtrain.engine.optimizer import Optimizer
 from hdtrain.model.freezing import is_among
 from hdtrain.model.model import HiddenDecodingModel
 from hdtrain.model.pipeline import run_schedule
 from hdtrain.model.router import Router
+
+SCALARS = 4  # of a step: the summed loss, the count of targets, the squared gradient norm and the summed imbalance
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,7 @@ class StepResult:
     grad_norm: float  # before clipping
     applied: bool
     balance_loss: float | None  # mean over MoE layers, before its coefficient; 1 is even
-    expert_load: torch.Tensor  # [MoE layers, experts]: rows routed
+    expert_load: torch.Tensor  # [MoE layers, experts]: rows routed. On the host
 
     @property
     def finite(self) -> bool:
@@ -57,26 +58,33 @@ class Trainer:
         self.optimizer.zero_grad()
         totals = run_schedule(self.optimizer.wrapped, samples, self.micro_batch, train=True)
         is_frozen = partial(is_among, parts=frozen, model=self._model)
-        grad_norm = self.optimizer.gradient_norm(is_frozen if frozen else None)
-        loss, imbalance, load = self._statistics(totals)
+        squared_norm = self.optimizer.collect_gradients(is_frozen if frozen else None)
+        on_device = self._summed_over_ranks(totals, squared_norm)
+        on_host = on_device.cpu()  # the one wait for the device
+        summed_loss, targets, squared, imbalance = on_host[:SCALARS].tolist()
+        loss, grad_norm = summed_loss / max(targets, 1), math.sqrt(squared)
         applied = math.isfinite(loss) and math.isfinite(grad_norm) and grad_norm <= largest_norm
         if applied:
             self.optimizer.step(lr, grad_norm)
+            load = self._expert_load(on_device)
             for router in filterfalse(lambda router: is_frozen(router.weight), self._routers):
                 router.rebalance(load[self._moe_layers.index(router.plan.index)])
-        balance = imbalance / len(self._moe_layers) if self._moe_layers and self._moe.balance_loss else None
-        return StepResult(loss, grad_norm, applied, balance, load)
+        has_balance_loss = self._moe_layers and self._moe.balance_loss
+        balance = imbalance / max(targets, 1) / len(self._moe_layers) if has_balance_loss else None
+        return StepResult(loss, grad_norm, applied, balance, self._expert_load(on_host))
 
-    def _statistics(self, totals: torch.Tensor) -> tuple[float, float, torch.Tensor]:
-        """Loss, imbalance and expert load over all ranks, in one collective."""
+    def _summed_over_ranks(self, totals: torch.Tensor, squared_norm: torch.Tensor) -> torch.Tensor:
+        """The `SCALARS` and then the experts' load, in one collective."""
         imbalance = totals.new_zeros(1)
-        load = torch.zeros(len(self._moe_layers), self._moe.experts, dtype=totals.dtype, device=world.device())
+        load = totals.new_zeros(len(self._moe_layers), self._moe.experts)
         for router in self._routers:
             load[self._moe_layers.index(router.plan.index)] = router.load
             imbalance += router.imbalance
             router.load.zero_()
             router.imbalance.zero_()
-        joined = torch.cat([totals, imbalance, load.flatten()])
+        joined = torch.cat([totals, squared_norm[None], imbalance, load.flatten()])
         dist.all_reduce(joined)
-        loss, targets, summed_imbalance = joined[:3].tolist()
-        return loss / max(targets, 1), summed_imbalance / max(targets, 1), joined[3:].view(load.shape)
+        return joined
+
+    def _expert_load(self, statistics: torch.Tensor) -> torch.Tensor:
+        return statistics[SCALARS:].view(len(self._moe_layers), self._moe.experts)

@@ -16,9 +16,9 @@ from hdtrain.method.plan import Plan
 from hdtrain.planner.flops import training_flops
 
 
-def _over_ranks(value: float, op: object = dist.ReduceOp.SUM, group: dist.ProcessGroup | None = None) -> float:
-    total = torch.tensor(float(value), dtype=torch.float64, device=world.device())
-    dist.all_reduce(total, op, group)
+def _over_ranks(value: float, op: object = dist.ReduceOp.SUM) -> float:
+    total = torch.tensor(float(value), dtype=torch.float64)
+    dist.all_reduce(total, op, world.host_group())
     return total.item()
 
 
@@ -34,7 +34,8 @@ class Meter:
     def measure(self, samples: Sequence[Sample], seconds: float) -> dict[str, float]:
         """`samples` are this data-parallel rank's. Padding counts for nothing."""
         lengths = [length for sample in samples for length in sample.lengths[: None if sample.real[-1] else -1]]
-        flops = _over_ranks(training_flops(self._plan, lengths), group=parallel_state.get_data_parallel_group())
+        ranks_with_these_samples = dist.get_world_size() // parallel_state.get_data_parallel_world_size()
+        flops = _over_ranks(training_flops(self._plan, lengths)) / ranks_with_these_samples
         return {
             "step_time": seconds,
             "tokens_per_second": self._config.step_tokens / seconds,

@@ -83,7 +83,7 @@ def scale_gradients(factors, rank=0, patch=setattr):
 
     def around(original, stage, step):
         optimizer = stage.trainer.optimizer
-        norm = optimizer.gradient_norm
+        norm = optimizer.collect_gradients
 
         def scaled_norm(*arguments):
             if int(os.environ.get("RANK", 0)) == rank:
@@ -91,7 +91,7 @@ def scale_gradients(factors, rank=0, patch=setattr):
                     parameter.main_grad *= factors.get(step, 1)
             return norm(*arguments)
 
-        with mock.patch.object(optimizer, "gradient_norm", scaled_norm):
+        with mock.patch.object(optimizer, "collect_gradients", scaled_norm):
             return original(stage, step)
 
     wrap(STEP, around, patch)
