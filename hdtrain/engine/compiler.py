@@ -6,7 +6,7 @@ pass, and which collectives it calls, is the same fused and unfused.
 
 import os
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar, cast
@@ -14,10 +14,19 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor
 
+from hdtrain.engine.shortcut import GraphCall, Shortcut, signature_of
+
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 # A function has a version for each width and precision that it meets: a few in one model, more in a sweep.
 MOST_VERSIONS = 256
+MOST_SHORTCUTS = 4096  # under expert parallelism, nearly every call has other sizes
+INDUCTOR_OPTIONS = {
+    # Else the first call's rows would decide for good whether a CPU kernel uses threads, and so how it rounds.
+    "cpp.min_chunk_size": 1,
+    # Else a sum is compiled again when its rows pass a threshold. torch 2.9 lacks the option.
+    "triton.mix_order_reduction": False,
+}
 
 
 def fused_if(fuse: bool, function: Function) -> Function:
@@ -27,15 +36,42 @@ def fused_if(fuse: bool, function: Function) -> Function:
 @cache
 def fused(function: Function) -> Function:
     """In each argument of two or more dimensions the first counts rows, and may change from call to call."""
-    # Else the first call's rows would decide for good whether a CPU kernel uses threads, and so how it rounds.
-    compiled = torch.compile(function, dynamic=False, fullgraph=True, options={"cpp.min_chunk_size": 1})
+    return cast(Function, _Fused(function))
 
-    def call(*arguments: Any) -> Any:
+
+class _Fused:
+    """Dynamo takes the host several times as long as the launches do. So it sees each set of sizes only once."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._compiled = torch.compile(function, backend=self._recording_inductor, dynamic=False, fullgraph=True)
+        self._shortcuts: dict[tuple[Any, ...], Shortcut] = {}
+        self._graph_calls: list[GraphCall] = []
+
+    def __call__(self, *arguments: Any) -> Any:
+        signature = signature_of(arguments)
+        if shortcut := self._shortcuts.get(signature):
+            return shortcut(arguments)
+        arguments = tuple(map(_with_any_rows, arguments))
         # For each call, as the backward pass has a thread of its own on CUDA.
         with torch._dynamo.config.patch(recompile_limit=MOST_VERSIONS):
-            return compiled(*map(_with_any_rows, arguments))
+            result = self._compiled(*arguments)
+        if len(self._shortcuts) == MOST_SHORTCUTS:
+            self._shortcuts.clear()
+        if self._graph_calls:  # there is none under TORCHDYNAMO_DISABLE
+            self._shortcuts[signature] = Shortcut(arguments, self._graph_calls.pop(), result)
+        return result
 
-    return cast(Function, call)
+    def _recording_inductor(self, module: torch.fx.GraphModule, examples: list[Any]) -> Callable[..., Any]:
+        options = {name: INDUCTOR_OPTIONS[name] for name in INDUCTOR_OPTIONS.keys() & torch._inductor.list_options()}
+        inductor: Any = torch._dynamo.lookup_backend("inductor")
+        graph = inductor(module, examples, config_patches=options)
+
+        def run(*inputs: Any) -> Sequence[Tensor]:
+            outputs = graph(*inputs)
+            self._graph_calls.append(GraphCall(graph, inputs, outputs))
+            return outputs
+
+        return run
 
 
 def _with_any_rows(argument: Any) -> Any:
@@ -75,3 +111,6 @@ def keep_caches_on_this_node() -> None:
     if os.environ.get("TORCHINDUCTOR_CACHE_DIR", default) == default:
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder)
     os.environ.setdefault("TRITON_CACHE_DIR", str(folder / "triton"))
+    # flash-attn 4 keeps nothing by default, so each rank and its start-up check would compile every kernel anew.
+    os.environ.setdefault("FLASH_ATTENTION_CUTE_DSL_CACHE_ENABLED", "1")
+    os.environ.setdefault("FLASH_ATTENTION_CUTE_DSL_CACHE_DIR", str(folder / "flash-attn"))

@@ -9,6 +9,7 @@ import torch
 from torch._dynamo.utils import counters
 
 from hdtrain.config.compose import compose
+from hdtrain.engine.compiler import fused
 from hdtrain.engine.settings import execution_of
 from hdtrain.method.plan import make_plan
 from hdtrain.model.batch import Batch
@@ -65,6 +66,7 @@ def test_the_size_that_was_compiled_first_changes_no_bit(one_rank):
     with torch._inductor.config.patch(fx_graph_cache=False), torch._functorch.config.patch(enable_autograd_cache=False):
         for lengths in ((4, 700), (700, 4)):
             torch._dynamo.reset()
+            fused.cache_clear()
             results.append({length: gradients_at(length) for length in lengths})
     torch.testing.assert_close(*results, atol=0, rtol=0)
 
