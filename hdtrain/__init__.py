@@ -7,6 +7,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from hdtrain.config.kernels import KernelChoice
 from hdtrain.errors import UserError
 
 if TYPE_CHECKING:
@@ -14,7 +15,7 @@ if TYPE_CHECKING:
     from hdtrain.inference.export import export
     from hdtrain.inference.model import Model, load
 
-__all__ = ["Completion", "Model", "UserError", "export", "load"]
+__all__ = ["Completion", "KernelChoice", "Model", "UserError", "export", "load"]
 
 # These need torch, which takes seconds to import and which `hdtrain --help` does without.
 _MODULE_OF = {"Completion": "completion", "Model": "model", "export": "export", "load": "model"}

@@ -3,10 +3,26 @@
 import argparse
 from pathlib import Path
 
+from hdtrain.config.kernels import ATTENTION, SWITCH, KernelChoice
+
 
 def add_config_arguments(parser: argparse.ArgumentParser, overrides_help: str) -> None:
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help=overrides_help)
     parser.add_argument("--config-dir", type=Path, metavar="DIR", help="more config files, laid out like configs/")
+
+
+def add_kernel_arguments(parser: argparse.ArgumentParser, *, transformer_engine: bool = True) -> None:
+    """Generation has no use for Transformer Engine's layers."""
+    add = parser.add_argument_group("kernels on CUDA").add_argument
+    add("--attention", choices=ATTENTION, default="auto", help="as train.attention")
+    if transformer_engine:
+        add("--transformer-engine", choices=SWITCH, help="as train.transformer_engine")
+    parser.set_defaults(transformer_engine="auto")
+    add("--no-startup-check", action="store_true", help="as train.startup_check=false")
+
+
+def kernel_choice(options: argparse.Namespace) -> KernelChoice:
+    return KernelChoice(options.attention, options.transformer_engine, not options.no_startup_check)
 
 
 def whole_numbers(text: str) -> list[int]:

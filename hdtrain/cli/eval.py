@@ -5,6 +5,7 @@ import gc
 import json
 from pathlib import Path
 
+from hdtrain.cli.arguments import add_kernel_arguments, kernel_choice
 from hdtrain.errors import require
 
 FORMAT_VERSION = 1
@@ -26,6 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--limit", type=int, metavar="N", help="only the first N items of each task")
     add("--batch-size", type=int, default=8, metavar="N", help="default: 8")
     add("--chat", action="store_true", help="put the prompts through the tokenizer's chat template")
+    add_kernel_arguments(parser)
 
 
 def run(options: argparse.Namespace) -> None:
@@ -59,7 +61,7 @@ def run(options: argparse.Namespace) -> None:
     try:
         for name, stored in models.items():
             for suite in suites:
-                results[name] = results.get(name, {}) | suite.run(stored)
+                results[name] = results.get(name, {}) | suite.run(stored, kernel_choice(options))
                 gc.collect()  # one model in memory at a time
     finally:
         # Hours of results outlive a failure in a later model.

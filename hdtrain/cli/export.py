@@ -3,6 +3,8 @@
 import argparse
 from pathlib import Path
 
+from hdtrain.cli.arguments import add_kernel_arguments, kernel_choice
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a stage, checkpoint or Hugging Face folder, or a hub name")
@@ -11,6 +13,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--shard-gb", type=float, default=5.0, metavar="GB", help="the largest file (default: 5)")
     parser.add_argument("--overwrite", action="store_true", help="replace the model in OUT; its other files stay")
     parser.add_argument("--no-check", action="store_true", help="do not run the export against the trainer")
+    add_kernel_arguments(parser)
 
 
 def run(options: argparse.Namespace) -> None:
@@ -27,4 +30,5 @@ def run(options: argparse.Namespace) -> None:
         shard_gb=options.shard_gb,
         overwrite=options.overwrite,
         check=not options.no_check,
+        kernels=kernel_choice(options),
     )

@@ -6,6 +6,7 @@ from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
 
+from hdtrain.cli.arguments import add_kernel_arguments, kernel_choice
 from hdtrain.errors import require
 
 
@@ -24,6 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--batch-size", type=int, metavar="N", help="default: 8")
     add("--json", action="store_true", help="a JSON line for a single prompt too")
     add("--dtype", choices=("fp32", "bf16"), help="default: bf16 on CUDA, fp32 on a CPU")
+    add_kernel_arguments(parser, transformer_engine=False)
 
 
 def run(options: argparse.Namespace) -> None:
@@ -35,7 +37,7 @@ def run(options: argparse.Namespace) -> None:
 
     given = {field.name: getattr(options, field.name) for field in fields(Decoding)}
     decoding = Decoding(**{name: value for name, value in given.items() if value is not None})
-    model = load(options.model, dtype=options.dtype)
+    model = load(options.model, dtype=options.dtype, kernels=kernel_choice(options))
     texts = options.prompts or list(jsonl_documents(options.file, options.text_field, model.stored.model.vocab))
     require(texts, f"{options.file} holds no prompt.")
     prompts: list[Any] = texts

@@ -7,6 +7,7 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
+from hdtrain.cli.arguments import add_kernel_arguments, kernel_choice
 from hdtrain.errors import require
 
 log = logging.getLogger(__name__)
@@ -18,6 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--output", type=Path, required=True, metavar="DIR", help="for probes.json and the figures")
     parser.add_argument("--text-field", default="text", metavar="NAME", help="the field that holds the text")
     parser.add_argument("--max-tokens", type=int, metavar="N", help="use only the first N tokens of the file")
+    add_kernel_arguments(parser)
 
 
 def run(options: argparse.Namespace) -> None:
@@ -45,7 +47,7 @@ def run(options: argparse.Namespace) -> None:
     output.mkdir(parents=True, exist_ok=True)
     require(os.access(output, os.W_OK), f"Cannot write to {output}. Choose another --output.")
 
-    results = probe(stored, encoded)
+    results = probe(stored, encoded, kernel_choice(options))
     (output / "probes.json").write_text(json.dumps(results, indent=1) + "\n")
     names = ", ".join(save_figures(results, output))
     log.info("Probed %s tokens. %s has probes.json, %s.", f"{results['tokens']:,}", output, names)

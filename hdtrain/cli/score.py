@@ -4,6 +4,7 @@ import argparse
 import json
 from pathlib import Path
 
+from hdtrain.cli.arguments import add_kernel_arguments, kernel_choice
 from hdtrain.errors import require
 
 
@@ -11,6 +12,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a stage, checkpoint or Hugging Face folder, or a hub name")
     parser.add_argument("documents", type=Path, metavar="DOCS.jsonl", help='lines of {"text": …} or {"input_ids": […]}')
     parser.add_argument("--text-field", default="text", metavar="NAME", help="the field that holds the text")
+    add_kernel_arguments(parser)
 
 
 def run(options: argparse.Namespace) -> None:
@@ -26,6 +28,6 @@ def run(options: argparse.Namespace) -> None:
     documents = list(jsonl_documents(options.documents, options.text_field, stored.model.vocab))
     tokenizer = stored.tokenizer if any(isinstance(document, str) for document in documents) else None
     encoded = list(token_ids(documents, tokenizer, end=False))
-    with loaded(stored) as model:
+    with loaded(stored, kernels=kernel_choice(options)) as model:
         for logprobs in score(model, encoded):
             print(json.dumps({"logprobs": logprobs}), flush=True)

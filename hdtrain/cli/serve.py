@@ -5,6 +5,7 @@ import logging
 import os
 import shlex
 
+from hdtrain.cli.arguments import add_kernel_arguments, kernel_choice
 from hdtrain.errors import require
 
 log = logging.getLogger(__name__)
@@ -21,6 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--dtype", choices=("fp32", "bf16"), help="default: bf16 on CUDA, fp32 on a CPU; under vLLM, its own choice")
     add("--engine", choices=("hdtrain", "vllm"), default="hdtrain", help="vllm hands over to `vllm serve`")
     add("--vllm-args", type=shlex.split, default=[], metavar="ARGS", help="such as --vllm-args='-tp 2'")
+    add_kernel_arguments(parser, transformer_engine=False)
 
 
 def run(options: argparse.Namespace) -> int:
@@ -36,6 +38,10 @@ def run(options: argparse.Namespace) -> int:
     )
     require(length is None or length > 1, f"--max-model-len is {length}, but must be above 1.")
     require(options.engine == "vllm" or not options.vllm_args, "--vllm-args needs --engine vllm.")
+    require(
+        options.engine != "vllm" or options.attention == "auto",
+        "vLLM has kernels of its own, so --attention does not apply. Choose one with --vllm-args.",
+    )
     vllm = find_vllm() if options.engine == "vllm" else None
 
     with listen(options.host, options.port, api_key) as listener:
@@ -47,7 +53,8 @@ def run(options: argparse.Namespace) -> int:
             from hdtrain.serving.app import Routes
             from hdtrain.serving.engine import Engine
 
-            application = Routes(Engine(load(options.model, dtype=options.dtype), length), name, api_key).application()
+            model = load(options.model, dtype=options.dtype, kernels=kernel_choice(options))
+            application = Routes(Engine(model, length), name, api_key).application()
             log.info("Serving %s at %s", name, url)
             web.run_app(application, sock=listener, print=None, handler_cancellation=True, shutdown_timeout=1)
             return 0

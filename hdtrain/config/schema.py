@@ -8,6 +8,7 @@ from hdtrain.config.cluster import ClusterConfig
 from hdtrain.config.data import DataConfig
 from hdtrain.config.durability import CheckpointConfig, FailuresConfig
 from hdtrain.config.fields import choice, fraction, from_zero, verbatim
+from hdtrain.config.kernels import ATTENTION, SWITCH
 from hdtrain.config.model import HDConfig, ModelConfig
 from hdtrain.config.tracking import TensorBoardConfig, WandbConfig
 
@@ -31,8 +32,8 @@ class TrainConfig:
     seed: int = from_zero(1234)  # of the initial weights and the data order
     precision: str = choice("auto", "fp32", "bf16", "fp8")  # auto is bf16 on CUDA, fp32 on a CPU
     recompute: bool = False  # keep only each layer's input, and run the layer again in the backward pass
-    attention: str = choice("auto", "torch", "flash2", "flash3", "flash4", "cudnn", "te")  # the kernel
-    transformer_engine: str = choice("auto", "on", "off")  # for linears, norms, RoPE and experts
+    attention: str = choice(*ATTENTION)  # the kernel
+    transformer_engine: str = choice(*SWITCH)  # for linears, norms, RoPE and experts
     fuse: str = choice("auto", "on", "off")  # compile the element-wise functions; auto is on for CUDA
     startup_check: bool = True  # on CUDA, compare the kernels with a reference before each stage
     peak_tflops: float | None = None  # of one device, for MFU; None measures a large matrix product
@@ -71,7 +72,7 @@ class ParallelConfig:
     ep: int = 1  # expert-parallel ranks
     etp: int | None = None  # ranks that share one expert; None is 1 with expert parallelism, else tp
     split: Any = "balanced"  # balanced, even, or the number of layers in each pipeline chunk
-    overlap: str = choice("auto", "on", "off")  # of communication with computation; auto is on for CUDA
+    overlap: str = choice("auto", "on", "off")  # of communication with computation; auto is on for several GPUs
     timeout_minutes: float = 30.0  # how long a rank waits for the others
     cp: int = 1  # context-parallel ranks, which share each sequence
 

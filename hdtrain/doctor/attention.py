@@ -8,10 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hdkernels import Documents, stream_attention
+from hdkernels import Documents, available_backends, stream_attention
 from hdkernels.reference import dense_attention
 from hdkernels.selection import can_run
-from hdtrain.doctor.finding import Finding, compare, crashed
+from hdtrain.doctor.finding import Finding, compare
+from hdtrain.doctor.isolation import Examiner
 from hdtrain.engine import world
 
 # Rounding gives about a quarter of these. A window that is one row too wide exceeds them.
@@ -57,13 +58,10 @@ def check_earlier_keys(name: str, backend: Any, window: int | None, dtype: torch
     expected = dict(zip(RESULTS, (out.detach(), dq[late], dk, dv), strict=True))
 
     subject = f"{name} attention with more keys than queries, head size {head_dim}"
-    try:
-        inputs = tensors[0, late], tensors[1], tensors[2]
-        out, lse = backend.forward(*inputs, documents, window)
-        grads = backend.backward(tensors[3, late], *inputs, out.contiguous(), lse, documents, window)
-        return compare(subject, dict(zip(RESULTS, (out, *grads), strict=True)), expected, LIMITS[dtype])
-    except Exception as error:  # whatever a library raises is a finding
-        return crashed(subject, error)
+    inputs = tensors[0, late], tensors[1], tensors[2]
+    out, lse = backend.forward(*inputs, documents, window)
+    grads = backend.backward(tensors[3, late], *inputs, out.contiguous(), lse, documents, window)
+    return compare(subject, dict(zip(RESULTS, (out, *grads), strict=True)), expected, LIMITS[dtype])
 
 
 def forms_of(name: str) -> list[Form]:
@@ -87,9 +85,26 @@ def check_backend(name: str, backend: Any, form: Form, dtype: torch.dtype, head_
         tensors = (out.detach(), *torch.autograd.grad(out, inputs, grad.to(dtype)))
         return dict(zip(RESULTS, tensors, strict=True))
 
-    subject = f"{name} attention, {form}, head size {head_dim}, {str(dtype).removeprefix('torch.')}"
-    expected = results(dense_attention, torch.float64)
-    try:
-        return compare(subject, results(partial(stream_attention, backend=backend), dtype), expected, LIMITS[dtype])
-    except Exception as error:  # whatever a library raises is a finding
-        return crashed(subject, error)
+    actual = results(partial(stream_attention, backend=backend), dtype)
+    return compare(
+        _subject(name, form, dtype, head_dim), actual, results(dense_attention, torch.float64), LIMITS[dtype]
+    )
+
+
+def examine_attention(
+    examiner: Examiner, name: str, form: Form, dtype: torch.dtype, head_dim: int, group: int = 3, *, split: bool = False
+) -> list[Finding]:
+    """With `split`, also as context parallelism calls it."""
+    return examiner.run(_subject(name, form, dtype, head_dim), _check, name, form, dtype, head_dim, group, split)
+
+
+def _check(name: str, form: Form, dtype: torch.dtype, head_dim: int, group: int, split: bool) -> list[Finding]:
+    backend = available_backends(world.device(), dtype, head_dim, needs_window=False, may_compile=name == "cpp")[name]
+    findings = [check_backend(name, backend, form, dtype, head_dim, group)]
+    if split:
+        findings.append(check_earlier_keys(name, backend, WINDOW if form.windowed else None, dtype, head_dim))
+    return findings
+
+
+def _subject(name: str, form: Form, dtype: torch.dtype, head_dim: int) -> str:
+    return f"{name} attention, {form}, head size {head_dim}, {str(dtype).removeprefix('torch.')}"

@@ -8,9 +8,10 @@ from torch import Tensor
 
 from hdkernels import Documents
 from hdkernels.reference import recurrent_delta_rule
-from hdkernels.stream_delta_rule import DeltaBackend, stream_delta_rule
+from hdkernels.stream_delta_rule import DeltaBackend, in_fla, in_torch, stream_delta_rule
 from hdtrain.config.model import DeltaNetConfig
-from hdtrain.doctor.finding import Finding, compare, crashed
+from hdtrain.doctor.finding import Finding, compare
+from hdtrain.doctor.isolation import Examiner
 from hdtrain.engine import world
 
 LIMITS = {torch.float32: 1e-5, torch.bfloat16: 4e-2}  # a state that outlives its document gives ten times that
@@ -34,9 +35,18 @@ def check_delta_backend(name: str, backend: DeltaBackend, dtype: torch.dtype, si
         found = (out.detach(), *torch.autograd.grad(out, inputs, grad.to(out.dtype)))
         return dict(zip(("the output", "dq", "dk", "dv", "the decay's gradient", "dbeta"), found, strict=True))
 
-    subject = f"{name} DeltaNet, head size {sizes.key_dim}, {str(dtype).removeprefix('torch.')}"
     expected = results(recurrent_delta_rule, [tensor.double() for tensor in given])
-    try:
-        return compare(subject, results(partial(stream_delta_rule, backend=backend), given), expected, LIMITS[dtype])
-    except Exception as error:  # whatever a library raises is a finding
-        return crashed(subject, error)
+    actual = results(partial(stream_delta_rule, backend=backend), given)
+    return compare(_subject(name, dtype, sizes), actual, expected, LIMITS[dtype])
+
+
+def examine_deltanet(examiner: Examiner, name: str, dtype: torch.dtype, sizes: DeltaNetConfig) -> list[Finding]:
+    return examiner.run(_subject(name, dtype, sizes), _check, name, dtype, sizes)
+
+
+def _check(name: str, dtype: torch.dtype, sizes: DeltaNetConfig) -> list[Finding]:
+    return [check_delta_backend(name, in_fla if name == "fla" else in_torch, dtype, sizes)]
+
+
+def _subject(name: str, dtype: torch.dtype, sizes: DeltaNetConfig) -> str:
+    return f"{name} DeltaNet, head size {sizes.key_dim}, {str(dtype).removeprefix('torch.')}"

@@ -2,17 +2,20 @@
 
 import platform
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from importlib import metadata
+from itertools import product
 
 import torch
 
 from hdkernels.selection import NAMES, available_backends, can_run, obstacle
-from hdkernels.stream_delta_rule import fla_obstacle, in_fla
+from hdkernels.stream_delta_rule import fla_obstacle
 from hdtrain.config.model import DeltaNetConfig
-from hdtrain.doctor.attention import WINDOW, check_backend, check_earlier_keys, forms_of
-from hdtrain.doctor.deltanet import check_delta_backend
-from hdtrain.doctor.finding import Finding, crashed
-from hdtrain.doctor.training import check_training
+from hdtrain.doctor.attention import examine_attention, forms_of
+from hdtrain.doctor.deltanet import examine_deltanet
+from hdtrain.doctor.finding import Finding, failures
+from hdtrain.doctor.isolation import Examiner
+from hdtrain.doctor.training import examine_training
 from hdtrain.engine import libraries, speed, world
 from hdtrain.engine.compiler import compiler_obstacle
 from hdtrain.engine.settings import DTYPES, Execution
@@ -52,31 +55,39 @@ def obstacles(head_dim: int) -> dict[str, str | None]:
 
 def findings(head_dims: Sequence[int]) -> Iterator[Finding]:
     """For each backend, precision and head size its worst layer kind; then a training step in each way there is."""
-    precisions = ["bf16"] if world.device().type == "cuda" else ["fp32", "bf16"]
-    for dtype in (DTYPES[precision] for precision in precisions):
-        for head_dim in head_dims:
-            backends = available_backends(world.device(), dtype, head_dim, needs_window=False, may_compile=True)
-            for name, backend in backends.items():
-                checked = [check_backend(name, backend, form, dtype, head_dim) for form in forms_of(name)]
-                if can_run(name, needs_lse=True, needs_window=True):
-                    checked += [check_earlier_keys(name, backend, window, dtype, head_dim) for window in (None, WINDOW)]
-                yield max(checked, key=lambda finding: finding.error)
-    if fla_obstacle(world.device()) is None:
-        yield check_delta_backend("fla", in_fla, torch.bfloat16, DeltaNetConfig())
+    device = world.device()
+    precisions = ["bf16"] if device.type == "cuda" else ["fp32", "bf16"]
+    with Examiner(device) as examiner:
+        for dtype, head_dim in product(map(DTYPES.__getitem__, precisions), head_dims):
+            for name in available_backends(device, dtype, head_dim, needs_window=False, may_compile=True):
+                yield _worst_form(examiner, name, dtype, head_dim)
+        if fla_obstacle(device) is None:
+            yield from examine_deltanet(examiner, "fla", torch.bfloat16, DeltaNetConfig())
+        first, *others = _executions(precisions[0])
+        yield from examine_training(examiner, first)
+        for execution in others:
+            yield examine_training(examiner, execution)[0]  # Adam is the same in all
 
-    executions = [Execution(precisions[0], transformer_engine="off")]
+
+def _worst_form(examiner: Examiner, name: str, dtype: torch.dtype, head_dim: int) -> Finding:
+    """It ends at the first failure, as each costs a new process."""
+    found: list[Finding] = []
+    for form in forms_of(name):
+        split = not form.cross_stream and can_run(name, needs_lse=True, needs_window=True)
+        found += examine_attention(examiner, name, form, dtype, head_dim, split=split)
+        if failures(found):
+            break
+    return max(found, key=lambda finding: finding.error)
+
+
+def _executions(precision: str) -> Iterator[Execution]:
+    """Attention has its own checks, so these take torch's."""
+    plain = Execution(precision, attention="torch", transformer_engine="off")
     fuse = world.device().type == "cuda" and compiler_obstacle(world.device()) is None  # as train.fuse=auto has it
+    yield plain
     if fuse:
-        executions.append(Execution("bf16", transformer_engine="off", fuse=True))
+        yield replace(plain, fuse=True)
     if libraries.transformer_engine_obstacle() is None:
-        executions.append(Execution("bf16", transformer_engine="on", fuse=fuse))
+        yield replace(plain, transformer_engine="on", fuse=fuse)
     if libraries.fp8_obstacle() is None:
-        executions.append(Execution("bf16", transformer_engine="on", fp8=True, fuse=fuse))
-    with world.layout(executions[0].parallel):
-        for execution in executions:
-            try:
-                step, adam = check_training(execution)
-            except Exception as error:  # whatever a library raises is a finding
-                yield crashed(f"a training step on {execution.summary}", error)
-            else:
-                yield from (step, adam) if execution is executions[0] else (step,)
+        yield replace(plain, transformer_engine="on", fp8=True, fuse=fuse)

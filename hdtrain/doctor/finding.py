@@ -1,7 +1,7 @@
 """The outcome of one comparison."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -37,5 +37,9 @@ def compare(
     return Finding(subject, errors[worst], limit, worst)
 
 
-def crashed(subject: str, error: Exception) -> Finding:
-    return Finding(subject, math.inf, 0.0, f"{type(error).__name__}: {error}")
+def crashed(subject: str, how: str) -> Finding:
+    return Finding(subject, math.inf, 0.0, how)
+
+
+def failures(findings: Iterable[Finding]) -> list[Finding]:
+    return [finding for finding in findings if not finding.passed]

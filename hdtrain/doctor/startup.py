@@ -1,23 +1,26 @@
-"""Before each stage: settle which kernels it will use and, on CUDA, check them."""
+"""Before a stage or a command: settle which kernels it will use and, on CUDA, check them."""
 
 import logging
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from itertools import chain
+
+import torch.distributed as dist
 
 from hdkernels.stream_delta_rule import fla_obstacle
 from hdtrain.config.schema import Config
-from hdtrain.doctor.attention import WINDOW, Form, check_backend, check_earlier_keys
-from hdtrain.doctor.deltanet import check_delta_backend
-from hdtrain.doctor.finding import Finding
+from hdtrain.doctor.attention import Form, examine_attention
+from hdtrain.doctor.deltanet import examine_deltanet
+from hdtrain.doctor.finding import Finding, failures
+from hdtrain.doctor.isolation import Examiner
 from hdtrain.doctor.small_model import small_plan
-from hdtrain.doctor.training import check_training
+from hdtrain.doctor.training import check_training, examine_training
 from hdtrain.engine import world
 from hdtrain.engine.compiler import compiler_obstacle
 from hdtrain.engine.settings import Execution, execution_of
-from hdtrain.errors import require
+from hdtrain.errors import UserError, require
 from hdtrain.method.plan import Plan, make_plan
 from hdtrain.model.core_attention import choose_backend, is_staircase
 from hdtrain.model.deltanet import choose_delta_backend
@@ -25,8 +28,9 @@ from hdtrain.model.deltanet import choose_delta_backend
 log = logging.getLogger(__name__)
 
 REMEDY = (
-    "`hdtrain doctor` lists the versions and checks every backend. To train without the library at fault, set "
-    "train.attention=torch, train.fuse=off or train.transformer_engine=off."
+    "`hdtrain doctor` lists the versions and checks every backend. To do without the library at fault, set "
+    "train.attention=torch, train.fuse=off or train.transformer_engine=off. Other commands take --attention and "
+    "--transformer-engine."
 )
 
 
@@ -47,75 +51,104 @@ def checked_execution(config: Config) -> Execution:
             )
             execution = replace(execution, fuse=False)
     if config.train.startup_check and world.device().type == "cuda":
-        execution = verify(plan, execution)
+        execution = verify(plan, execution, may_unfuse=config.train.fuse == "auto")
         log.info("%s: the kernels agree with their references.", config.stage.name)
-    counts = Counter((name, form) for name, _, form in _uses(plan, execution))
-    choices = ", ".join(f"{name} for {count} {form}" for (name, form), count in counts.items())
-    log.info("%s: %s; attention: %s", config.stage.name, execution.summary, choices)
-    if ("torch", "DeltaNet") in counts and world.device().type == "cuda" and (reason := fla_obstacle(world.device())):
-        log.warning("DeltaNet runs in plain torch, which is slow: %s. Install hdtrain's deltanet extra.", reason)
+    log_choices(config.stage.name, plan, execution)
     return execution
 
 
 check_kernels = checked_execution  # its released name
 
 
-def verify(plan: Plan, execution: Execution) -> Execution:
-    """`execution`, less the backends that failed. Raises on all ranks if any device still gives a wrong result."""
-    execution = _with_sound_attention([plan, small_plan(execution.parallel, plan.model)], execution)
+def log_choices(title: str, plan: Plan, execution: Execution) -> None:
+    counts = Counter(_uses(plan, execution))
+    choices = ", ".join(f"{name} for {count} {form}" for (name, form), count in counts.items())
+    log.info("%s: %s; attention: %s", title, execution.summary, choices)
+    if ("torch", "DeltaNet") in counts and world.device().type == "cuda" and (reason := fla_obstacle(world.device())):
+        log.warning("DeltaNet runs in plain torch, which is slow: %s. Install hdtrain's deltanet extra.", reason)
+
+
+def verify(plan: Plan, execution: Execution, *, may_unfuse: bool = False) -> Execution:
+    """`execution`, less what `auto` chose and failed. Raises on all ranks if any device still gives a wrong result."""
+    with Examiner(world.device()) as examiner:
+        execution = _with_sound_mixers(examiner, [plan, small_plan(execution.parallel, plan.model)], execution)
+        isolated = all(world.together(lambda: examiner.is_isolated))
+        if isolated:
+            execution = _with_sound_step(examiner, plan, execution, may_unfuse)
+    if dist.get_world_size() > 1 or not isolated:
+        _check_layout(plan, execution)
+    return execution
+
+
+def failed_check(findings: Sequence[Finding]) -> UserError:
+    return UserError(f"The start-up check failed on {world.device()}: {'; '.join(map(str, findings))}. {REMEDY}")
+
+
+def _uses(plan: Plan, execution: Execution) -> Iterator[tuple[str, Form | str]]:
+    """For each layer: its backend's name, and what that is asked for."""
+    for layer, parts in zip(plan.layers, plan.parts, strict=True):
+        if parts.mixer.softmax:
+            form = Form(layer.cross_stream, layer.window is not None, is_staircase(layer))
+            yield choose_backend(plan, layer, execution)[0], form
+        else:
+            yield choose_delta_backend(execution)[0], "DeltaNet"
+
+
+def _with_sound_mixers(examiner: Examiner, plans: Sequence[Plan], execution: Execution) -> Execution:
+    while failed := dict(chain(*world.together(partial(_failed_backends, examiner, plans, execution)))):
+        for name, findings in failed.items():
+            # torch's kernel is the last resort, and the reference of the training check.
+            if name in (execution.attention, "torch"):
+                raise failed_check(findings)
+            log.warning("Taking the next attention backend, as %s failed the start-up check: %s", name, findings[0])
+        execution = replace(execution, avoided_attention=execution.avoided_attention | set(failed))
+    return execution
+
+
+def _failed_backends(
+    examiner: Examiner, plans: Sequence[Plan], execution: Execution
+) -> list[tuple[str, list[Finding]]]:
+    failed: dict[str, list[Finding]] = {}
+    dtype, split = execution.dtype, execution.parallel.cp > 1
+    for plan in plans:
+        model = plan.model
+        for name, form in dict.fromkeys(_uses(plan, execution)):
+            if name in failed:
+                continue
+            if isinstance(form, Form):
+                group = model.heads // model.kv_heads
+                findings = examine_attention(examiner, name, form, dtype, model.head_dim, group, split=split)
+            else:
+                findings = examine_deltanet(examiner, name, dtype, model.deltanet)
+            if failures(findings):
+                failed[name] = failures(findings)
+    return list(failed.items())
+
+
+def _with_sound_step(examiner: Examiner, plan: Plan, execution: Execution, may_unfuse: bool) -> Execution:
+    """The first that passes of `execution`, and of it without Transformer Engine, without fusion, or without both."""
+    ways = [execution]
+    if execution.transformer_engine == "auto" and execution.uses_transformer_engine and not execution.fp8:
+        ways.append(replace(execution, transformer_engine="off"))
+    if execution.fuse and may_unfuse:
+        ways += [replace(way, fuse=False) for way in ways]
+    failed: list[Finding] = []
+    for way in ways:
+        of_ranks = world.together(partial(examine_training, examiner, way, plan.model))
+        if not (newly_failed := failures(chain(*of_ranks))):
+            if failed:
+                log.warning("Taking %s, as the start-up check failed for %s", way.summary, failed[0])
+            return way
+        failed.append(newly_failed[0])
+    raise failed_check(failed)
+
+
+def _check_layout(plan: Plan, execution: Execution) -> None:
+    """The collectives need the job's own ranks."""
     try:
         findings = check_training(execution, plan.model)
     except Exception as error:
         error.add_note(f"This happened in the start-up check, on a small model. {REMEDY}")
         raise
-    world.together(lambda: _require_passed(findings))
-    return execution
-
-
-def _with_sound_attention(plans: Sequence[Plan], execution: Execution) -> Execution:
-    failed: dict[str, list[Finding]] = {}
-    while True:
-        execution = replace(execution, avoided_attention=frozenset(failed))
-        of_ranks = world.together(partial(_failed_backends, plans, execution))
-        newly_failed = {name: findings for of_rank in of_ranks for name, findings in of_rank.items()}
-        if not newly_failed:
-            return execution
-        for name, findings in newly_failed.items():
-            # torch's kernel is the last resort, and the reference of the training check.
-            if name in (execution.attention, "torch"):
-                _require_passed(findings)
-            log.warning("Taking the next attention backend, as %s failed the start-up check: %s", name, findings[0])
-        failed |= newly_failed
-
-
-def _uses(plan: Plan, execution: Execution) -> Iterator[tuple[str, Any, Form | str]]:
-    """For each layer: its backend's name, the backend, and what it is asked for."""
-    for layer, parts in zip(plan.layers, plan.parts, strict=True):
-        if parts.mixer.softmax:
-            form = Form(layer.cross_stream, layer.window is not None, is_staircase(layer))
-            yield *choose_backend(plan, layer, execution), form
-        else:
-            yield *choose_delta_backend(execution), "DeltaNet"
-
-
-def _failed_backends(plans: Sequence[Plan], execution: Execution) -> dict[str, list[Finding]]:
-    failed: dict[str, list[Finding]] = {}
-    for plan in plans:
-        model, dtype = plan.model, execution.dtype
-        for name, backend, form in dict.fromkeys(_uses(plan, execution)):
-            if isinstance(form, Form):
-                finding = check_backend(name, backend, form, dtype, model.head_dim, model.heads // model.kv_heads)
-                if finding.passed and execution.parallel.cp > 1:
-                    finding = check_earlier_keys(
-                        name, backend, WINDOW if form.windowed else None, dtype, model.head_dim
-                    )
-            else:
-                finding = check_delta_backend(name, backend, dtype, model.deltanet)
-            if not finding.passed:
-                failed.setdefault(name, []).append(finding)
-    return failed
-
-
-def _require_passed(findings: list[Finding]) -> None:
-    failed = [finding for finding in findings if not finding.passed]
-    require(not failed, f"The start-up check failed on {world.device()}: {'; '.join(map(str, failed))}. {REMEDY}")
+    if failed := failures(chain(*world.together(lambda: findings))):
+        raise failed_check(list(dict.fromkeys(failed)))

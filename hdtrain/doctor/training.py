@@ -5,6 +5,7 @@ The two differ in their micro-batch too, so that accumulation is checked even wh
 
 import math
 from dataclasses import replace
+from statistics import median_low
 
 import torch
 import torch.distributed as dist
@@ -13,8 +14,9 @@ from torch import Tensor
 
 from hdtrain.backbone.tensors import is_trained, tensor_shapes
 from hdtrain.config.model import ModelConfig
-from hdtrain.config.schema import OptimConfig
+from hdtrain.config.schema import OptimConfig, ParallelConfig
 from hdtrain.doctor.finding import Finding, compare
+from hdtrain.doctor.isolation import Examiner
 from hdtrain.doctor.small_model import SteadyWeights, small_plan, small_samples
 from hdtrain.engine import world
 from hdtrain.engine.optimizer import Optimizer
@@ -27,6 +29,21 @@ from hdtrain.model.trainer import Trainer
 # About three times what rounding gives over four layers. A misplaced weight gives 1 or more.
 LIMITS = {"fp32": 1e-4, "bf16": 0.06, "fp8": 0.4}
 OPTIM, LR, STEPS_BEFORE = OptimConfig(clip=0), 0.01, 4
+
+
+def examine_training(examiner: Examiner, execution: Execution, like: ModelConfig | None = None) -> list[Finding]:
+    """On one rank, whatever the layout of `execution`."""
+    alone = replace(execution, parallel=ParallelConfig(overlap=execution.parallel.overlap))
+    return examiner.run(_subject(execution), _check_alone, alone, like)
+
+
+def _check_alone(execution: Execution, like: ModelConfig | None) -> list[Finding]:
+    with world.layout(execution.parallel):
+        return check_training(execution, like)
+
+
+def _subject(execution: Execution) -> str:
+    return f"a training step on {execution.summary}"
 
 
 def check_training(execution: Execution, like: ModelConfig | None = None) -> list[Finding]:
@@ -46,10 +63,11 @@ def check_training(execution: Execution, like: ModelConfig | None = None) -> lis
     plan = small_plan(execution.parallel, like)
     (expected, _), (actual, optimizer) = _results(plan, plain, 2), _results(plan, execution, 1)
     # Some gradients are zero but for rounding, such as those of experts without rows.
-    floor = 0.1 * torch.stack([value.norm() for value in expected.values() if value.any()]).median().item()
+    norms = torch.stack([value.norm() for value in expected.values()]).tolist()
+    floor = 0.1 * median_low([norm for norm in norms if norm] or [1.0])
     # A deep pipeline needs a deep model, and bf16's error grows with the depth. FP8's hardly does.
     limit = max(LIMITS[execution.precision] * math.sqrt(len(plan.layers) / 4), LIMITS["fp8"] * execution.fp8)
-    return [compare(f"a training step on {execution.summary}", actual, expected, limit, floor), _check_adam(optimizer)]
+    return [compare(_subject(execution), actual, expected, limit, floor), _check_adam(optimizer)]
 
 
 def _results(plan: Plan, execution: Execution, micro_batch: int) -> tuple[dict[str, Tensor], Optimizer]:

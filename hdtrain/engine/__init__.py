@@ -7,6 +7,7 @@ import torch
 
 # Megatron warns at import, and again at every build, about each optional library that is missing.
 warnings.filterwarnings("ignore", module=r"megatron\.")
+warnings.filterwarnings("ignore", module=r"(cutlass|quack)\.")  # of flash-attn 4's code, whenever it compiles
 warnings.filterwarnings("ignore", message=r"`torch\.distributed\.\w+` is deprecated")  # Megatron's calls, not ours
 for name in ("megatron", "torch.utils.cpp_extension"):
     logging.getLogger(name).setLevel(logging.ERROR)

@@ -6,27 +6,32 @@ from importlib import import_module
 
 import torch
 
-from hdkernels.selection import available_backends, obstacle
+from hdkernels.selection import available_backends, import_failure, obstacle
 from hdtrain.errors import UserError
 
 OLDEST_TRANSFORMER_ENGINE = (2, 9)
 
 
 def hide_unusable() -> None:
-    """Megatron takes Adam and its gradient norm from Transformer Engine or apex if it finds them, even on a CPU."""
+    """Megatron imports these if it finds them. It takes Adam from them even on a CPU, and fails with a broken one."""
     if not torch.cuda.is_available():
-        for name in ("transformer_engine", "apex", "amp_C"):
+        for name in ("transformer_engine", "apex", "amp_C", "flash_attn.cute", "fla"):
             sys.modules.setdefault(name, None)  # type: ignore[arg-type]
-    elif _import_failure():
+        return
+    if import_failure("flash4"):  # first, as Transformer Engine imports it too
+        sys.modules["flash_attn.cute"] = None  # type: ignore[assignment]
+    if _import_failure():
         sys.modules["transformer_engine"] = None  # type: ignore[assignment]
 
 
-def check_attention(name: str, device: torch.device, dtype: torch.dtype, head_dim: int) -> None:
+def check_attention(
+    name: str, device: torch.device, dtype: torch.dtype, head_dim: int, key: str = "train.attention"
+) -> None:
     reason = obstacle("torch" if name == "auto" else name, device, dtype, head_dim)
     if reason is None:
         return
     if able := available_backends(device, dtype, head_dim, needs_window=False):
-        raise UserError(f"train.attention is {name}, but {reason}. Choose from: auto, {', '.join(able)}.")
+        raise UserError(f"{key} is {name}, but {reason}. Choose from: auto, {', '.join(able)}.")
     raise UserError(f"No attention kernel can run this model on this GPU. torch's own cannot, as {reason}.")
 
 
@@ -49,6 +54,11 @@ def transformer_engine_obstacle() -> str | None:
     if tuple(int(part) for part in version.split(".")[:2]) < OLDEST_TRANSFORMER_ENGINE:
         return f"Transformer Engine {version} is older than {'.'.join(map(str, OLDEST_TRANSFORMER_ENGINE))}"
     return None
+
+
+def check_transformer_engine(switch: str, key: str = "train.transformer_engine") -> None:
+    if switch == "on" and (reason := transformer_engine_obstacle()):
+        raise UserError(f"{key} is on, but {reason}. Set it to auto or off.")
 
 
 def fp8_obstacle() -> str | None:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from megatron.core.transformer.transformer_config import TransformerConfig
 
@@ -29,9 +30,7 @@ class Execution:
     fused_accumulation: bool = True  # weight gradients are added to DDP's buffer inside their products
     fuse: bool = False  # compile the element-wise functions
     grouped_experts: bool = True  # one product for all experts, where torch has a kernel for it
-    # Backends that `auto` passes over. torch itself does not yet give cuDNN packed documents with shared KV heads, so
-    # that one must pass the start-up check first.
-    avoided_attention: frozenset[str] = frozenset({"cudnn"})
+    avoided_attention: frozenset[str] = frozenset()  # backends that `auto` passes over, as they failed their check
 
     @property
     def dtype(self) -> torch.dtype:
@@ -78,9 +77,7 @@ def execution_of(config: Config) -> Execution:
         f"train.attention={train.attention} cannot run under parallel.cp, where a rank has more keys than queries. "
         "Set it to auto.",
     )
-    if train.transformer_engine == "on":
-        reason = libraries.transformer_engine_obstacle()
-        require(reason is None, f"train.transformer_engine is on, but {reason}. Set it to auto or off.")
+    libraries.check_transformer_engine(train.transformer_engine)
     if fp8:
         _check_fp8(config)
     return Execution(
@@ -118,7 +115,10 @@ def _check_fp8(config: Config) -> None:
 
 def _overlaps(plan: Plan, execution: Execution) -> bool:
     """Overlap waits for a gradient of every weight, and the tables of streams that no layer reads get none."""
-    return _is_on(execution.parallel.overlap) and plan.layers[0].input_streams == plan.streams
+    switch = execution.parallel.overlap
+    if switch == "auto" and dist.get_world_size() == 1:
+        return False  # nothing is sent, and its hooks slow the host
+    return _is_on(switch) and plan.layers[0].input_streams == plan.streams
 
 
 def transformer_config(plan: Plan, execution: Execution) -> EngineConfig:

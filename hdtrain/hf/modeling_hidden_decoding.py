@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
+from torch.nn.attention import sdpa_kernel
 from transformers import GenerationMixin, PreTrainedModel
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
@@ -16,6 +17,7 @@ from hdtrain.hf.modeling.basics import Linear, make_norm
 from hdtrain.hf.modeling.cache import StreamCache
 from hdtrain.hf.modeling.configuration import CACHE_NAME, HiddenDecodingConfig
 from hdtrain.hf.modeling.feed_forward import MLP, MixtureOfExperts
+from hdtrain.hf.modeling.kernels import Kernels
 from hdtrain.hf.modeling.mixers import MIXERS
 from hdtrain.hf.modeling.rotation import make_ropes
 from hdtrain.hf.modeling.step import Step
@@ -97,6 +99,7 @@ class HiddenDecodingForCausalLM(PreTrainedModel, GenerationMixin):
         self.model = Backbone(config)
         self.lm_head = Linear(config.hidden_size, config.vocab_size, bias=False)
         self.ropes = make_ropes(config)  # not buffers, which a cast would round
+        self.kernels = Kernels()
         self.post_init()
 
     @classmethod
@@ -133,14 +136,15 @@ class HiddenDecodingForCausalLM(PreTrainedModel, GenerationMixin):
             position_ids = (attention_mask.long().cumsum(1)[:, -tokens:] - 1).clamp(min=0)
         elif position_ids is None:
             position_ids = torch.arange(past, past + tokens, device=input_ids.device)[None]
-        step = Step(self.config.scale_seq_times + 1, self.ropes, position_ids, attention_mask, cache)
+        step = Step(self.config.scale_seq_times + 1, self.ropes, position_ids, attention_mask, cache, self.kernels)
 
         states: list[Tensor] | None = [] if output_hidden_states else None
-        if isinstance(logits_to_keep, int):
-            keep = min(logits_to_keep or tokens, tokens)
-            hidden = self.model(input_ids, step, keep if states is None else tokens, states)[:, -keep:]
-        else:
-            hidden = self.model(input_ids, step, tokens, states)[:, logits_to_keep]
+        with sdpa_kernel(list(self.kernels.sdpa)):
+            if isinstance(logits_to_keep, int):
+                keep = min(logits_to_keep or tokens, tokens)
+                hidden = self.model(input_ids, step, keep if states is None else tokens, states)[:, -keep:]
+            else:
+                hidden = self.model(input_ids, step, tokens, states)[:, logits_to_keep]
         logits = self.lm_head(hidden)
         loss = None if labels is None else self.loss_function(logits, labels, self.config.vocab_size, **others)
         output = CausalLMOutputWithPast(

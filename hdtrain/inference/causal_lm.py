@@ -7,7 +7,9 @@ import torch
 from torch import Tensor
 
 from hdtrain.backbone.tensors import tensor_shapes
+from hdtrain.config.kernels import AUTO, KernelChoice
 from hdtrain.config.model import HDConfig, ModelConfig
+from hdtrain.doctor.inference import generation_kernels
 from hdtrain.hf.export import Cast, exported_tensors
 from hdtrain.hf.export_config import inference_plan, stream_config
 from hdtrain.hf.names import HEAD, TABLE, HFTensor
@@ -47,12 +49,19 @@ def assemble(model_config: ModelConfig, hd: HDConfig, streams: int, tensors: Map
     return model.eval()
 
 
-def causal_lm(stored: StoredModel, device: torch.device | None = None, dtype: torch.dtype | None = None) -> Any:
+def causal_lm(
+    stored: StoredModel,
+    device: torch.device | None = None,
+    dtype: torch.dtype | None = None,
+    kernels: KernelChoice = AUTO,
+) -> Any:
     """It knows the model's special tokens, but not a base model's sampling defaults: callers choose their own."""
     inference_plan(stored.model, stored.hd, stored.streams)  # an ablation is refused before its weights are read
     device = device or default_device()
-    tensors = read_tensors(stored, device, dtype or default_dtype(device))
-    model = assemble(stored.served, stored.hd, stored.streams, tensors)
+    dtype = dtype or default_dtype(device)
+    checked = generation_kernels(stored.model, device, dtype, kernels)
+    model = assemble(stored.served, stored.hd, stored.streams, read_tensors(stored, device, dtype))
+    model.kernels = checked
     settings = generation_settings(stored.tokenizer)
     for name in SPECIAL_IDS:
         setattr(model.generation_config, name, settings[name])

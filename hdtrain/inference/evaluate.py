@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from tqdm import tqdm
 
+from hdtrain.config.kernels import AUTO, KernelChoice
 from hdtrain.data.listing import Listing
 from hdtrain.data.prepare import token_ids
 from hdtrain.data.records import read_documents
@@ -46,13 +47,13 @@ class FileSuite:
             listing.report()
             self.documents[path] = [item for file in listing.files for item in read_documents(file, text_field, vocab)]
 
-    def run(self, stored: StoredModel) -> Results:
+    def run(self, stored: StoredModel, kernels: KernelChoice = AUTO) -> Results:
         encoded = {}
         for path, documents in self.documents.items():
             encoded[path] = [np.array(ids, np.int32) for ids in token_ids(documents, stored.tokenizer, end=False)]
             require(any(len(ids) > 1 for ids in encoded[path]), f"{path} has no document of two tokens or more.")
         log.info("%s: measuring, in windows of %d tokens every %d", stored.name, self.context, self.stride)
-        with loaded(stored) as model:
+        with loaded(stored, kernels=kernels) as model:
             return {
                 path: measure(model, ids, stored.tokenizer, self.context, self.stride) for path, ids in encoded.items()
             }

@@ -9,13 +9,16 @@ from pydoc_data.topics import topics
 
 import psutil
 import torch
+from torch.nn.attention import sdpa_kernel
 
 from hdtrain.backbone.tensors import parameter_count
 from hdtrain.checkpoint.manifest import MANIFEST, checkpoints
+from hdtrain.config.kernels import AUTO, KernelChoice
 from hdtrain.data.tokenizer import auto_tokenizer
 from hdtrain.errors import require
 from hdtrain.hf.destination import check_destination, staged
 from hdtrain.hf.export import DTYPES, Cast, export_config, exported_tensors, write_folder
+from hdtrain.hf.modeling.kernels import SDPA_BACKENDS
 from hdtrain.hf.tokens import quietly
 from hdtrain.inference.causal_lm import default_device, default_dtype, logprobs
 from hdtrain.inference.score import loaded, score
@@ -36,6 +39,7 @@ def export(
     shard_gb: float = 5.0,
     overwrite: bool = False,
     check: bool = True,
+    kernels: KernelChoice = AUTO,
 ) -> None:
     """Writes `model` to `folder`. `dtype` is fp32 or bf16, by default the model's own."""
     out = Path(folder).expanduser()
@@ -61,7 +65,7 @@ def export(
         open_model(str(staging)).verify()
         if check:
             _check_tokenizer(stored, staging)
-            _check_logprobs(stored, weights, staging, plain)
+            _check_logprobs(stored, weights, staging, plain, kernels)
     kind = f"a plain {config['model_type']} model" if plain else f"n={stored.streams}, needs trust_remote_code=True"
     log.info("Exported %s to %s (%s; %s)", stored.name, out, dtype, kind)
 
@@ -79,7 +83,7 @@ def _check_tokenizer(stored: StoredModel, folder: Path) -> None:
         )
 
 
-def _check_logprobs(stored: StoredModel, weights: Cast, folder: Path, plain: bool) -> None:
+def _check_logprobs(stored: StoredModel, weights: Cast, folder: Path, plain: bool, kernels: KernelChoice) -> None:
     from transformers import AutoModelForCausalLM
 
     from hdtrain.hf.modeling_hidden_decoding import HiddenDecodingForCausalLM
@@ -95,12 +99,13 @@ def _check_logprobs(stored: StoredModel, weights: Cast, folder: Path, plain: boo
         return
 
     ids = _check_tokens(stored)
-    with loaded(stored, weights) as trainer:
+    with loaded(stored, weights, kernels) as trainer:
         (expected,) = score(trainer, [ids])
     del trainer
     gc.collect()  # only one of the two models is in memory at a time
     exported = (AutoModelForCausalLM if plain else HiddenDecodingForCausalLM).from_pretrained(folder, dtype=dtype)
-    errors = (torch.tensor(logprobs(exported.to(device), ids)) - torch.tensor(expected)).abs()
+    with sdpa_kernel(list(SDPA_BACKENDS)):  # a plain model does not ask for them itself
+        errors = (torch.tensor(logprobs(exported.to(device), ids)) - torch.tensor(expected)).abs()
     found = f"{errors.mean():.1e} on average and {errors.max():.1e} at most, over {len(ids)} tokens"
     require(
         errors.mean() <= TOLERANCE[dtype],

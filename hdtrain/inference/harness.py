@@ -9,6 +9,7 @@ from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
+from hdtrain.config.kernels import AUTO, KernelChoice
 from hdtrain.errors import UserError, require
 from hdtrain.hf.export_config import inference_plan
 from hdtrain.inference.comparison import Results
@@ -70,7 +71,7 @@ class TaskSuite:
                 raise UserError(f"The harness has no task {task}. {hint}")
             self.tasks += [name for name in found if name not in self.tasks]
 
-    def run(self, stored: StoredModel) -> Results:
+    def run(self, stored: StoredModel, kernels: KernelChoice = AUTO) -> Results:
         """A group stands for its members."""
         from lm_eval import evaluator
         from lm_eval.models.huggingface import HFLM
@@ -80,7 +81,7 @@ class TaskSuite:
                 return {}  # the harness would ask the hub
 
         log.info("%s: running %s", stored.name, ", ".join(self.tasks))
-        model = Model(stored)
+        model = Model(stored, kernels=kernels)
         wrapped = InMemory(model.module, tokenizer=model.tokenizer, **self.model_settings)
         # Nothing reads its notes on the machine, for which it would run pip, and git, which prints "fatal: …".
         no_commit, no_packages = (

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from hdtrain.config.kernels import AUTO, KernelChoice
 from hdtrain.errors import require
 from hdtrain.hf.export import DTYPES
 from hdtrain.hf.tokens import transformers_tokenizer
@@ -52,15 +53,22 @@ class Decoding:
 class Model:
     """Its weights are read when first needed, after the arguments have been checked."""
 
-    def __init__(self, stored: StoredModel, device: str | torch.device | None = None, dtype: str | None = None) -> None:
+    def __init__(
+        self,
+        stored: StoredModel,
+        device: str | torch.device | None = None,
+        dtype: str | None = None,
+        *,
+        kernels: KernelChoice = AUTO,
+    ) -> None:
         require(dtype is None or dtype in DTYPES, f"The dtype is {dtype!r}. Choose from: {', '.join(DTYPES)}.")
-        self.stored = stored
+        self.stored, self._kernels = stored, kernels
         self._device, self._dtype = torch.device(device) if device else None, DTYPES[dtype] if dtype else None
 
     @cached_property
     def module(self) -> Any:
         """The Transformers model, as `from_pretrained` would give it for an export."""
-        return causal_lm(self.stored, self._device, self._dtype)
+        return causal_lm(self.stored, self._device, self._dtype, self._kernels)
 
     @cached_property
     def tokenizer(self) -> Any:
@@ -118,6 +126,12 @@ class Model:
         return transcript.completions
 
 
-def load(model: str | os.PathLike[str], *, device: str | torch.device | None = None, dtype: str | None = None) -> Model:
+def load(
+    model: str | os.PathLike[str],
+    *,
+    device: str | torch.device | None = None,
+    dtype: str | None = None,
+    kernels: KernelChoice = AUTO,
+) -> Model:
     """A stage, checkpoint or Hugging Face folder, or a hub name. By default in bf16 on CUDA, else in fp32."""
-    return Model(open_model(os.fspath(model)), device, dtype)
+    return Model(open_model(os.fspath(model)), device, dtype, kernels=kernels)

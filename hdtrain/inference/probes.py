@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from tqdm import tqdm
 
+from hdtrain.config.kernels import AUTO, KernelChoice
 from hdtrain.errors import require
 from hdtrain.inference.score import loaded, score
 from hdtrain.model.core_attention import CoreAttention
@@ -21,9 +22,9 @@ from hdtrain.stored import StoredModel
 VERSION = 1
 
 
-def probe(stored: StoredModel, documents: Sequence[list[int]]) -> dict[str, Any]:
+def probe(stored: StoredModel, documents: Sequence[list[int]], kernels: KernelChoice = AUTO) -> dict[str, Any]:
     """Means over all tokens of `documents`, none of which may be empty."""
-    with loaded(replace(stored, hd=replace(stored.hd, skip=False))) as model:
+    with loaded(replace(stored, hd=replace(stored.hd, skip=False)), kernels=kernels) as model:
         return {"version": VERSION, "model": stored.name, **measure(model, documents)}
 
 

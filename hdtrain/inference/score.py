@@ -6,9 +6,11 @@ from contextlib import contextmanager
 import numpy as np
 import torch
 
+from hdtrain.config.kernels import AUTO, KernelChoice
+from hdtrain.config.schema import ParallelConfig
 from hdtrain.data.sample import pack
+from hdtrain.doctor.inference import scoring_execution
 from hdtrain.engine import world
-from hdtrain.engine.settings import Execution, resolve_precision
 from hdtrain.model.batch import Batch
 from hdtrain.model.model import HiddenDecodingModel
 from hdtrain.model.pipeline import build_chunks
@@ -19,12 +21,14 @@ BATCH_ROWS = 8192  # short documents are packed up to this; a longer one runs al
 
 
 @contextmanager
-def loaded(stored: StoredModel, weights: TensorSource | None = None) -> Iterator[HiddenDecodingModel]:
+def loaded(
+    stored: StoredModel, weights: TensorSource | None = None, kernels: KernelChoice = AUTO
+) -> Iterator[HiddenDecodingModel]:
     """The whole model on this device: float32 on a CPU, bf16 on CUDA. `weights` stand in for its own, unverified."""
-    execution = Execution(resolve_precision("auto", stored.model))
     if weights is None:
         stored.verify()
-    with world.layout(execution.parallel):
+    with world.layout(ParallelConfig()):
+        execution = scoring_execution(stored.name, stored.plan, kernels)
         (model,) = build_chunks(stored.plan, execution, 1, weights or stored.weights)
         yield model.eval()
 

@@ -6,14 +6,16 @@ from typing import Any
 import torch
 from megatron.core import fp8_utils
 from megatron.core.extensions import transformer_engine as te
+from megatron.core.tensor_parallel import get_cuda_rng_tracker
 from megatron.core.transformer.moe.experts import TEGroupedMLP
 from megatron.core.transformer.moe.moe_utils import get_default_pg_collection
 from torch import Tensor, nn
 
 from hdkernels.grouped import Groups, has_grouped_kernel
 from hdtrain.engine import world
-from hdtrain.engine.settings import FP8_MULTIPLE
+from hdtrain.engine.settings import FP8_MULTIPLE, Execution
 from hdtrain.engine.versions import grouped_linears
+from hdtrain.method.plan import Plan
 from hdtrain.model.batch import Batch
 from hdtrain.model.builder import Builder
 from hdtrain.model.rope import Rope
@@ -37,6 +39,11 @@ class FusedRope(Rope):
 
 class TEBuilder(Builder):
     column_type, row_type, rope_type = te.TEColumnParallelLinear, te.TERowParallelLinear, FusedRope
+
+    def __init__(self, plan: Plan, execution: Execution) -> None:
+        super().__init__(plan, execution)
+        # Recomputing an earlier model marks Megatron's empty tracker as seeded, and a new linear would then fail on it.
+        get_cuda_rng_tracker().reset()
 
     def norm(self, key: str, eps: float | None = None) -> nn.Module:
         if self.is_zero_centered(key) or self.specs[key].split is not None:

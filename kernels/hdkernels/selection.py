@@ -9,7 +9,9 @@ import torch
 from hdkernels import cpp_attention, cudnn, flash2, flash3, flash4, te
 from hdkernels.backend import default_backend
 
-NAMES = ("flash3", "flash4", "te", "cudnn", "flash2", "torch")
+# cuDNN's kernel comes after the one that always runs, so it is used only by name. Its faults in torch depend on the
+# packing (see cudnn.py), and so a check on other data does not show them.
+NAMES = ("flash3", "flash4", "te", "flash2", "torch", "cudnn")
 
 
 class _Optional(NamedTuple):
@@ -30,7 +32,7 @@ _OPTIONAL = {
 
 
 @cache
-def _import_failure(name: str) -> str | None:
+def import_failure(name: str) -> str | None:
     try:
         _OPTIONAL[name].module.library()
     except Exception as error:  # a build for another torch or CUDA fails in many ways
@@ -41,7 +43,7 @@ def _import_failure(name: str) -> str | None:
 def obstacle(name: str, device: torch.device, dtype: torch.dtype, head_dim: int) -> str | None:
     """Why backend `name` cannot run, or None if it can."""
     if name == "cpp":
-        return _import_failure(name) if device.type == "cpu" and dtype.itemsize <= 4 else "it computes in fp32 on a CPU"
+        return import_failure(name) if device.type == "cpu" and dtype.itemsize <= 4 else "it computes in fp32 on a CPU"
     if device.type != "cuda":
         return None if name == "torch" else "it needs a CUDA device"
     major, minor = torch.cuda.get_device_capability(device)
@@ -55,9 +57,9 @@ def obstacle(name: str, device: torch.device, dtype: torch.dtype, head_dim: int)
         return f"it takes head sizes that are multiples of 8 up to 256, not {head_dim}"
     if major > 9 and head_dim > 128 and (name == "cudnn" or (name == "flash4" and head_dim < 256)):
         return f"on this GPU it has no kernel for the head size {head_dim}"
-    if name == "te" and major < 9 and _import_failure("flash2"):
+    if name == "te" and major < 9 and import_failure("flash2"):
         return "before Hopper it runs packed documents on flash-attn 2, which cannot be imported"
-    return None if name == "torch" else _import_failure(name)
+    return None if name == "torch" else import_failure(name)
 
 
 def _preference(device: torch.device, head_dim: int) -> tuple[str, ...]:
@@ -80,7 +82,7 @@ def available_backends(
     needs_window: bool = True,
     may_compile: bool = False,
 ) -> dict[str, Any]:
-    """The backends that can run, by name, the fastest first. With `needs_lse` each is a `Backend`."""
+    """The backends that can run, by name, in the order of preference. With `needs_lse` each is a `Backend`."""
     return {
         name: _OPTIONAL[name].module if name in _OPTIONAL else default_backend(device)
         for name in ("cpp",) * may_compile + _preference(device, head_dim)

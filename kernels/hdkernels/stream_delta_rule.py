@@ -3,9 +3,11 @@
 from collections.abc import Callable
 from functools import cache, lru_cache, partial
 from importlib import import_module
+from importlib.util import find_spec
 from types import ModuleType
 
 import torch
+from packaging.version import Version
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
@@ -49,6 +51,10 @@ def fla_obstacle(device: torch.device) -> str | None:
         library()
     except Exception as error:  # a missing Triton fails in its own way
         return f"flash-linear-attention cannot be imported ({error})"
+    triton = import_module("triton").__version__
+    is_hopper = torch.cuda.get_device_capability(device)[0] == 9
+    if is_hopper and Version("3.4") <= Version(triton) < Version("3.7.1") and not find_spec("tilelang"):
+        return f"on Hopper, its backward pass needs tilelang or Triton 3.7.1, and Triton is {triton}"
     return None
 
 

@@ -36,7 +36,8 @@ def stream_attention(
         )
     if window is not None and window < 1:
         raise ValueError(f"The window is {window}, but a token must at least see itself.")
-    if window is not None and window >= documents.keys.longest:
+    # Not on CUDA, where a kernel with a window is another one to compile.
+    if window is not None and window >= documents.keys.longest and not q.is_cuda:
         window = None
     backend = backend or default_backend(q.device)
 

@@ -14,8 +14,6 @@ from pathlib import Path
 import pytest
 
 FLASH_ATTN = "flash-attn==2.8.3"
-FLASH_ATTN_4 = "flash-attn-4==4.0.0b43"
-FLA = "fla-core==0.6.2"
 TRANSFORMER_ENGINES = ("transformer-engine==2.9.0", "transformer-engine==2.21.0")  # the oldest supported, and a new one
 CACHE = Path(__file__).resolve().parents[2] / ".pytest_cache" / "d" / "sources"
 

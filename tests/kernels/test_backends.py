@@ -10,7 +10,7 @@ import torch
 from hdkernels import Documents, cudnn, flash2, flash3, flash4, stream_attention, te, torch_cuda
 from hdtrain.doctor.attention import check_earlier_keys
 from tests.kernels import stand_ins
-from tests.kernels.sources import FLASH_ATTN, FLASH_ATTN_4, TRANSFORMER_ENGINES, fetched, signature_in
+from tests.kernels.sources import FLASH_ATTN, TRANSFORMER_ENGINES, fetched, signature_in
 from tests.kernels.test_streams import assert_within_bf16_rounding, case
 
 
@@ -51,16 +51,9 @@ def flash3_layer():
 
 
 @pytest.fixture
-def flash4_signatures(monkeypatch):
-    file = fetched(FLASH_ATTN_4) / "flash_attn/cute/interface.py"
-
-    def bound(name, stand_in):
-        return lambda *args, **kwargs: stand_in(**signature_in(file, name).bind(*args, **kwargs).arguments)
-
-    library = SimpleNamespace(
-        _flash_attn_fwd=bound("_flash_attn_fwd", stand_ins.flash4_forward),
-        _flash_attn_bwd=bound("_flash_attn_bwd", stand_ins.flash4_backward),
-    )
+def flash4_stand_in(monkeypatch):
+    """For values. The real library takes the same calls on the null GPU."""
+    library = SimpleNamespace(_flash_attn_fwd=stand_ins.flash4_forward, _flash_attn_bwd=stand_ins.flash4_backward)
     monkeypatch.setattr(flash4, "library", lambda: library)
 
 
@@ -91,7 +84,7 @@ def cases(device="cpu"):
     [
         (flash2, "flash2_layer"),
         (flash3, "flash3_layer"),
-        (flash4, "flash4_signatures"),
+        (flash4, "flash4_stand_in"),
         (torch_cuda, "torch_operators"),
     ],
 )
@@ -108,6 +101,14 @@ def test_cudnn_matches_a_dense_mask_and_refuses_a_window(torch_operators):
         assert_within_bf16_rounding(tensors, documents, settings | {"window": None}, cudnn)
     with pytest.raises(ValueError, match="no windows"):
         stream_attention(*3 * [torch.zeros(9, 1, 1, 8)], Documents([9]), cross_stream=True, window=2, backend=cudnn)
+
+
+def test_cudnn_passes_on_a_packing_whose_workspace_would_be_quadratic(monkeypatch):
+    """33 documents in 32K, one of them long: 64 times the memory of their rows."""
+    monkeypatch.setattr(torch_cuda, "forward", lambda *arguments: "by torch's own")
+    rows = torch.empty(2**15, 1, 8)
+    assert cudnn.forward(rows, rows, rows, Documents([2**15 - 32 * 8, *32 * [8]]), None) == "by torch's own"
+    assert not cudnn._is_beyond(rows, Documents(32 * [2**10]))
 
 
 def test_the_stand_in_gives_what_flash_attns_public_function_documents(flash2_layer):

@@ -11,7 +11,6 @@ from hdkernels.reference import recurrent_delta_rule
 from hdkernels.stream_delta_rule import in_fla, in_torch
 from hdtrain.config.model import DeltaNetConfig
 from hdtrain.doctor.deltanet import check_delta_backend
-from tests.kernels.sources import FLA, fetched, signature_in
 
 chunked = partial(stream_delta_rule.stream_delta_rule, backend=in_torch)
 SIZES = DeltaNetConfig(key_heads=1, value_heads=2, key_dim=16, value_dim=8)
@@ -52,16 +51,15 @@ def test_nothing_at_all_crosses_a_document_or_a_stream():
         assert gradient.abs().max() < 1e-12  # the decay's sums cancel to within rounding
 
 
-def test_fla_is_called_by_its_real_signature(monkeypatch):
-    signature = signature_in(fetched(FLA) / "fla/ops/gated_delta_rule/chunk.py", "chunk_gated_delta_rule")
+def test_fla_gets_its_inputs_as_it_documents_them(monkeypatch):
+    """For values. The real library takes the same call on the null GPU."""
 
-    def stand_in(*args, **kwargs):
-        given = signature.bind(*args, **kwargs).arguments
-        assert given["use_qk_l2norm_in_kernel"] and "kwargs" not in given and len(given["q"]) == 1
-        assert torch.equal(given["cu_seqlens"], given["cu_seqlens_cpu"]) and given["g"].dtype == torch.float32
-        documents = Documents(end - start for start, end in pairwise(given["cu_seqlens"].tolist()))
-        inputs = (given[name].float().transpose(0, 1) for name in ("q", "k", "v", "g", "beta"))
-        return recurrent_delta_rule(*inputs, documents).transpose(0, 1).to(given["v"].dtype), None
+    def stand_in(q, k, v, g, beta, *, use_qk_l2norm_in_kernel, cu_seqlens, cu_seqlens_cpu):
+        assert use_qk_l2norm_in_kernel and len(q) == 1
+        assert torch.equal(cu_seqlens, cu_seqlens_cpu) and g.dtype == torch.float32
+        documents = Documents(end - start for start, end in pairwise(cu_seqlens.tolist()))
+        inputs = (tensor.float().transpose(0, 1) for tensor in (q, k, v, g, beta))
+        return recurrent_delta_rule(*inputs, documents).transpose(0, 1).to(v.dtype), None
 
     monkeypatch.setattr(stream_delta_rule, "library", lambda: SimpleNamespace(chunk_gated_delta_rule=stand_in))
     assert check_delta_backend("fla", in_fla, torch.bfloat16, SIZES).passed

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from hdkernels import available_backends, flash2, selection, torch_cpu, torch_cuda
+from hdkernels import available_backends, cudnn, flash2, flash4, selection, stream_delta_rule, torch_cpu, torch_cuda
 from hdtrain.config.model import HDConfig, ModelConfig
 from hdtrain.engine import world
 from hdtrain.engine.settings import Execution
@@ -21,7 +21,7 @@ PLAN = make_plan(MODEL, HDConfig(layout=["intra", "full", "full"]), 4)  # the la
 def machine(monkeypatch):
     def pretend(capability, *missing):
         monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
-        monkeypatch.setattr(selection, "_import_failure", lambda name: "it is missing" if name in missing else None)
+        monkeypatch.setattr(selection, "import_failure", lambda name: "it is missing" if name in missing else None)
         monkeypatch.setattr(world, "device", lambda: CUDA)
 
     return pretend
@@ -51,11 +51,12 @@ def test_auto_picks_for_each_layer(machine, capability, missing, expected):
     assert chosen("auto") == expected
 
 
-def test_cudnn_takes_the_layers_without_a_window_once_it_has_been_checked(machine):
-    machine((9, 0), "flash3", "flash4", "te")
+def test_cudnn_runs_only_by_name_and_only_the_layers_without_a_window(machine):
+    machine((9, 0), "flash3", "flash4", "te", "flash2")
     plan = make_plan(MODEL, HDConfig(layout=["intra", "local", "full"], window=4), 4)
-    checked = Execution("bf16", avoided_attention=frozenset())
-    assert [choose_backend(plan, layer, checked)[0] for layer in plan.layers] == ["cudnn", "flash2", "cudnn"]
+    for attention, expected in (("auto", ["torch"] * 3), ("cudnn", ["cudnn", "torch", "cudnn"])):
+        execution = Execution("bf16", attention=attention)
+        assert [choose_backend(plan, layer, execution)[0] for layer in plan.layers] == expected
 
 
 def test_a_named_backend_is_kept_except_that_te_passes_the_staircase_on(machine):
@@ -78,6 +79,30 @@ def test_a_backend_that_cannot_run_is_an_error(machine, capability, attention, m
     machine(capability, "flash2")
     with pytest.raises(UserError, match=message):
         chosen(attention)
+
+
+def test_cudnn_is_refused_where_torch_writes_out_of_bounds(monkeypatch):
+    monkeypatch.setattr(torch, "__version__", "2.13.0")
+    with pytest.raises(ImportError, match=r"2\.14 or later"):
+        cudnn.library()
+
+
+def test_an_early_flash_attn_4_is_not_used(monkeypatch):
+    monkeypatch.setattr(flash4.metadata, "version", lambda name: "4.0.0b9")
+    with pytest.raises(ImportError, match=r"4\.0\.0b9 is installed"):
+        flash4.library.__wrapped__()
+
+
+@pytest.mark.parametrize(
+    ("capability", "triton", "tilelang", "runs"),
+    [(9, "3.5.0+git1", False, False), (9, "3.5.0", True, True), (9, "3.7.1", False, True), (10, "3.5.0", False, True)],
+)
+def test_fla_needs_a_triton_that_is_right_on_hopper(machine, monkeypatch, capability, triton, tilelang, runs):
+    machine((capability, 0))
+    monkeypatch.setattr(stream_delta_rule, "library", lambda: None)
+    monkeypatch.setattr(stream_delta_rule, "find_spec", lambda name: tilelang)
+    monkeypatch.setitem(sys.modules, "triton", SimpleNamespace(__version__=triton))
+    assert (stream_delta_rule.fla_obstacle.__wrapped__(CUDA) is None) == runs
 
 
 def test_an_old_flash_attn_is_not_used(monkeypatch):

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers.cache_utils import Cache
 
+from hdtrain.hf.modeling.kernels import Kernels
 from hdtrain.hf.modeling.rotation import Ropes, rotated, rotation
 
 QUERY_BLOCK = 256  # tokens whose mask is made at once
@@ -27,8 +28,15 @@ class Step:
     """`positions` is [batch or 1, new tokens], and `attention_mask` [batch, all tokens]."""
 
     def __init__(
-        self, streams: int, ropes: Ropes, positions: Tensor, attention_mask: Tensor | None, cache: Cache | None
+        self,
+        streams: int,
+        ropes: Ropes,
+        positions: Tensor,
+        attention_mask: Tensor | None,
+        cache: Cache | None,
+        kernels: Kernels,
     ) -> None:
+        self.kernels = kernels
         self.streams, self.ropes, self.positions, self.cache = streams, ropes, positions, cache
         past = 0 if cache is None else cache.get_seq_length()
         self.tokens = past + positions.shape[1]
@@ -91,9 +99,12 @@ class Step:
             sinks = None if sinks is None else sinks.reshape(*grouped.shape[:3], 1)
             return _softmax_attention(grouped, k, v, self._made[key], scale, sinks).reshape(q.shape)
 
+        only_causal = q.shape[2] == k.shape[2] <= reach and self.segments is None and sinks is None
+        if only_causal and self.kernels.causal:
+            return self.kernels.causal(q, k, v, scale)
         if group > 1:  # CUDA's kernels take either a mask or grouped heads
             k, v = k.repeat_interleave(group, 1), v.repeat_interleave(group, 1)
-        if q.shape[2] == k.shape[2] <= reach and self.segments is None and sinks is None:
+        if only_causal:
             return F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale)
         outputs, first = [], self.tokens - tokens
         for block in q.split(QUERY_BLOCK * asking, 2):
