@@ -1,6 +1,6 @@
 """The bytes that a micro-batch holds on one rank between its forward and its backward pass.
 
-It counts what autograd saves without Transformer Engine, when experts are evenly loaded.
+It counts what autograd saves when experts are evenly loaded, and what Transformer Engine may save beyond that.
 """
 
 import math
@@ -12,6 +12,7 @@ from hdtrain.method.plan import LayerPlan, Plan
 from hdtrain.planner.parameters import layer_parameters, vocab_per_rank
 
 LOGITS_AT_ONCE = 2**28  # as the head takes them on CUDA
+LIBRARY_BYTES = 2**28  # the workspaces of cuBLAS and Transformer Engine, and the allocator's rounding
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,8 @@ class MicroBatch:
     tokens: int  # on one context-parallel rank
     width: int  # bytes of an activation or a weight
     sequences: int = 1
+    transformer_engine: bool = False  # whether it may be used
+    fp8: bool = False
 
     def residual_bytes(self, streams: int) -> int:
         return self.tokens // self.parallel.tp * streams * self.plan.model.hidden * self.width
@@ -62,7 +65,7 @@ def waiting_gradients(batch: MicroBatch, layer: LayerPlan) -> float:
 
 
 def layer_activations(batch: MicroBatch, layer: LayerPlan) -> float:
-    return _mixer(batch, layer) + _feed_forward(batch, layer)
+    return _mixer(batch, layer) + _feed_forward(batch, layer) + _by_transformer_engine(batch, layer)
 
 
 def layer_workspace(batch: MicroBatch, layer: LayerPlan) -> float:
@@ -107,6 +110,14 @@ def head_workspace(batch: MicroBatch) -> float:
     words = vocab_per_rank(batch.plan.model, batch.parallel.tp)
     logits = min(LOGITS_AT_ONCE, batch.tokens * batch.plan.supervised_streams * words)
     return max(logits * (FLOAT32 + batch.width), table_workspace(batch))
+
+
+def _by_transformer_engine(batch: MicroBatch, layer: LayerPlan) -> float:
+    """Its experts keep their activation's output, which ours compute again. Its linears keep their weight in FP8."""
+    moe, parallel = batch.plan.model.moe, batch.parallel
+    rows = batch.tokens // parallel.tp * layer.query_streams
+    activated = (batch.transformer_engine and layer.moe) * rows * moe.top_k * moe.hidden * batch.width
+    return activated + batch.fp8 * layer_parameters(batch.plan, layer, parallel).total
 
 
 def _mixer(batch: MicroBatch, layer: LayerPlan) -> float:

@@ -79,6 +79,7 @@ class Estimator:
         self.plan = make_plan(config.model, config.hd, config.stage.streams)
         self._usable = USABLE_MEMORY * hardware.memory_gib * GIB
         self.width = FLOAT32 if config.train.precision == "fp32" else 2
+        self._on_cuda = self.width < FLOAT32  # which takes no fp32
         self._costs = layer_costs(self.plan, lengths)
         self._capped = cache(partial(capped_counts, self._costs))
         self._in_flight = cache(self.plan.in_flight)
@@ -123,7 +124,7 @@ class Estimator:
         parallel, hardware, recompute = config.parallel, self.hardware, config.train.recompute
         pp, dp, size = parallel.pp, data_parallel_size(parallel, gpus), micro_batch_size(config, gpus)
         expert_dp, count = gpus // (parallel.expert_tp * parallel.ep * pp), config.train.global_batch // (dp * size)
-        batch = MicroBatch(self.plan, parallel, size * parallel.tokens_per_rank(config.data.seq_len), self.width, size)
+        batch = self._micro_batch(config, size)
         spans, layers = self._split(config), self._layers_of(batch, recompute)
         costs = [sum(self._costs[span.start : span.stop]) for span in spans]
         received = [layers[span.start].received for span in spans] + [0]
@@ -147,7 +148,7 @@ class Estimator:
                     (2 + (self.width < FLOAT32)) * FLOAT32 * (held.dense / copies + held.experts / expert_dp)
                 ),
                 activations=round(most_held(kept, rank, pp, count)),
-                workspace=round(workspace + max(received[rank + 1 :: pp])),
+                workspace=round(workspace + max(received[rank + 1 :: pp]) + self._on_cuda * activations.LIBRARY_BYTES),
             )
             sent = sum(received[rank + 1 :: pp]), sum(received[rank::pp])
             ranks.append(RankEstimate(spans[rank::pp], held.total, load / sum(costs), memory, *sent))
@@ -164,6 +165,13 @@ class Estimator:
         seconds = count * (computing + sending) / (pp * busy) + max(updates)
         fits = all(rank.memory.total <= self._usable for rank in ranks)
         return Estimate(config, gpus, size, count, ranks, busy, seconds, fits)
+
+    def _micro_batch(self, config: Config, sequences: int) -> MicroBatch:
+        """Under `auto` it allows for Transformer Engine: the planner cannot know what the cluster has."""
+        parallel, train = config.parallel, config.train
+        tokens = sequences * parallel.tokens_per_rank(config.data.seq_len)
+        may_use_te = self._on_cuda and train.transformer_engine != "off"
+        return MicroBatch(self.plan, parallel, tokens, self.width, sequences, may_use_te, train.precision == "fp8")
 
     def _kept(self, batch: MicroBatch, span: range, layers: list[_Layer]) -> float:
         """What one pass through a chunk holds. K and V that only pass through stay too: all arrives as one tensor."""

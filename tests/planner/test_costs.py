@@ -36,8 +36,8 @@ from hdtrain.planner.parameters import (
 from hdtrain.planner.traffic import Hardware
 from tests.families.cases import model_and_method
 from tests.planner.live_bytes import LiveBytes
-from tests.support.commands import torchrun
 from tests.support.models import random_case, random_samples, random_weights, weights_of
+from tests.support.processes import run_module
 
 pytestmark = pytest.mark.usefixtures("one_rank")
 aten = torch.ops.aten
@@ -66,7 +66,7 @@ def test_parameters_and_bytes_sent_are_those_of_real_chunks(seed):
 
 @pytest.mark.long
 def test_every_real_rank_holds_and_sends_what_is_planned():
-    assert torchrun(4, "-m", "tests.planner.real_ranks").out.count("as planned") == 4 * 9
+    assert run_module(4, "tests.planner.real_ranks").count("as planned") == 4 * 9
 
 
 @pytest.mark.parametrize(
@@ -161,8 +161,10 @@ def test_each_kind_of_part_keeps_about_what_is_planned(family):
 
 @pytest.mark.parametrize("recompute", [False, True])
 @pytest.mark.parametrize(("preset", "precision"), [("tiny-moe", "fp32"), ("tiny-dense", "fp32"), ("welm-80b", "bf16")])
-def test_memory_is_that_of_a_real_step(preset, precision, recompute):
+def test_memory_is_that_of_a_real_step(preset, precision, recompute, monkeypatch):
+    monkeypatch.setattr("hdtrain.planner.activations.LIBRARY_BYTES", 0)  # which only CUDA has
     settings = f"model={preset} train.precision={precision} train.recompute={recompute} {SHRUNK[preset]}"
+    settings += " train.transformer_engine=off"
     config = compose(["+stage=hd4", "data.seq_len=256", "train.global_batch=1", *settings.split()])
     estimator = Estimator(config, Hardware(), [256])
     memory = estimator.estimate(config, gpus=1).ranks[0].memory
