@@ -1,25 +1,19 @@
-"""Models one micro-batch on an H100, forward and backward. Nothing is measured, and no GPU is needed.
+"""How long this host takes to issue a micro-batch, beside a model of an H100's time for it. No GPU is needed.
 
-    python -m benchmarks.modelled_step                          # the table of docs/performance.md
-    python -m benchmarks.modelled_step model=qwen3-8b stage=hd1   # one shape, with what takes the rest of the time
+    python -m benchmarks.modelled_step                            # the table of docs/performance.md
+    python -m benchmarks.modelled_step model=qwen3-8b stage=hd1   # one shape
 
-hdtrain's real CUDA path runs on the tests' pretend GPU, with shapes but no values. Each kernel takes the longest of
-three times: its bytes at the memory's rate, its FLOPs at a kernel's rate, and a launch. The model knows no caches, no
-Python overhead, no communication and no optimizer step.
+The real CUDA path runs on the tests' null GPU. Run nothing else meanwhile.
 """
 
+import os
+import subprocess
 import sys
-from collections import Counter
 from collections.abc import Sequence
-from typing import Any
+from statistics import median
 
-import numpy as np
-
-from tests.pretend_gpu import ledger, pretend_gpu
-
-BYTES_PER_SECOND, LAUNCH_SECONDS = 3e12, 5e-6
-FLOPS_PER_SECOND = {"products": 700e12, "attention": 330e12, "other": float("inf")}  # attention: flash-attn 2's
-DEFAULTS = {"stage": "hd4", "data.seq_len": "4096", "train.attention": "torch", "parallel.overlap": "off"}
+MICRO_BATCHES, ROUNDS = 8, 5  # in a step, whose optimizer and logging they share; timed steps
+DEFAULTS = {"stage": "hd4", "data.seq_len": "4096", "train.global_batch": "64"}
 SHAPES = {
     "Qwen3-8B": ["model=qwen3-8b"],
     "Qwen3-0.6B": [
@@ -28,41 +22,34 @@ SHAPES = {
     ],
     "Qwen3-30B-A3B": ["model=qwen3-30b-a3b"],
 }
-HEADER = ("Shape", "n", "Modelled ms", "Products", "Attention", "Other", "Launches a layer", "Host waits")
+WAYS = (["stage=hd4"], ["stage=hd1"], ["stage=hd1", "train.micro_batch=4"])
+HEADER = (
+    "Shape",
+    "n",
+    "Tokens",
+    "Device ms, modelled",
+    "Host ms",
+    "Host over device",
+    "Launches a layer",
+    "Waits a step",
+)
 
 
-def seconds_of(launch: Any) -> float:
-    work = max(launch.bytes / BYTES_PER_SECOND, launch.flops / FLOPS_PER_SECOND[launch.kind])
-    return max(work, launch.kernels * LAUNCH_SECONDS)
-
-
-def record(overrides: Sequence[str]) -> tuple[Any, Any]:
-    """The configuration, and the ledger of one sequence. Call on the pretend GPU."""
-    from hdtrain.config.compose import compose
-    from hdtrain.data.sample import pack
-    from hdtrain.engine import world
-    from hdtrain.engine.optimizer import Optimizer
-    from hdtrain.engine.settings import execution_of
-    from hdtrain.method.plan import make_plan
-    from hdtrain.model.batch import Batch
-    from hdtrain.model.pipeline import build_chunks
+def row(name: str, overrides: Sequence[str]) -> list[object]:
+    from tests.null_gpu.roofline import device_seconds
+    from tests.null_gpu.steps import one_of
 
     settings = DEFAULTS | dict(override.lstrip("+").split("=", 1) for override in overrides)
-    config = compose([f"{key}={value}" for key, value in settings.items()])
-    plan, length = make_plan(config.model, config.hd, config.stage.streams), config.data.seq_len
-    with world.layout(config.parallel):
-        (model,) = Optimizer(build_chunks(plan, execution_of(config), length, None), config.optim).wrapped
-        with ledger.recording() as entries:
-            loss, _ = model(Batch([pack([np.zeros(length, np.int64)], length)]))
-            loss.backward()
-    return config, entries
-
-
-def summary(name: str, config: Any, entries: Any) -> list[object]:
-    by_kind = [sum(seconds_of(launch) for launch in entries.launches if launch.kind == k) for k in FLOPS_PER_SECOND]
-    shares = [f"{seconds / sum(by_kind):.1%}" for seconds in by_kind]
-    launches = round(entries.kernels / config.model.layers)  # with a share of the tables' and the head's
-    return [name, config.stage.streams, f"{1e3 * sum(by_kind):,.0f}", *shares, launches, len(entries.waits)]
+    given = [f"{key}={value}" for key, value in settings.items()]
+    with one_of(1, [*given, "train.attention=torch", "train.transformer_engine=off"], micro_batches=1) as rank:
+        device = device_seconds(rank)
+    with one_of(1, given, micro_batches=MICRO_BATCHES) as rank:
+        _, *steps = (rank.step() for _ in range(1 + ROUNDS))
+    config, host = rank.config, median(step.seconds for step in steps) / MICRO_BATCHES
+    times = f"{1e3 * device:,.0f}", f"{1e3 * host:,.0f}", f"{host / device:.2f}"
+    tokens = f"{rank.estimate.micro_batch * config.data.seq_len:,}"
+    launches = round(steps[-1].launches / MICRO_BATCHES / config.model.layers)
+    return [name, config.stage.streams, tokens, *times, launches, steps[-1].waits]
 
 
 def print_row(cells: Sequence[object]) -> None:
@@ -70,25 +57,19 @@ def print_row(cells: Sequence[object]) -> None:
 
 
 def main(overrides: Sequence[str]) -> None:
-    print("Modelled, not measured: one micro-batch on an H100, without Transformer Engine.\n")
+    print("Modelled, not measured: the device's time. The host's is measured.\n")
     print_row(HEADER)
     print_row(["---"] * len(HEADER))
-    if not overrides:
-        for name, shape in SHAPES.items():
-            for stage in ("hd4", "hd1"):
-                print_row(summary(name, *record([*shape, f"stage={stage}"])))
+    if overrides:
+        print_row(row("as given", overrides))
         return
-    config, entries = record(overrides)
-    print_row(summary("as given", config, entries))
-    other: Counter[str] = Counter()
-    for launch in entries.launches:
-        if launch.kind == "other":
-            other[launch.name] += round(1e6 * seconds_of(launch))
-    print("\nModelled ms outside products and attention:")
-    for name, microseconds in other.most_common(12):
-        print(f"{microseconds / 1e3:9.1f}  {name}")
+    for name, shape in SHAPES.items():
+        for way in WAYS:
+            print_row(row(name, [*shape, *way]))
 
 
 if __name__ == "__main__":
-    with pretend_gpu(values=False):
-        main(sys.argv[1:])
+    if "NULL_GPU_MIB" not in os.environ:
+        again = [sys.executable, "-m", "tests.null_gpu", sys.executable, "-m", __spec__.name, *sys.argv[1:]]
+        sys.exit(subprocess.call(again, env=os.environ | {"NULL_GPU_MIB": str(2**20)}))  # every shape fits one device
+    main(sys.argv[1:])

@@ -16,28 +16,22 @@ import pytest
 import torch
 
 import hdtrain as api
-from hdkernels import cudnn, grouped, torch_cuda
-from hdtrain.config.compose import compose
+from hdkernels import cudnn, grouped, selection, torch_cuda
 from hdtrain.config.schema import OptimConfig
-from hdtrain.data.sample import pack
 from hdtrain.doctor.small_model import SteadyWeights, small_plan, small_samples
 from hdtrain.engine import world
-from hdtrain.engine.optimizer import Optimizer
-from hdtrain.engine.settings import Execution, execution_of
-from hdtrain.method.plan import make_plan
-from hdtrain.model.batch import Batch
+from hdtrain.engine.settings import Execution
 from hdtrain.model.pipeline import build_chunks
 from hdtrain.model.router import Router
 from hdtrain.model.sources import RandomWeights, Replicated
 from hdtrain.model.trainer import Trainer
 from tests.families.cases import model_and_method
-from tests.pretend_gpu import ledger
 from tests.pretend_gpu.memory import DeviceMistake
 from tests.support import reference
 from tests.support.cases import run_cases
 from tests.support.commands import hdtrain, metrics, refusal, scores, small_run, write_jsonl
 from tests.support.hf import save_stream_model
-from tests.support.models import assert_same_tensors, owned_gradients, random_weights, whole_tensors
+from tests.support.models import assert_same_tensors, owned_gradients, whole_tensors
 from tests.support.sabotage import assert_same_run
 
 RUN = ("+stage=hd2", "train.progressive=false", "train.steps=2", "checkpoint.every=1", "train.peak_tflops=1")
@@ -95,34 +89,6 @@ def gradients_match_the_definition(fuse, folder, corpus):
     assert_same_tensors(gradients, {key: value.grad for key, value in exact.items()}, 0.06)
 
 
-def one_layer(*overrides):
-    """The ledger of a layer's second pass, forward and backward. Its batch has made its tables in the first."""
-    narrow = ("model.layers=2", "model.hidden=32", "model.head_dim=8", "model.vocab=64", "model.moe.hidden=8")
-    config = compose(["+stage=hd4", *narrow, "model.ffn_hidden=32", "hd.layout=full", *overrides])
-    with world.layout(config.parallel):
-        plan, weights = make_plan(config.model, config.hd, 4), random_weights(config.model, 4, 0)
-        (model,) = build_chunks(plan, execution_of(config), 16, weights)
-        Optimizer([model], config.optim)
-        batch = Batch([pack([np.arange(9), np.arange(7)], 16)])
-        x = model.embedding(batch.tokens).detach().requires_grad_()
-        for _ in range(2):
-            with ledger.recording() as entries:
-                out, _ = model.layers[0](x, batch, {})
-                out.backward(out.detach())
-    return entries
-
-
-def launches_and_waits(overrides, most_launches, waits, folder, corpus):
-    entries = one_layer(*overrides.split())
-    assert 20 < entries.kernels <= most_launches and len(entries.waits) == waits, (entries.kernels, entries.waits)
-
-
-def a_planted_wait_is_counted(folder, corpus):
-    forward = Router.forward
-    with patch.object(Router, "forward", lambda router, x, batch: (x.sum().item(), forward(router, x, batch))[1]):
-        assert len(one_layer("model=qwen3-30b-a3b").waits) == 1
-
-
 def forgets_the_device(module):
     return patch(f"hdtrain.{module}.world", SimpleNamespace(device=lambda: torch.device("cpu")))
 
@@ -136,13 +102,6 @@ def with_an_empty_group():
     return patch.object(grouped.GroupedProducts, "multiply", emptied)
 
 
-def waiting_in_a_compiled_function():
-    from hdtrain.model import activation
-
-    exact = activation.gated
-    return patch.object(activation, "gated", lambda gate, up, kind: exact(gate, up, kind) if gate.any() else gate)
-
-
 def reducing_on_the_host():
     all_reduce = torch.distributed.all_reduce
     return patch("hdtrain.model.trainer.dist", SimpleNamespace(all_reduce=lambda tensor: all_reduce(tensor.cpu())))
@@ -151,13 +110,12 @@ def reducing_on_the_host():
 MISTAKES = {
     **{
         f"{module} forgets the device": partial(forgets_the_device, module)
-        for module in ("model.batch", "model.router", "model.builder", "model.mlp", "model.trainer")
+        for module in ("model.batch", "model.router", "model.builder", "model.mlp", "model.pipeline")
     },
     "cu_seqlens stay on the host": lambda: patch("hdkernels.documents.to_device", lambda tensor, device: tensor),
     "a device tensor goes to numpy": lambda: patch.object(Router, "rebalance", lambda router, load: load.numpy()),
     "NCCL gets a host tensor": reducing_on_the_host,
     "an expert's group is empty": with_an_empty_group,
-    "a compiled function waits": waiting_in_a_compiled_function,
 }
 
 
@@ -172,14 +130,14 @@ def wrong(backend):
 
 
 def auto_takes_the_next_backend(folder, corpus):
-    with wrong(cudnn):
+    with wrong(cudnn), patch.object(selection, "NAMES", ("cudnn", "torch")):
         log = hdtrain("train", *small_run(folder, corpus, *QUICK)).err
     assert "Taking the next attention backend, as cudnn failed" in log
     assert "attention: torch for" in log and "cudnn for" not in log and len(metrics(folder / "hd2")) == 2
 
 
 def a_named_or_the_last_backend_stops_the_run(folder, corpus):
-    for backends, attention, named in (([cudnn], "cudnn", "cudnn"), ([cudnn, torch_cuda], "auto", "torch")):
+    for backends, attention, named in (([cudnn], "cudnn", "cudnn"), ([torch_cuda], "auto", "torch")):
         with ExitStack() as patches:
             for backend in backends:
                 patches.enter_context(wrong(backend))
@@ -207,6 +165,29 @@ def a_family_runs(family, folder, corpus):
     assert [len(each.token_ids) for each in loaded.generate(TEXTS, max_new_tokens=2)] == [2, 2]
 
 
+def other_commands_choose_and_check_their_kernels(folder, corpus):
+    hdtrain("train", *small_run(folder, corpus, *UNCHECKED))
+    model, documents = folder / "hd2", write_jsonl(folder / "docs.jsonl", [{"text": text} for text in TEXTS])
+    for command in (
+        ("score", model, documents),
+        ("eval", model, "--data", documents),
+        ("export", model, folder / "export", "--overwrite"),
+        ("generate", model, TEXTS[0], "--max-new-tokens=2"),
+        ("serve", model, "--port=0"),
+    ):
+        with wrong(cudnn):
+            assert "start-up check failed" in refusal(*command, "--attention=cudnn")
+            assert "--attention is flash2, but" in refusal(*command, "--attention=flash2")
+            if command[0] != "serve":
+                assert "cudnn for" in hdtrain(*command, "--attention=cudnn", "--no-startup-check").err
+    with wrong(cudnn), patch.object(selection, "NAMES", ("cudnn", "torch")):
+        assert "as cudnn failed" in hdtrain("generate", model, TEXTS[0], "--max-new-tokens=1").err
+
+    by_sdpa, by_backend = (api.load(model, kernels=api.KernelChoice(name)) for name in ("torch", "cudnn"))
+    assert by_backend.module.kernels.causal and not by_sdpa.module.kernels.causal
+    assert by_backend.score(TEXTS[:1])[0] == pytest.approx(by_sdpa.score(TEXTS[:1])[0], abs=0.05)
+
+
 FAMILIES = {
     family: partial(a_family_runs, family)
     for family in ("olmo3", "gemma3_text", "gpt_oss", "deepseek_v3", "qwen3_next")
@@ -215,12 +196,12 @@ ONE_RANK = {
     "a whole run": trains_resumes_scores_generates_and_exports,
     "gradients, unfused": partial(gradients_match_the_definition, False),
     "gradients, fused": partial(gradients_match_the_definition, True),
-    "launches of Qwen3-30B-A3B": partial(launches_and_waits, "model=qwen3-30b-a3b", 150, 0),
-    "launches of Qwen3-8B": partial(launches_and_waits, "model=qwen3-8b", 50, 0),
-    "a planted wait": a_planted_wait_is_counted,
     **{name: partial(is_caught, mistake) for name, mistake in MISTAKES.items()},
+}
+CHECKS = {
     "the next backend": auto_takes_the_next_backend,
     "a named backend": a_named_or_the_last_backend_stops_the_run,
+    "other commands": other_commands_choose_and_check_their_kernels,
     "no compiler": auto_runs_unfused_without_a_compiler,
 }
 
@@ -235,13 +216,13 @@ def follows_data_parallelism(layout, folder, corpus):
 
 
 TWO_RANKS = {
-    "waits under expert parallelism": partial(launches_and_waits, "model=qwen3-30b-a3b parallel.ep=2", 200, 1),
     "tp2-ep2": partial(follows_data_parallelism, "parallel.tp=2 parallel.ep=2"),
     "cp2": partial(follows_data_parallelism, "parallel.cp=2"),
     "pp2-vpp2": partial(follows_data_parallelism, "parallel.pp=2 parallel.vpp=2"),
 }
 
 if __name__ == "__main__":
+    cudnn.OLDEST_TORCH = (2, 11)  # a stand-in has none of the kernel's faults
     world.start()
     stop, world.stop = world.stop, lambda: None  # ranks cannot meet twice through one store
     run_cases(globals()[sys.argv[1]], Path(sys.argv[2]), sys.argv[3])

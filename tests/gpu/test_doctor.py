@@ -1,10 +1,14 @@
+from contextlib import nullcontext
+
 import pytest
 import torch
 
 from hdkernels import torch_cpu
 from hdtrain.config.compose import compose
 from hdtrain.doctor import startup
-from hdtrain.doctor.attention import FORMS, check_backend
+from hdtrain.doctor.attention import FORMS, examine_attention
+from hdtrain.doctor.finding import Finding, failures
+from hdtrain.doctor.isolation import Examiner
 from hdtrain.engine.optimizer import Optimizer
 from hdtrain.engine.settings import Execution
 from hdtrain.errors import UserError
@@ -34,7 +38,7 @@ def crash(patch):
     patch.setattr(torch_cpu, "forward", lambda *a: 1 / 0)
 
 
-def test_a_sound_installation_passes():
+def test_a_sound_installation_passes(in_this_process):
     out = hdtrain("doctor", "--head-dim", 16).out
     assert torch.__version__ in out and "flash2 attention           no: it needs a CUDA device" in out
     assert (
@@ -45,7 +49,13 @@ def test_a_sound_installation_passes():
     )
 
 
-def test_a_mismatch_is_named_and_gives_a_status_of_one(monkeypatch):
+@pytest.fixture
+def in_this_process(monkeypatch):
+    """Where the faults are planted."""
+    monkeypatch.setattr(Examiner, "is_isolated", False)
+
+
+def test_a_mismatch_is_named_and_gives_a_status_of_one(monkeypatch, in_this_process):
     ignore_the_merged_lse(monkeypatch)
     outcome = hdtrain("doctor", "--head-dim", 16, check=False)
     assert outcome.status == 1 and "2 of the checks failed" in outcome.err
@@ -62,9 +72,10 @@ def test_a_mismatch_is_named_and_gives_a_status_of_one(monkeypatch):
         (crash, lambda form: True),
     ],
 )
-def test_each_fault_is_found_in_bf16_where_it_matters(monkeypatch, fault, shows):
+def test_each_fault_is_found_in_bf16_where_it_matters(monkeypatch, in_this_process, fault, shows):
     fault(monkeypatch)
-    failed = [form for form in FORMS if not check_backend("torch", torch_cpu, form, torch.bfloat16, 8, 1).passed]
+    examiner = Examiner(torch.device("cpu"))
+    failed = [form for form in FORMS if failures(examine_attention(examiner, "torch", form, torch.bfloat16, 8, 1))]
     assert failed == list(filter(shows, FORMS))
 
 
@@ -76,11 +87,37 @@ def wrong_step_count(patch):
 @pytest.mark.parametrize(
     ("fault", "named"), [(widen_the_window, "torch attention, local"), (wrong_step_count, "AdamW")]
 )
-def test_the_start_up_check_stops_training(one_rank, monkeypatch, fault, named):
+def test_the_start_up_check_stops_training(one_rank, monkeypatch, in_this_process, fault, named):
     config = compose(["+stage=hd4", "model.head_dim=8"])
     fault(monkeypatch)
     with pytest.raises(UserError, match=f"start-up check failed.*{named}"):
         startup.verify(make_plan(config.model, config.hd, 4), Execution())
+
+
+@pytest.mark.parametrize(
+    ("switch", "may_unfuse", "faulty", "expected"),
+    [
+        ("auto", True, "Engine", "Megatron's linears in fp32, fused"),
+        ("auto", True, "fused", "Transformer Engine's linears in fp32"),
+        ("auto", False, "fused", None),
+        ("on", True, "Engine", None),
+    ],
+)
+def test_only_what_auto_chose_is_left_out_after_a_failed_step(
+    one_rank, monkeypatch, switch, may_unfuse, faulty, expected
+):
+    def step(examiner, execution, like):
+        return [Finding(execution.summary, faulty in execution.summary, 0, "the loss")]
+
+    monkeypatch.setattr(Examiner, "is_isolated", True)
+    monkeypatch.setattr(startup, "examine_attention", lambda *args, **kwargs: [])
+    monkeypatch.setattr(startup, "examine_training", step)
+    monkeypatch.setattr("hdtrain.engine.libraries.transformer_engine_obstacle", lambda: None)
+    config, execution = compose(["+stage=hd4"]), Execution(attention="torch", transformer_engine=switch, fuse=True)
+    with nullcontext() if expected else pytest.raises(UserError, match="start-up check failed"):
+        assert (
+            startup.verify(make_plan(config.model, config.hd, 4), execution, may_unfuse=may_unfuse).summary == expected
+        )
 
 
 def test_training_logs_the_backend_of_each_layer_kind_once(tmp_path, corpus):

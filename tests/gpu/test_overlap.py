@@ -3,9 +3,17 @@
 import pytest
 
 from hdtrain.checkpoint.reader import EXP_AVG
-from tests.gpu.two_ranks import OVERLAP_CASES
+from tests.gpu.overlap_runs import OVERLAP_CASES
 from tests.support.commands import metrics, saved_tensors
 from tests.support.models import assert_same_tensors
+from tests.support.processes import run_module
+
+
+@pytest.fixture(scope="module")
+def two_ranks(tmp_path_factory, corpus):
+    folder = tmp_path_factory.mktemp("overlap")
+    run_module(2, "tests.gpu.overlap_runs", folder, corpus)
+    return folder
 
 
 @pytest.mark.parametrize("case", OVERLAP_CASES)

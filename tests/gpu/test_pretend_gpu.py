@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from tests.gpu.pretend_cases import FAMILIES, ONE_RANK, TWO_RANKS
+from tests.gpu.pretend_cases import CHECKS, FAMILIES, ONE_RANK, TWO_RANKS
 from tests.support.cases import assert_passed
 from tests.support.commands import python, torchrun
 
@@ -34,6 +34,13 @@ def test_two_ranks(case, on_two_ranks):
     assert_passed(case, *on_two_ranks)
 
 
+@pytest.mark.long
+def test_the_start_up_check(tmp_path, corpus):
+    outcome = python(*CASES, "CHECKS", tmp_path, corpus, check=False)
+    for case in CHECKS:
+        assert_passed(case, tmp_path, outcome)
+
+
 @pytest.mark.exhaustive
 def test_the_parts_of_other_families(tmp_path, corpus):
     outcome = python(*CASES, "FAMILIES", tmp_path, corpus, check=False)
@@ -54,9 +61,3 @@ def test_the_tests_for_a_real_gpu_can_pass():
     )
     out = python("-m", "tests.pretend_gpu", "pytest", "tests/gpu/test_on_cuda.py", *chosen).out
     assert int(re.search(r"(\d+) passed", out)[1]) >= 7
-
-
-@pytest.mark.long
-def test_the_benchmark_says_that_it_is_modelled():
-    out = python("-m", "benchmarks.modelled_step", "model=qwen3-30b-a3b", "model.layers=4").out
-    assert out.startswith("Modelled, not measured") and re.search(r"^\| as given \| 4 \|.* \| 0 \|$", out, re.MULTILINE)

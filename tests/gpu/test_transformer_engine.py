@@ -5,10 +5,20 @@ import json
 import pytest
 
 from hdtrain.checkpoint.reader import EXP_AVG
+from hdtrain.engine.versions import VERSION
 from hdtrain.stored import open_model
 from tests.gpu.two_ranks import FAMILIES, LAYOUTS
-from tests.support.commands import metrics, refusal, saved_tensors, small_run
+from tests.kernels.sources import TRANSFORMER_ENGINES, fetched
+from tests.support.commands import metrics, refusal, saved_tensors, small_run, torchrun
 from tests.support.models import assert_same_tensors
+
+
+@pytest.fixture(scope="module")
+def two_ranks(tmp_path_factory, corpus):
+    """The folder that `two_ranks.py` fills, with the release of Transformer Engine that goes with this Megatron."""
+    folder, release = tmp_path_factory.mktemp("two-ranks"), TRANSFORMER_ENGINES[VERSION > (0, 16)]
+    torchrun(2, "-m", "tests.gpu.two_ranks", fetched(release), release.partition("==")[2], folder, corpus)
+    return folder
 
 
 @pytest.fixture(scope="module")

@@ -1,4 +1,4 @@
-"""One launch of two ranks for the tests of overlap and of Transformer Engine. Its stand-in must precede Megatron."""
+"""One launch of two ranks for the tests of Transformer Engine, whose stand-in must precede Megatron."""
 
 import gc
 import json
@@ -19,39 +19,6 @@ LAYOUTS = {
     "pp2-vpp2": {"pp": 2, "vpp": 2},
 }
 FAMILIES = ("gemma3_text", "gpt_oss", "qwen3_next")
-
-OVERLAP_RUN = ["+stage=hd2", "train.progressive=false", "train.steps=3", "train.valid_every=2", "checkpoint.every=2"]
-OVERLAP_CASES = {
-    "tied head, accumulation": ["model.tied_head=true", "train.micro_batch=1"],
-    "expert parallel, recomputed, bf16": [
-        "parallel.ep=2",
-        "train.recompute=true",
-        "train.precision=bf16",
-        "optim.clip=0",
-    ],
-    "interleaved pipeline": ["parallel.pp=2", "parallel.vpp=2", "model.tied_head=true"],
-    "pipeline": ["parallel.pp=2"],
-    "tables without a gradient": ["hd.layout=[intra,intra,intra,intra,intra,intra]"],
-}
-
-
-def train_with_and_without_overlap(folder, corpus):
-    from megatron.core.distributed.param_and_grad_buffer import _ParamAndGradBucketGroup as Buckets
-
-    from hdtrain.engine import optimizer, world
-    from tests.support.commands import hdtrain, small_run
-
-    gc.freeze()  # see `frozen_imports` in conftest.py
-
-    optimizer.BUCKET_ELEMENTS = 2000  # many buckets, as in a real model
-    for at, overrides in enumerate(OVERLAP_CASES.values()):
-        for mode in ("on", "off"):
-            run, switches = folder / f"{at}-{mode}", [f"parallel.overlap={mode}", "train.transformer_engine=off"]
-            with patch.object(
-                Buckets, "finish_param_sync", autospec=True, side_effect=Buckets.finish_param_sync
-            ) as wait:
-                hdtrain("train", *small_run(run, corpus, *OVERLAP_RUN, *overrides, *switches))
-            world.on_first_rank(partial((run / "waits").write_text, str(wait.call_count)))
 
 
 def one_rank_without_rows():
@@ -78,6 +45,7 @@ def main(source, version, folder, corpus):
     from tests.families.cases import model_and_method
     from tests.support.commands import hdtrain, small_run
 
+    gc.freeze()  # see `frozen_imports` in conftest.py
     libraries.transformer_engine_obstacle = lambda: None
     stop, world.stop = world.stop, lambda: None  # ranks cannot meet twice through one store
 
@@ -106,7 +74,6 @@ def main(source, version, folder, corpus):
             run = small_run(Path(folder) / name, corpus, *common, f"train.transformer_engine={mode}")
             hdtrain("train", f"+stage={stage}", *run)
     hdtrain("train", "+stage=hd2", *small_run(Path(folder) / "fp8", corpus, *common, "train.precision=fp8"))
-    train_with_and_without_overlap(Path(folder), corpus)
     stop()
 
 

@@ -2,20 +2,19 @@
 
     python -m tests.pretend_gpu hdtrain train +stage=hd4 train.peak_tflops=1
 
-Tensors stay on the CPU, and a flag on a tensor's storage says that it is on the device. It shows where tensors are and
-what is launched. It shows nothing of real kernels, their rounding, streams, NCCL's ordering, memory or speed, and it
-hides Transformer Engine, flash-attn and apex. It changes torch for good, so it needs a process of its own.
+Tensors stay on the CPU, and a flag on a tensor's storage says that it is on the device. It is for values, which the
+null GPU lacks. It shows nothing of real kernels or their rounding, and it hides Transformer Engine, flash-attn and
+apex. It changes torch for good, so it needs a process of its own.
 """
 
 import sys
 import threading
 from contextlib import contextmanager
 
-import torch
-import torch._dynamo  # it probes for CUDA when first imported
+import torch._dynamo  # noqa: F401  (it probes for CUDA when first imported)
 from torch.utils._device import _device_constructors
 
-from tests.pretend_gpu import kernels, memory, runtime
+from tests.pretend_gpu import kernels, runtime
 from tests.pretend_gpu.functions import DeviceFunctions
 from tests.pretend_gpu.operators import DeviceOperators
 
@@ -29,14 +28,16 @@ def _in_this_thread():
 
 
 @contextmanager
-def pretend_gpu(*, values=True):
-    """Enter it before hdtrain's engine is imported. Without `values`, device tensors have shapes alone."""
+def pretend_gpu():
+    """Enter it before hdtrain's engine is imported."""
     assert "hdtrain.engine" not in sys.modules, "hdtrain has already settled on the CPU"
     sys.modules.update(dict.fromkeys(HIDDEN))
-    memory.state.backing = torch.device("cpu" if values else "meta")
     _device_constructors()  # cached, and must hold torch's own
     runtime.install()
     kernels.install()
     threading.Thread._bootstrap_inner = _in_this_thread()(threading.Thread._bootstrap_inner)
     with _in_this_thread():
+        from hdtrain.doctor import isolation
+
+        isolation.Examiner.is_isolated = False  # another process would be on the CPU
         yield

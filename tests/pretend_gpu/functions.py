@@ -7,7 +7,6 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode, redispatch_function
 from torch.utils import _device
 
-from tests.pretend_gpu import kernels, ledger
 from tests.pretend_gpu.memory import (
     GPU,
     DeviceMistake,
@@ -15,7 +14,6 @@ from tests.pretend_gpu.memory import (
     names_the_gpu,
     put_on_device,
     sending_to,
-    state,
     tensors,
 )
 
@@ -24,7 +22,6 @@ ATTRIBUTES = {
     Tensor.device.__get__: GPU,
     Tensor.is_cuda.__get__: True,
     Tensor.is_cpu.__get__: False,
-    Tensor.is_meta.__get__: False,
     Tensor.get_device: GPU.index,
 }
 HOST_ONLY = {
@@ -36,14 +33,12 @@ FROM_PYTHON_VALUES = {torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_t
 _parse_to = torch._C._nn._parse_to
 
 
-def _move(tensor, device, dtype=None, non_blocking=False, copy=False, memory_format=None):
+def _move(tensor, device, dtype=None, copy=False, memory_format=None):
     to_device = is_on_device(tensor) if device is None else names_the_gpu(device)
     crossing = to_device != is_on_device(tensor)
-    if crossing and not non_blocking:
-        ledger.wait("a copy to the device" if to_device else "a copy to the host")
     with sending_to(to_device, to_device):
         options = {"copy": copy or crossing, "memory_format": memory_format or torch.preserve_format}
-        return tensor.to(state.backing if to_device else device, dtype, **options)
+        return tensor.to(HOST if to_device else device, dtype, **options)
 
 
 def _to(tensor, *arguments, copy=False, **options):
@@ -53,14 +48,14 @@ def _to(tensor, *arguments, copy=False, **options):
         arguments = GPU, *arguments[1:]
     if type(options.get("device")) is int:
         options["device"] = GPU
-    device, dtype, non_blocking, memory_format = _parse_to(*arguments, **options)
-    return _move(tensor, device, dtype, non_blocking, copy, memory_format)
+    device, dtype, _, memory_format = _parse_to(*arguments, **options)
+    return _move(tensor, device, dtype, copy, memory_format)
 
 
 MOVES = {
     Tensor.to: _to,
     Tensor.type_as: _to,
-    Tensor.cuda: lambda tensor, device=None, non_blocking=False: _move(tensor, GPU, None, non_blocking),
+    Tensor.cuda: lambda tensor, device=None, non_blocking=False: _move(tensor, GPU),
     Tensor.cpu: lambda tensor: _move(tensor, HOST),
 }
 
@@ -83,10 +78,6 @@ class DeviceFunctions(TorchFunctionMode):
                 return torch.empty(0, dtype=args[0].dtype).type().replace("torch.", "torch.cuda.")
             if function is Tensor.__deepcopy__:
                 return args[0].detach().clone().requires_grad_(args[0].requires_grad)
-            if function is torch.rms_norm:
-                return kernels.RMSNorm.apply(args[0], *args[2:])
-            if function is Tensor.tolist:
-                ledger.wait("tolist")
         if function is Tensor.pin_memory:
             return args[0].clone()
         if function == Tensor.grad.__set__ and len(set(map(is_on_device, tensors(args)))) > 1:
@@ -108,7 +99,7 @@ def _call(function, args, kwargs):
     named = None if device is None else names_the_gpu(device)
     on_device = any(map(is_on_device, tensors(args, kwargs))) if named is None else named
     if named:
-        kwargs["device"] = state.backing
+        kwargs["device"] = HOST
     kwargs.pop("pin_memory", None)
     generator = kwargs.get("generator")
     if generator is not None and names_the_gpu(generator.device) != on_device:
@@ -116,6 +107,5 @@ def _call(function, args, kwargs):
     with sending_to(named, on_device):
         result = function(*args, **kwargs)
         if on_device and function in FROM_PYTHON_VALUES:
-            ledger.wait("a copy to the device")
             return put_on_device(result if function is torch.tensor else result.clone())
     return result

@@ -3,13 +3,11 @@
 import os
 import threading
 from contextlib import contextmanager
-from types import SimpleNamespace
 
 import torch
 from torch.utils._pytree import tree_leaves
 
 GPU = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
-state = SimpleNamespace(backing=torch.device("cpu"))  # where device tensors really are
 
 
 class DeviceMistake(RuntimeError):

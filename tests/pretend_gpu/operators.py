@@ -4,17 +4,14 @@ import torch
 import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from tests.pretend_gpu import kernels, ledger, runtime
+from tests.pretend_gpu import kernels, runtime
 from tests.pretend_gpu.memory import GPU, DeviceMistake, destination, is_on_device, put_on_device, tensors
 
 aten = torch.ops.aten
 CROSS_DEVICES = {aten.copy_, aten._foreach_copy_, aten.set_, aten.is_same_size, aten._has_compatible_shallow_copy_type}
 TAKE_HOST_INDICES = {aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_}
 TAKE_HOST_SCALARS = {aten.fill, aten.fill_, aten.masked_fill, aten.masked_fill_, aten.index_fill_, aten.floor_divide}
-NEED_VALUES = {
-    *(aten._local_scalar_dense, aten.is_nonzero, aten.equal),
-    *(aten.nonzero, aten.masked_select, aten._unique2, aten.unique_consecutive, aten.bincount),  # for their shapes
-}
+PRODUCTS = {aten.mm, aten.addmm, aten.addmm_, aten.bmm, aten.baddbmm, aten.mv, aten._grouped_mm}
 
 
 class DeviceOperators(TorchDispatchMode):
@@ -28,7 +25,6 @@ class DeviceOperators(TorchDispatchMode):
             reads_device = any(map(is_on_device, given))
             if reads_device:
                 _check_devices(operator, args, kwargs)
-                _note_waits(operator, args, kwargs)
             result = (kernels.STAND_INS.get(operator, operator) if reads_device else operator)(*args, **kwargs)
 
             implied = reads_device if given else destination.implied
@@ -37,21 +33,19 @@ class DeviceOperators(TorchDispatchMode):
                 for tensor in tensors(result):
                     if tensor.untyped_storage()._cdata not in existing:
                         put_on_device(tensor)
-            if any(map(is_on_device, tensors(given, result))):
-                ledger.operator(operator, args, kwargs, result)
             return result
 
 
 def _check_devices(operator, args, kwargs):
     kind, strays = operator.overloadpacket, [tensor for tensor in tensors(args, kwargs) if not is_on_device(tensor)]
-    if kind in ledger.PRODUCTS and not args[0].is_floating_point():
+    if kind in PRODUCTS and not args[0].is_floating_point():
         raise DeviceMistake(f"{operator} is not implemented on CUDA for {args[0].dtype}")
     if kind in CROSS_DEVICES:
         return
     if kind in TAKE_HOST_INDICES and is_on_device(args[0]):
         strays = [tensor for tensor in tensors(args[2:]) if tensor.dim() and not is_on_device(tensor)]
     elif _takes_host_scalars(operator):
-        written = [id(tensor) for tensor in ledger.written(operator, args, kwargs)]
+        written = [id(tensor) for tensor in _written(operator, args, kwargs)]
         strays = [tensor for tensor in strays if tensor.dim() or id(tensor) in written]
     if strays:
         shape = list(strays[0].shape)
@@ -65,15 +59,10 @@ def _takes_host_scalars(operator):
     return "foreach" in operator.name() or operator.has_kernel_for_dispatch_key("CompositeImplicitAutograd")
 
 
-def _note_waits(operator, args, kwargs):
-    kind = operator.overloadpacket
-    if kind in NEED_VALUES or (operator is aten.repeat_interleave.Tensor and kwargs.get("output_size") is None):
-        ledger.wait(kind.__name__)
-    elif kind in TAKE_HOST_INDICES:
-        if any(index.dtype == torch.bool or not is_on_device(index) for index in tensors(args[1])):
-            ledger.wait("indexing by a mask or by host indices")
-    elif kind is aten.copy_ and is_on_device(args[0]) != is_on_device(args[1]) and not any(args[2:]):
-        ledger.wait("a copy between host and device")
+def _written(operator, args, kwargs):
+    parameters = operator._schema.arguments
+    values = {parameter.name: value for parameter, value in zip(parameters, args, strict=False)} | kwargs
+    return tensors([values.get(p.name) for p in parameters if p.alias_info is not None and p.alias_info.is_write])
 
 
 def _check_collective(operator, args, given):

@@ -8,8 +8,7 @@ from types import SimpleNamespace
 import torch
 import torch.distributed as dist
 
-from tests.pretend_gpu import ledger
-from tests.pretend_gpu.memory import GPU, names_the_gpu, state
+from tests.pretend_gpu.memory import GPU, names_the_gpu
 
 MEMORY = 80 * 2**30
 PROPERTIES = SimpleNamespace(
@@ -29,13 +28,14 @@ def _always(answer):
 
 
 class _StreamOrEvent:
-    __init__ = wait_stream = wait_event = record = wait = _always(None)
+    __init__ = wait_stream = wait_event = record = wait = synchronize = _always(None)
 
     def record_event(self, event=None):
         return self
 
-    def synchronize(self):
-        ledger.wait("synchronize")
+
+class _Device(nullcontext):
+    pass
 
 
 class _Generator(torch.Generator):
@@ -73,7 +73,8 @@ def install():
     cuda.set_rng_state = cuda.nvtx.range_push = cuda.nvtx.range_pop = torch.Tensor.record_stream = _always(None)
     cuda.Stream = cuda.Event = _StreamOrEvent
     cuda.current_stream = cuda.default_stream = _always(stream)
-    cuda.stream, cuda.synchronize = _always(nullcontext()), lambda device=None: stream.synchronize()
+    cuda.device = _Device
+    cuda.stream, cuda.synchronize = _always(nullcontext()), _always(None)
     cuda.nccl.version, torch.backends.cudnn.version = _always((2, 0, 0)), _always(92000)
     torch.Generator = _Generator
     _nccl_on_gloo()
@@ -84,7 +85,7 @@ def _nccl_on_gloo():
 
     def init_with_gloo(backend, **options):
         init_process_group("gloo", **options)
-        if backend == "nccl" and state.backing.type != "meta":  # without values, objects must travel on the host
+        if backend == "nccl":
             nccl_groups.add(dist.group.WORLD.group_name)
 
     def new_gloo_group(*args, **kwargs):

@@ -23,6 +23,7 @@ def run_cases(cases, folder, *arguments):
         (folder / f"rank{rank}.json").write_text(json.dumps(failures))
         if failures[name] and "RANK" in os.environ:
             raise SystemExit(failures[name])  # the other ranks would wait for this one
+    return failures
 
 
 def assert_passed(name, folder, outcome):

@@ -1,0 +1,43 @@
+"""What test_overlap.py runs on two ranks."""
+
+import sys
+from functools import partial
+from pathlib import Path
+from unittest.mock import patch
+
+from hdtrain.engine import optimizer, world
+from tests.support.commands import hdtrain, small_run
+
+OVERLAP_RUN = ["+stage=hd2", "train.progressive=false", "train.steps=3", "train.valid_every=2", "checkpoint.every=2"]
+OVERLAP_CASES = {
+    "tied head, accumulation": ["model.tied_head=true", "train.micro_batch=1"],
+    "expert parallel, recomputed, bf16": [
+        "parallel.ep=2",
+        "train.recompute=true",
+        "train.precision=bf16",
+        "optim.clip=0",
+    ],
+    "interleaved pipeline": ["parallel.pp=2", "parallel.vpp=2", "model.tied_head=true"],
+    "pipeline": ["parallel.pp=2"],
+    "tables without a gradient": ["hd.layout=[intra,intra,intra,intra,intra,intra]"],
+}
+
+
+def train_with_and_without_overlap(folder, corpus):
+    from megatron.core.distributed.param_and_grad_buffer import _ParamAndGradBucketGroup as Buckets
+
+    optimizer.BUCKET_ELEMENTS = 2000  # many buckets, as in a real model
+    for at, overrides in enumerate(OVERLAP_CASES.values()):
+        for mode in ("on", "off"):
+            run, switches = folder / f"{at}-{mode}", [f"parallel.overlap={mode}"]
+            with patch.object(
+                Buckets, "finish_param_sync", autospec=True, side_effect=Buckets.finish_param_sync
+            ) as wait:
+                hdtrain("train", *small_run(run, corpus, *OVERLAP_RUN, *overrides, *switches))
+            world.on_first_rank(partial((run / "waits").write_text, str(wait.call_count)))
+
+
+if __name__ == "__main__":
+    with patch.object(world, "stop"):  # ranks cannot meet twice through one store
+        train_with_and_without_overlap(Path(sys.argv[1]), sys.argv[2])
+    world.stop()

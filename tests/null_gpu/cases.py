@@ -1,0 +1,117 @@
+"""What the tests run in one process on the null GPU: python -m tests.null_gpu.cases FOLDER NAME …"""
+
+import random
+import sys
+from functools import partial
+from pathlib import Path
+from unittest.mock import patch
+
+import torch
+
+from hdtrain.model.router import Router
+from tests.null_gpu import supplies
+from tests.null_gpu.shapes import DENSE, MOE, RECOMPUTED, SHAPES
+from tests.null_gpu.steps import one_of
+from tests.support.cases import run_cases
+
+SHALLOW = ("+stage=hd4", "model.layers=4")
+HYBRID = (*SHALLOW, *MOE, "model.deltanet.layers=[true,false]", "hd.layout=[intra,full,intra,full]")
+WINDOWED = ("hd.layout=[intra,local,full,local]", "hd.window=512")
+WAITS = 2  # in a step: for its loss and gradient norm, and at its end
+
+
+def packings(length):
+    """Two like those that a run may begin with; then documents of every length and number."""
+    yield from 2 * [[length // 64] * 64]
+    yield from ([length], [1] * length, [length - 600, *600 * [1]], [3])
+    rng = random.Random(0)
+    for count in (2, 7, 40, 300):
+        cuts = sorted(rng.sample(range(1, length), count - 1))
+        yield [stop - start for start, stop in zip([0, *cuts], [*cuts, length], strict=True)]
+
+
+def is_steady(gpus, overrides, folder, *, rank=0, waits=WAITS, most_launches=None, uses=""):
+    """Nothing is compiled after the second step, as packing and routing vary. `most_launches` are for each layer."""
+    with one_of(gpus, overrides, rank) as own, patch.object(supplies.routing, "skew", 0.9):
+        steps = [own.step(lengths) for lengths in packings(own.config.data.seq_len)][2:]
+        assert uses in own.kernels, own.kernels
+    assert [step.compiles for step in steps] == [0] * len(steps), steps
+    assert waits is None or {step.waits for step in steps} == {waits}, steps
+    launches = steps[0].launches / own.micro_batches / own.config.model.layers
+    assert most_launches is None or most_launches / 2 < launches <= most_launches, launches
+
+
+def the_plan_covers_the_peak(shape, overrides, folder):
+    gpus, settings = SHAPES[shape]
+    with one_of(gpus, [*settings, *overrides]) as own:
+        own.step()
+        step = own.step()
+    assert step.peak <= own.planned_memory <= 1.08 * step.peak, (own.planned_memory, step.peak)
+    assert step.waits == WAITS or own.config.model.moe.experts
+
+
+def a_planted_wait_is_counted(folder):
+    forward = Router.forward
+    with patch.object(Router, "forward", lambda router, x, batch: (x.sum().item(), forward(router, x, batch))[1]):
+        is_steady(4, [*SHALLOW, *MOE, "parallel.ep=1"], folder, waits=WAITS + 4 * 2)
+
+
+def an_impossible_launch_is_refused(folder):
+    from hdkernels import grouped_triton
+
+    rows, ends = (
+        torch.empty(8, 16, dtype=torch.bfloat16, device="cuda"),
+        torch.empty(1, dtype=torch.int32, device="cuda"),
+    )
+    grouped_triton.add_weight_gradients(rows, rows, torch.empty(65535, 16, 16, device="cuda"), ends)
+    try:
+        grouped_triton.add_weight_gradients(rows, rows, torch.empty(65536, 16, 16, device="cuda"), ends)
+    except RuntimeError:
+        return
+    raise AssertionError("A grid can have 65,535 rows at most.")
+
+
+def steady(gpus, *overrides, **expected):
+    return partial(is_steady, gpus, overrides, **expected)
+
+
+# Each has the widths of another, since a new width compiles every kernel anew.
+WITH_TORCH_ALONE = {
+    "dense, tp4 and dp2": steady(8, *SHALLOW, *DENSE, *WINDOWED, most_launches=110),
+    "dense, frozen": steady(8, *SHALLOW, *DENSE, "optim.frozen=[backbone]"),
+    "dense, cp4": steady(16, *SHALLOW, *DENSE, *WINDOWED, "parallel.cp=4", "data.seq_len=32768", rank=4),
+    "dense, first of pp2": steady(8, *SHALLOW, *DENSE, "parallel.pp=2", waits=None),
+    "dense, last of pp2": steady(8, *SHALLOW, *DENSE, "parallel.pp=2", RECOMPUTED, rank=4, waits=None),
+    "experts, on one rank": steady(4, *SHALLOW, *MOE, "parallel.ep=1", most_launches=220),
+    "experts, ep8": steady(8, *SHALLOW, *MOE, waits=WAITS + 4 * 2),
+    # flash-linear-attention waits once in a micro-batch, to send its index of chunks.
+    "DeltaNet": steady(4, *HYBRID, "parallel.ep=1", waits=WAITS + 2, uses="fla for"),
+    "DeltaNet, cp2": steady(
+        8, *HYBRID, "parallel.ep=1", "parallel.cp=2", "data.seq_len=16384", waits=WAITS + 2, uses="fla for"
+    ),
+    "a planted wait": a_planted_wait_is_counted,
+    "an impossible launch": an_impossible_launch_is_refused,
+    **{
+        shape: partial(the_plan_covers_the_peak, shape, ())
+        for shape in ("Qwen3-8B, hd4, recomputed", "Qwen3-30B-A3B, hd2")
+    },
+}
+WITH_THE_LIBRARIES = {
+    "TE, dense": steady(8, *SHALLOW, *DENSE, *WINDOWED, uses="Transformer Engine's linears in bf16, fused; flash4"),
+    "TE, FP8": steady(8, *SHALLOW, *DENSE, "train.precision=fp8", uses="in fp8"),
+    "TE, unfused": steady(8, *SHALLOW, *DENSE, "train.fuse=off", uses="Transformer Engine's linears in bf16;"),
+    "TE, cp4": steady(16, *SHALLOW, *DENSE, "parallel.cp=4", "data.seq_len=32768", rank=4, uses="flash4"),
+    "TE, experts": steady(8, *SHALLOW, *MOE, waits=WAITS + 4 * 2, uses="flash4"),
+    "TE, experts in FP8": steady(8, *SHALLOW, *MOE, "train.precision=fp8", RECOMPUTED, waits=WAITS + 4 * 2 * 2),
+}
+MEMORY = {
+    f"{shape}, TE {switch}": partial(the_plan_covers_the_peak, shape, [f"train.transformer_engine={switch}"])
+    for shape in SHAPES
+    for switch in ("auto", "off")
+    if switch == "auto" or "FP8" not in shape
+}
+
+if __name__ == "__main__":
+    known = WITH_TORCH_ALONE | WITH_THE_LIBRARIES | MEMORY
+    failures = run_cases({name: known[name] for name in sys.argv[2:]}, Path(sys.argv[1]))
+    sys.exit("".join(f"{name}: {failure}" for name, failure in failures.items() if failure) or None)

@@ -1,0 +1,19 @@
+"""The shapes and layouts whose memory is compared with the plan: name → (GPUs, overrides)."""
+
+TP4 = ("parallel=tp4", "data.seq_len=8192", "train.global_batch=512")
+DENSE, MOE = ("model=qwen3-8b", *TP4), ("model=qwen3-30b-a3b", *TP4, "parallel.ep=8")
+RECOMPUTED = "train.recompute=true"
+
+SHAPES = {
+    "Qwen3-8B, hd4, recomputed": (8, ("+stage=hd4", *DENSE, RECOMPUTED)),
+    "Qwen3-8B, hd8, recomputed": (8, ("+stage=hd8", *DENSE, RECOMPUTED)),
+    "Qwen3-8B, hd2": (8, ("+stage=hd2", *DENSE)),
+    "Qwen3-8B, hd2, FP8": (8, ("+stage=hd2", *DENSE, "train.precision=fp8")),
+    "Qwen3-8B, hd4, cp=4, 32K, recomputed": (
+        32,
+        ("+stage=hd4", *DENSE, RECOMPUTED, "parallel.cp=4", "data.seq_len=32768"),
+    ),
+    "Qwen3-30B-A3B, hd4, recomputed": (64, ("+stage=hd4", *MOE, RECOMPUTED)),
+    "Qwen3-30B-A3B, hd2": (64, ("+stage=hd2", *MOE)),
+    "WeLM-80B, hd4, recomputed": (256, ("+stage=hd4", "experiment=welm-80b")),
+}

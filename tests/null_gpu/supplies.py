@@ -1,0 +1,115 @@
+"""What a program needs from kernels or from other ranks, and the null GPU cannot compute. It imports little."""
+
+import os
+import random
+from types import SimpleNamespace
+
+from tests.null_gpu import device
+
+NCCL_ID_BYTES = 128
+
+routing = SimpleNamespace(skew=0.0)  # the share by which the rows that reach a rank may differ from an even load
+_random = random.Random(0)
+
+
+def _shares(total, parts):
+    """None is empty, and without skew they are even."""
+    weights = [1 + routing.skew * _random.uniform(-1, 1) for _ in range(parts)]
+    shares = [1 + int((total - parts) * weight / sum(weights)) for weight in weights]
+    return [share + (at < total - sum(shares)) for at, share in enumerate(shares)]
+
+
+def _supply_routing(dispatch):
+    import numpy as np
+
+    routed = dispatch.Dispatcher._routed
+
+    def with_row_counts(self, rows, weights, choices, run_experts):
+        experts = len(self._every_expert)
+        slots = choices.numel() + experts
+        if self._ep_group.size() == 1:
+            read = np.cumsum(_shares(slots, experts), dtype=np.int32)
+        else:
+            arriving = max(experts, round(slots * (1 + routing.skew * _random.uniform(-1, 1))))
+            read = np.array([_shares(slots, experts), _shares(arriving, experts)], np.int32)
+        with device.supplying(read):
+            return routed(self, rows, weights, choices, run_experts)
+
+    dispatch.Dispatcher._routed = with_row_counts
+
+
+def _supply_pipeline_shapes(pipeline):
+    """A rank asks its neighbours for the size of what they send. Only without interleaving is that always the same."""
+    from megatron.core.pipeline_parallel.p2p_communication import P2PCommunicator
+
+    from hdtrain.config.schema import ParallelConfig
+    from hdtrain.planner.activations import MicroBatch
+
+    run_schedule, exchange, shapes = pipeline.run_schedule, P2PCommunicator._communicate_shapes, []
+
+    def with_shapes(chunks, samples, micro_batch, **options):
+        model = getattr(chunks[0], "module", chunks[0])
+        if not (model.pre_process and model.post_process):
+            assert len(chunks) == 1, "The null GPU runs no interleaved pipeline."
+            parallel = ParallelConfig(tp=model.tp, cp=model.config.context_parallel_size)
+            tokens = micro_batch * parallel.tokens_per_rank(len(samples[0].tokens))
+            elements = MicroBatch(model.plan, parallel, tokens, width=1).boundary_bytes
+            shapes[:] = [
+                [elements(layer % len(model.plan.layers)), 1, 1] for layer in (model.span.start, model.span.stop)
+            ]
+        return run_schedule(chunks, samples, micro_batch, **options)
+
+    pipeline.run_schedule = with_shapes
+    P2PCommunicator._communicate_shapes = lambda *args, **kwargs: (exchange(*args, **kwargs), shapes)[1]
+
+
+def _play_one_of_many(world):
+    """Under NULL_GPU_ALONE, the other ranks of WORLD_SIZE do not exist. Each is taken to say what this one says.
+
+    So are all ranks where objects travel through the device.
+    """
+    import torch.distributed as dist
+    import torch.testing._internal.distributed.fake_pg  # noqa: F401
+
+    class AgreeableStore(dist.Store):
+        set = wait = delete_key = _always(True)
+        add, check, get = _always(0), _always(False), _always(bytes(NCCL_ID_BYTES))
+
+        def clone(self):
+            return self
+
+    def when_alone(owner, name, replacement):
+        real = getattr(owner, name)
+        setattr(owner, name, lambda *a, **k: (replacement if "NULL_GPU_ALONE" in os.environ else real)(*a, **k))
+
+    def without_gloo(*args, backend=None, new_group=dist.new_group, **kwargs):
+        return new_group(*args, backend="fake" if backend == "gloo" else backend, **kwargs)
+
+    def gather_object(outcomes, own, group=None, real=dist.all_gather_object):
+        if dist.get_backend(group) == "gloo":
+            real(outcomes, own, group)
+        else:
+            outcomes[:] = [own] * len(outcomes)
+
+    store, dist.all_gather_object = AgreeableStore(), gather_object
+    when_alone(dist, "rendezvous", lambda *args, **kwargs: iter([(store, int(os.environ["RANK"]), None)]))
+    when_alone(dist, "new_group", without_gloo)
+    when_alone(world, "on_first_rank", lambda action, group=None: action())
+
+
+def _always(answer):
+    return lambda *args: answer
+
+
+def _take_the_first_configuration(autotuner):
+    """There is nothing to time, and flash-linear-attention would compile hundreds."""
+    prune = autotuner.Autotuner.prune_configs
+    autotuner.Autotuner.prune_configs = lambda self, arguments: prune(self, arguments)[:1]
+
+
+AFTER_IMPORT = {
+    "hdtrain.model.dispatch": _supply_routing,
+    "hdtrain.model.pipeline": _supply_pipeline_shapes,
+    "hdtrain.engine.world": _play_one_of_many,
+    "triton.runtime.autotuner": _take_the_first_configuration,
+}

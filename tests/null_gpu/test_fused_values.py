@@ -1,0 +1,83 @@
+"""Every `train.fuse` region as Inductor writes it for sm_90, against the same function in float32."""
+
+import re
+from copy import deepcopy
+
+import pytest
+import torch
+from torch.utils._pytree import tree_leaves
+
+from hdtrain.config.compose import compose
+from hdtrain.engine import compiler
+from hdtrain.engine.settings import execution_of
+from hdtrain.method.plan import make_plan
+from hdtrain.model.batch import Batch
+from hdtrain.model.pipeline import build_chunks
+from tests.support.commands import ROOT
+from tests.support.models import random_samples, random_weights
+
+pytestmark = pytest.mark.null_gpu
+
+# Rows as wide as a real model's, since Inductor writes other kernels for long reductions.
+MODEL = (
+    *(
+        "+stage=hd2",
+        "model=qwen3-30b-a3b",
+        "model.layers=2",
+        "model.heads=8",
+        "model.vocab=9001",
+        "model.ffn_hidden=512",
+    ),
+    *("model.moe.experts=4", "model.moe.top_k=2", "model.moe.dense_layers=[0]", "model.deltanet.layers=[true,false]"),
+    *("model.deltanet.key_heads=1", "model.deltanet.value_heads=2", "hd.layout=[intra,full]"),
+    *("train.precision=bf16", "train.fuse=on", "train.attention=torch"),
+)
+LIMIT = 2**-7  # two roundings to bf16
+
+
+def calls_of_a_step(monkeypatch):
+    """The first of each function with each set of inputs that it can have, with a real step's values and strides."""
+    calls = {}
+
+    def recording(function):
+        def call(*arguments):
+            arguments = [x.detach() if torch.is_tensor(x) else x for x in arguments]
+            name = f"{function.__module__}:{function.__name__}"
+            calls.setdefault((name, *(x is None for x in arguments)), (name, deepcopy(arguments), function))
+            return function(*arguments)
+
+        return call
+
+    monkeypatch.setattr(compiler, "_Fused", recording)
+    compiler.fused.cache_clear()
+    config = compose(MODEL)
+    (model,) = build_chunks(
+        make_plan(config.model, config.hd, 2), execution_of(config), 8, random_weights(config.model, 2, 0)
+    )
+    model(Batch(random_samples(0, 1, 9, config.model.vocab)))[0].backward()
+    compiler.fused.cache_clear()
+    return list(calls.values())
+
+
+def with_many_rows(call):
+    """A sum over many rows is split in two kernels."""
+    name, arguments, function = call
+    many = [x.repeat(128, 1) if torch.is_tensor(x) and x.dim() == 2 else x for x in arguments]
+    return name, many, function
+
+
+def test_each_region_has_its_values_in_tritons_interpreter(one_rank, null_shell, monkeypatch, tmp_path):
+    calls = calls_of_a_step(monkeypatch)
+    source = "".join(path.read_text() for path in ROOT.glob("hdtrain/model/*.py"))
+    assert {function.__name__ for *_, function in calls} == set(re.findall(r"fused(?:_if\(\S+, |\()(\w+)\)", source))
+    calls += [with_many_rows(call) for call in calls if call[0].endswith("_add_and_norm_backward")]
+    torch.save([call[:2] for call in calls], tmp_path / "calls.pt")
+
+    interpreted = {"TRITON_INTERPRET": "1", "NULL_GPU_VALUES": "1", "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "cache")}
+    null_shell.run("python", "-m", "tests.null_gpu.interpreter", tmp_path, **interpreted)
+    for (name, arguments, function), result in zip(calls, torch.load(tmp_path / "results.pt"), strict=True):
+        exact = function(*(x.float() if torch.is_tensor(x) and x.is_floating_point() else x for x in arguments))
+        for actual, expected in zip(tree_leaves(result), tree_leaves(exact), strict=True):
+            error = (actual.float() - expected).norm() / expected.norm()
+            print(f"{name}: {error:.1e}")
+            assert error < LIMIT, name
