@@ -11,7 +11,9 @@ ENV PIP_CONSTRAINT=/opt/compiled.txt
 
 COPY . /opt/hdtrain
 WORKDIR /opt/hdtrain
-RUN python -m pip install --no-cache-dir "megatron-core==${MEGATRON_CORE}" --editable '.[eval,tensorboard]' pytest \
+# On Hopper, DeltaNet's backward pass needs tilelang with a Triton before 3.7.1.
+RUN python -m pip install --no-cache-dir "megatron-core==${MEGATRON_CORE}" --editable '.[deltanet,eval,tensorboard]' \
+    'flash-linear-attention[tilelang]' pytest \
     && python docker/compiled.py | diff /opt/compiled.txt - \
     && hdtrain --version
 

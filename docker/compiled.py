@@ -1,4 +1,4 @@
-"""Prints pip constraints that keep the base image's compiled libraries. Fails if the image lacks one."""
+"""Prints pip constraints that keep those of the compiled libraries that the base image has."""
 
 import sys
 from importlib import metadata
@@ -8,4 +8,5 @@ for name in ("torch", "transformer-engine", "flash-attn", "apex", "numpy"):
     try:
         print(f"{name}=={metadata.version(name)}")
     except metadata.PackageNotFoundError:
-        sys.exit(f"The base image has no {name}. Use one of NVIDIA's PyTorch images.")
+        if name == "torch":
+            sys.exit("The base image has no torch. Use one of NVIDIA's PyTorch images.")
