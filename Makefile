@@ -1,27 +1,37 @@
 PYTHON ?= python3.11
 VENV ?= .venv
 BIN := $(VENV)/bin
+INSTALL ?= $(BIN)/python -m pip install
+WORKERS ?= 2
+# A file's tests share launches and fixtures, so each file goes to one worker.
+PYTEST = OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n $(WORKERS) --dist loadfile --no-loadscope-reorder --durations 12
 
-.PHONY: setup train test test-long test-exhaustive lint docs pins
+.PHONY: setup train test test-long test-exhaustive test-null-gpu test-stack lint docs pins
 
 setup: $(VENV)/.installed
 
 $(VENV)/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --constraint constraints.txt --editable '.[dev]'
+	$(INSTALL) --constraint constraints.txt --editable '.[dev]'
 	touch $@
 
 train: setup
 	$(BIN)/torchrun launch/train.py +stage=hd4 $(ARGS)
 
 test: setup
-	$(BIN)/python -m pytest --tier short $(ARGS)
+	$(PYTEST) --tier short $(ARGS)
 
 test-long: setup
-	$(BIN)/python -m pytest --tier long $(ARGS)
+	$(PYTEST) --tier long $(ARGS)
 
 test-exhaustive: setup
-	$(BIN)/python -m pytest --tier exhaustive $(ARGS)
+	$(PYTEST) --tier exhaustive $(ARGS)
+
+test-null-gpu: setup
+	$(PYTEST) --tier null_gpu tests/null_gpu $(ARGS)
+
+test-stack: setup
+	$(PYTEST) --tier stack tests/stack $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check .

@@ -4,13 +4,15 @@ import signal
 
 import pytest
 
-TIERS = ("exhaustive", "long", "short")
+TIERS = ("stack", "null_gpu", "exhaustive", "long", "short")
+SLOWEST_FILES = (
+    *("test_layouts.py", "test_vllm.py", "test_fused.py", "test_pretend_gpu.py", "test_transformer_engine.py"),
+    *("test_preemption.py", "test_jobs.py", "test_resharding.py"),
+)
 
 
 def pytest_addoption(parser):
-    parser.addoption(
-        "--tier", choices=TIERS, help="only the tests with this mark; a short test has neither of the others"
-    )
+    parser.addoption("--tier", choices=TIERS, help="only the tests with this mark; a short test has none of the others")
 
 
 def tier_of(item):
@@ -22,6 +24,8 @@ def pytest_collection_modifyitems(config, items):
         wanted = {item: tier_of(item) == tier for item in items}
         config.hook.pytest_deselected(items=[item for item in items if not wanted[item]])
         items[:] = filter(wanted.get, items)
+    # Workers take whole files in this order, and should not end on a long one.
+    items.sort(key=lambda item: item.path.name not in SLOWEST_FILES)
 
 
 def pytest_configure(config):

@@ -26,11 +26,11 @@ from tests.support.commands import (
     saved_tensors,
     scores,
     small_run,
-    torchrun,
     write_jsonl,
 )
 from tests.support.hf import load_export, logprobs, save_byte_model, save_random_model, save_stream_model
 from tests.support.models import random_weights
+from tests.support.processes import run_module
 
 DOCUMENTS = [torch.randint(256, (size,), generator=torch.Generator().manual_seed(2)).tolist() for size in (70, 2)]
 # tiny-moe has a softmax router, all three layer kinds, a mirror, scaled positions and 257 tokens.
@@ -96,7 +96,7 @@ def test_a_trained_model_exports_with_its_log_probabilities(name, tmp_path, corp
 @pytest.mark.long
 def test_a_checkpoint_of_four_ranks_exports_in_one_process(tmp_path, corpus, documents):
     layout = ["parallel.tp=2", "parallel.pp=2", "parallel.ep=2"]
-    torchrun(4, "launch/train.py", "+stage=hd4", *small_run(tmp_path, corpus, *TRAINING, *WELM, *layout))
+    run_module(4, "hdtrain", "train", "+stage=hd4", *small_run(tmp_path, corpus, *TRAINING, *WELM, *layout))
     assert_exports_exactly(tmp_path / "hd4", tmp_path / "out", documents)
 
 

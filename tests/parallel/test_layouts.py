@@ -14,9 +14,9 @@ import torch
 
 from tests.families.cases import CASES as FAMILIES
 from tests.families.cases import NEW_PARTS, model_and_method
-from tests.support.commands import torchrun
 from tests.support.layouts import run_steps
 from tests.support.models import assert_same_tensors
+from tests.support.processes import run_module
 from tests.support.selection import selected_parameters
 
 AWKWARD = ("optim.clip=0", "data.seq_len=23", "train.micro_batch=1", "model.heads=3", "model.kv_heads=1")
@@ -104,7 +104,7 @@ FUSED += [("families-tp2" + "-ep2" * (family in WITH_EXPERTS), family) for famil
 def case(layout, model, fuse):
     two_ranks = LAYOUTS[layout][0] == 2
     if fuse == "on":  # a model of other widths compiles other kernels
-        mark = pytest.mark.long if two_ranks and model in ("sigmoid", "idle") else pytest.mark.exhaustive
+        mark = pytest.mark.long if model in ("sigmoid", "idle") else pytest.mark.exhaustive
     elif two_ranks:
         mark = ()
     else:
@@ -131,11 +131,11 @@ def outcome_of(request, tmp_path_factory):
             for layout, model in sorted(launches[ranks, fuse])
         }
         (folder / "cases.json").write_text(json.dumps(cases))
-        return folder, torchrun(ranks, "-m", "tests.support.layouts", folder, check=False)
+        return folder, run_module(ranks, "tests.support.layouts", folder, check=False)
 
     def outcome_of(layout, model, fuse):
         folder, launched = launch(LAYOUTS[layout][0], fuse)
-        assert (folder / f"{layout}-{model}.pt").exists(), launched.err[-6000:]
+        assert (folder / f"{layout}-{model}.pt").exists(), launched[-6000:]
         return torch.load(folder / f"{layout}-{model}.pt")
 
     return outcome_of

@@ -8,9 +8,10 @@ import torch
 
 from hdtrain.checkpoint.reader import EXP_AVG, EXP_AVG_SQ, MASTER
 from tests.support.chats import write_chats
-from tests.support.commands import hdtrain, metrics, saved_tensors, small_run, torchrun
+from tests.support.commands import hdtrain, metrics, saved_tensors, small_run
 from tests.support.hf import save_random_model
 from tests.support.models import STEADY_ADAM, assert_same_tensors
+from tests.support.processes import run_module
 
 pytestmark = pytest.mark.long
 
@@ -75,7 +76,7 @@ def runs(tmp_path_factory, corpus):
         ],
     ]
     (folder / "commands.json").write_text(json.dumps(commands))
-    torchrun(4, "-m", "tests.support.several_runs", folder / "commands.json")
+    run_module(4, "tests.support.several_runs", folder / "commands.json")
     return folder
 
 

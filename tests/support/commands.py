@@ -22,6 +22,7 @@ ROOT = Path(__file__).resolve().parents[2]
 SMALL = [
     *("model.hidden=32", "model.head_dim=8", "model.moe.hidden=16", "model.ffn_hidden=32", "model.window=8"),
     *("data.seq_len=32", "data.valid_sequences=5", "data.valid_fraction=0.1", "train.global_batch=4"),
+    "train.peak_tflops=1",  # else every process would first measure it
 ]
 
 

@@ -1,4 +1,4 @@
-"""Training steps under any layout, reduced to whole tensors. As a script, runs a list of cases under torchrun."""
+"""Training steps under any layout, reduced to whole tensors. As a script, runs a list of cases on several ranks."""
 
 import gc
 import json
@@ -35,10 +35,10 @@ STEPS = 3
 
 
 def from_all_ranks(pieces):
-    """Whole tensors. Where several ranks hold the same block, they must agree to the bit."""
-    gathered = [None] * dist.get_world_size()
-    dist.all_gather_object(gathered, [(block, values.clone()) for block, values in pieces])
-    pieces = [piece for of_rank in gathered for piece in of_rank]
+    """Whole tensors, on rank 0. Where several ranks hold the same block, they must agree to the bit."""
+    gathered = [None] * dist.get_world_size() if dist.get_rank() == 0 else None
+    dist.gather_object([(block, values.detach().float().numpy().copy()) for block, values in pieces], gathered)
+    pieces = [(block, torch.from_numpy(values)) for of_rank in gathered or [] for block, values in of_rank]
     tensors = whole_tensors(pieces)
     differing = {
         block.key for block, values in pieces if not torch.equal(tensors[block.key][block.box], values.float())

@@ -4,9 +4,12 @@ import atexit
 import gc
 import multiprocessing
 import os
+import runpy
 import socket
 import sys
+import tempfile
 import time
+from multiprocessing import connection
 from pathlib import Path
 
 import torch
@@ -16,21 +19,23 @@ from hdtrain.cli.main import main
 PATIENCE = 600  # seconds
 
 _server = multiprocessing.get_context("forkserver")
-_server.set_forkserver_preload(["hdtrain.training.run", "hdtrain.cli.train", __name__])
+# Each rank would else import the last for its tokenizer.
+_server.set_forkserver_preload([__name__, "hdtrain.training.run", "hdtrain.cli.train", "tests.support.hf"])
 
 
-def _rank_main(arguments, environment, log, hooks):
+def _rank_main(program, arguments, environment, log, hooks):
     gc.freeze()  # see `frozen_imports` in conftest.py
     os.environ.clear()
     os.environ.update(environment)
-    os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), 2)
+    for output in (1, 2):
+        os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), output)
     torch.set_num_threads(1)
     atexit._clear()
     multiprocessing.set_start_method("fork", force=True)  # the default, under which a kill leaks no semaphore
     for hook in hooks:
         hook()
     try:
-        status = main(arguments)
+        status = program(arguments)
     except Exception:
         sys.excepthook(*sys.exc_info())
         status = 1
@@ -38,10 +43,22 @@ def _rank_main(arguments, environment, log, hooks):
     sys.exit(status)
 
 
-class Ranks:
-    """`hdtrain train` on `count` ranks. Each of `hooks` is called in each rank first."""
+def _train(arguments):
+    return main(["train", *arguments])
 
-    def __init__(self, count, arguments, log, hooks=(), env=None):
+
+def _run_module(arguments):
+    sys.argv = arguments
+    try:
+        runpy.run_module(arguments[0], run_name="__main__")
+    finally:
+        sys.stdout.flush()
+
+
+class Ranks:
+    """`hdtrain train`, or another `program`, on `count` ranks. Each of `hooks` is called in each rank first."""
+
+    def __init__(self, count, arguments, log, hooks=(), env=None, program=_train):
         with socket.socket() as probe:
             probe.bind(("127.0.0.1", 0))
             port = probe.getsockname()[1]
@@ -52,8 +69,8 @@ class Ranks:
         for rank in range(count):
             own = shared | {"RANK": rank, "LOCAL_RANK": rank, "OMP_NUM_THREADS": ""} | (env or {})
             environment = dict(os.environ) | {name: str(value) for name, value in own.items()}
-            command = ["train", *map(str, arguments)]
-            self.processes.append(_server.Process(target=_rank_main, args=(command, environment, log, hooks)))
+            command = program, list(map(str, arguments))
+            self.processes.append(_server.Process(target=_rank_main, args=(*command, environment, log, hooks)))
             self.processes[-1].start()
 
     @property
@@ -78,6 +95,18 @@ class Ranks:
         statuses = self.wait()
         assert set(statuses) == {0}, f"{statuses}\n{self.err}"
         return self.err
+
+
+def run_module(count, module, *arguments, check=True):
+    """As `torchrun -m`, which also ends all ranks when one fails. Returns all that they printed."""
+    with tempfile.NamedTemporaryFile() as log:
+        ranks = Ranks(count, [module, *arguments], log.name, program=_run_module)
+        running = ranks.processes
+        while running and not any(process.exitcode for process in ranks.processes):
+            connection.wait([process.sentinel for process in running])
+            running = [process for process in running if process.is_alive()]
+        ranks.kill()
+        return ranks.succeed() if check else ranks.err
 
 
 def wait_until(condition):

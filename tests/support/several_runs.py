@@ -1,4 +1,4 @@
-"""Under torchrun: the `hdtrain train` commands of a JSON file, one after another, for the price of one start."""
+"""On several ranks: the `hdtrain train` commands of a JSON file, one after another, for the price of one start."""
 
 import gc
 import json

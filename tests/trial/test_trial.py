@@ -8,7 +8,8 @@ from hdtrain.config.convert import differences
 from hdtrain.trial import statistics
 from hdtrain.trial.arms import Design, make_arms
 from hdtrain.trial.verdict import Curve
-from tests.support.commands import file_stamps, hdtrain, metrics, refusal, small_run, torchrun
+from tests.support.commands import file_stamps, hdtrain, metrics, refusal, small_run
+from tests.support.processes import run_module
 
 TINY = ("model.layers=2", "model.mirror_layers=0", "model.moe.experts=0", "hd.layout=full", "train.peak_tflops=1")
 RECIPE = ("data.seq_len=32", "train.global_batch=4", "data.valid_fraction=0.1", "data.valid_sequences=12")
@@ -116,8 +117,8 @@ def test_runs_of_one_recipe_on_other_orders_of_the_text_are_rarely_called_differ
 def test_two_ranks_and_two_seeds_give_the_verdict_of_one_process(command, tmp_path):
     arguments = ["trial", *command, "train.steps=4", "--seeds=1,2", "--streams=1,2"]
     hdtrain(*arguments, f"run.dir={tmp_path / 'one'}")
-    outcome = torchrun(2, "-m", "hdtrain", *arguments, f"run.dir={tmp_path / 'two'}", "parallel.tp=2")
+    printed = run_module(2, "hdtrain", *arguments, f"run.dir={tmp_path / 'two'}", "parallel.tp=2")
     one, two = (comparisons(tmp_path / name)["n2"] for name in ("one", "two"))
     for key in ("gap_by_seed", "interval", "stream_similarity"):
         assert two[key] == pytest.approx(one[key], abs=1e-4)
-    assert outcome.out.count("By seed") == 1
+    assert printed.count("By seed") == 1
