@@ -14,10 +14,11 @@ import ctypes
 def _flash_attn_forward(q, **others):
     ctypes.string_at(q.data_ptr(), 1)  # a host that reads the device's memory
 """
-# The widths of the start-up check's model, so that the two share their kernels.
+# The widths of the start-up check's model, so that the two share their kernels. It is dense, as an export's
+# experts read their routing from the device.
 LIKE_THE_CHECK = (
     *("model.heads=2", "model.kv_heads=1", "model.head_dim=64", "model.rope.dims=32", "model.ffn_hidden=64"),
-    *("model.moe.hidden=32", "data.seq_len=64", "data.valid_sequences=2"),
+    *("model.moe.experts=0", "data.seq_len=64", "data.valid_sequences=2"),
 )
 
 
