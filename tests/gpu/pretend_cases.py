@@ -54,7 +54,7 @@ def trains_resumes_scores_generates_and_exports(folder, corpus):
     assert "bf16 on 1 × cuda" in log and log.count("the kernels agree") == 2 and ", fused; attention: " in log
     shutil.copytree(folder / "whole", folder / "resumed")
     shutil.rmtree(folder / "resumed/hd2/step_0000002")
-    assert "resumes at step 1" in train("resumed")
+    assert "resumes at step 1" in train("resumed", "train.startup_check=false")
     assert_same_run(folder / "resumed", folder / "whole")
 
     model, documents = folder / "whole/hd2", write_jsonl(folder / "docs.jsonl", [{"text": text} for text in TEXTS])
@@ -65,7 +65,7 @@ def trains_resumes_scores_generates_and_exports(folder, corpus):
         assert np.concatenate(actual) == pytest.approx(np.concatenate(exact), abs=0.05)
     together = loaded.generate(TEXTS, max_new_tokens=3, temperature=1.0, seed=0)
     assert [len(completion.token_ids) for completion in together] == [3, 3]
-    assert "differ from the trainer's by" in hdtrain("export", model, folder / "export").err
+    assert "differ from the trainer's by" in hdtrain("export", model, folder / "export", "--no-startup-check").err
 
 
 def a_step(execution=None):

@@ -5,7 +5,6 @@ import threading
 from contextlib import contextmanager
 
 import torch
-from torch.utils._pytree import tree_leaves
 
 GPU = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
 
@@ -34,7 +33,14 @@ def sending_to(named, implied):
 
 
 def tensors(*nested):
-    return [value for value in tree_leaves(nested) if isinstance(value, torch.Tensor)]
+    """Each operator asks several times, and torch's `tree_leaves` would take most of a test's time."""
+    found = []
+    for value in nested:
+        if isinstance(value, torch.Tensor):
+            found.append(value)
+        elif isinstance(value, list | tuple | dict):
+            found += tensors(*(value.values() if isinstance(value, dict) else value))
+    return found
 
 
 def is_on_device(tensor):

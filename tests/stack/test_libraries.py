@@ -72,3 +72,5 @@ def test_the_dockerfiles_steps(stack_shell, installed, tmp_path):
         "python", "-c", "from hdtrain.doctor.examination import obstacles; print(obstacles(128))"
     )
     assert "'fla DeltaNet': None" in backends and "'Transformer Engine layers': None" in backends
+    cases = "TE, dense", "TE, experts in FP8", "Qwen3-8B, hd4, recomputed, TE off"  # now on the image's Megatron
+    stack_shell.run("python", "-m", "tests.null_gpu.cases", tmp_path, *cases)

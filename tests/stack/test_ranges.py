@@ -22,14 +22,16 @@ for package in (hdkernels, hdtrain):
 """
 
 
-@pytest.mark.parametrize("resolution", ["lowest-direct", "highest"])
-def test_all_extras_install_together_and_a_run_exports(tmp_path, corpus, resolution):
+@pytest.mark.parametrize(
+    ("resolution", "python"), [("lowest-direct", "python3.11"), ("highest", sys.executable)], ids=["lowest", "highest"]
+)
+def test_all_extras_install_together_and_a_run_exports(tmp_path, corpus, resolution, python):
     """By uv, as pip cannot ask for the lowest."""
     checkout = copy_of_the_checkout(tmp_path / "hdtrain")
     (tmp_path / "imports.py").write_text(IMPORT_ALL)
     run = " ".join(small_run("run", corpus, "+stage=hd2", "train.steps=2"))
     script = f"""
-        {sys.executable} -m venv venv && source venv/bin/activate && pip install uv
+        {python} -m venv venv && source venv/bin/activate && pip install uv
         uv pip install --resolution {resolution} --requirement {checkout}/pyproject.toml {EXTRAS}
         uv pip install --no-deps {checkout} && uv pip check
         python imports.py
