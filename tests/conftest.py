@@ -5,10 +5,7 @@ import signal
 import pytest
 
 TIERS = ("stack", "null_gpu", "exhaustive", "long", "short")
-SLOWEST_FILES = (
-    *("test_layouts.py", "test_vllm.py", "test_fused.py", "test_pretend_gpu.py", "test_transformer_engine.py"),
-    *("test_preemption.py", "test_jobs.py", "test_resharding.py"),
-)
+SLOWEST_FILES = ("layouts", "jobs", "fused", "vllm", "preemption", "pretend_gpu", "transformer_engine", "resharding")
 
 
 def pytest_addoption(parser):
@@ -25,7 +22,8 @@ def pytest_collection_modifyitems(config, items):
         config.hook.pytest_deselected(items=[item for item in items if not wanted[item]])
         items[:] = filter(wanted.get, items)
     # Workers take whole files in this order, and should not end on a long one.
-    items.sort(key=lambda item: item.path.name not in SLOWEST_FILES)
+    places = {f"test_{name}": at for at, name in enumerate(SLOWEST_FILES)}
+    items.sort(key=lambda item: places.get(item.path.stem, len(places)))
 
 
 def pytest_configure(config):

@@ -222,7 +222,6 @@ TWO_RANKS = {
 }
 
 if __name__ == "__main__":
-    cudnn.OLDEST_TORCH = (2, 11)  # a stand-in has none of the kernel's faults
     world.start()
     stop, world.stop = world.stop, lambda: None  # ranks cannot meet twice through one store
     run_cases(globals()[sys.argv[1]], Path(sys.argv[2]), sys.argv[3])

@@ -37,7 +37,9 @@ def pretend_gpu():
     kernels.install()
     threading.Thread._bootstrap_inner = _in_this_thread()(threading.Thread._bootstrap_inner)
     with _in_this_thread():
+        from hdkernels import cudnn
         from hdtrain.doctor import isolation
 
+        cudnn.OLDEST_TORCH = (2, 11)  # a stand-in has none of the kernel's faults
         isolation.Examiner.is_isolated = False  # another process would be on the CPU
         yield
