@@ -10,8 +10,8 @@ from pathlib import Path
 
 from hdtrain.cli import console
 from hdtrain.cli.main import main as hdtrain
+from hdtrain.config.cluster import STOP_FILE
 from hdtrain.errors import UserError
-from hdtrain.training.stop import STOP_FILE
 
 DONE_FILE = "HDTRAIN_DONE_FILE"
 

@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 
 from hdtrain.config.fields import choice, from_zero, verbatim
 
+STOP_FILE = "HDTRAIN_STOP_FILE"  # names the file that asks a run to save and stop
+
 
 @dataclass
 class ContainerConfig:

@@ -6,7 +6,7 @@ import signal
 import threading
 from typing import Any
 
-STOP_FILE = "HDTRAIN_STOP_FILE"
+from hdtrain.config.cluster import STOP_FILE
 
 
 class StopRequest:

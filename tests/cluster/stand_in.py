@@ -17,7 +17,7 @@ import time
 from pathlib import Path
 
 from hdtrain.cli.rank import DONE_FILE, take_slurm_rank
-from hdtrain.training.stop import STOP_FILE
+from hdtrain.config.cluster import STOP_FILE
 
 take_slurm_rank()
 stage = next(argument for argument in reversed(sys.argv) if argument.startswith("+stage=")).partition("=")[2]

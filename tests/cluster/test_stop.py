@@ -6,12 +6,16 @@ from functools import partial
 import pytest
 
 from hdtrain.checkpoint.manifest import damage
-from tests.support.commands import ROOT, hdtrain, metrics, small_run, torchrun_command
+from tests.support.commands import ROOT, hdtrain, metrics, python, small_run, torchrun_command
 from tests.support.processes import PATIENCE, Ranks, wait_until
 from tests.support.sabotage import BUILD, EXPERT_BIAS, STEP, WRITE, Before, assert_same_run, names, send
 
 SETTINGS = ("+stage=hd2", "train.steps=3", *EXPERT_BIAS)
 AS_ON_CUDA = ("train.precision=bf16", "parallel.overlap=on")
+
+
+def test_a_slurm_rank_can_catch_a_signal_before_it_imports_torch():
+    python("-c", "import sys, hdtrain.cli.rank; assert 'torch' not in sys.modules")
 
 
 def test_signals_to_one_rank_stop_both_and_the_run_goes_on_bitwise(tmp_path, corpus):
