@@ -1,5 +1,6 @@
 import json
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -10,13 +11,19 @@ from tests.support.chats import BYTE_TEMPLATE
 from tests.support.commands import hdtrain, small_run
 
 
+@pytest.fixture
+def scratch():
+    """With a short name: vLLM puts its sockets there, and their paths may have 107 characters."""
+    with tempfile.TemporaryDirectory() as folder:
+        yield Path(folder)
+
+
 @pytest.mark.long
-def test_a_checkpoint_answers_a_chat_through_vllm(tmp_path, corpus):
+def test_a_checkpoint_answers_a_chat_through_vllm(tmp_path, corpus, scratch):
     require_vllm()
     hdtrain("train", "+stage=hd4", *small_run(tmp_path / "run", corpus, "train.steps=1", "train.progressive=false"))
-    model, scratch = tmp_path / "run" / "hd4", tmp_path / "scratch"
+    model = tmp_path / "run" / "hd4"
     (tmp_path / "chat.jinja").write_text(BYTE_TEMPLATE)
-    scratch.mkdir()
     serve = [sys.executable, "-m", "hdtrain", "serve", model, "--engine=vllm", "--dtype=fp32", "--max-model-len=64"]
     serve.append(f"--vllm-args=--enforce-eager --kv-cache-memory-bytes=64M --chat-template={tmp_path}/chat.jinja")
     out = beside_vllm(
