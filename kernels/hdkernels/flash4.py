@@ -42,7 +42,12 @@ def _settings(documents: Documents, window: int | None) -> dict[str, Any]:
 
 
 def forward(q: Tensor, k: Tensor, v: Tensor, documents: Documents, window: int | None) -> tuple[Tensor, Tensor]:
-    out, lse, *_ = library()._flash_attn_fwd(*aligned(q, k, v), return_lse=True, **_settings(documents, window))
+    out, lse, *_ = library()._flash_attn_fwd(
+        *aligned(q, k, v),
+        return_lse=True,
+        disable_scheduler_metadata=True,  # else Blackwell compiles another kernel for many short documents
+        **_settings(documents, window),
+    )
     return out, lse.T
 
 

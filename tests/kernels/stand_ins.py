@@ -128,7 +128,7 @@ def cudnn_backward(*arguments):
     return _cudnn_kernel(tensors, *rest).backward(*tensors, *map(torch.empty_like, tensors[1:4]))[:3]
 
 
-def flash4_forward(q, k, v, return_lse, **settings):
+def flash4_forward(q, k, v, return_lse, disable_scheduler_metadata, **settings):
     assert return_lse
     return *_flash4_kernel(**settings).forward(q, k, v), None, None, None
 
