@@ -45,7 +45,7 @@ def forward(q: Tensor, k: Tensor, v: Tensor, documents: Documents, window: int |
     out, lse, *_ = library()._flash_attn_fwd(
         *aligned(q, k, v),
         return_lse=True,
-        disable_scheduler_metadata=True,  # else Blackwell compiles another kernel for many short documents
+        disable_scheduler_metadata=True,  # else Blackwell compiles another forward kernel for many short documents
         **_settings(documents, window),
     )
     return out, lse.T
