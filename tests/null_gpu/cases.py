@@ -8,6 +8,7 @@ from unittest.mock import patch
 
 import torch
 
+from hdtrain.engine.versions import VERSION
 from hdtrain.model.router import Router
 from tests.null_gpu import supplies
 from tests.null_gpu.shapes import DENSE, MOE, RECOMPUTED, SHAPES
@@ -17,7 +18,8 @@ from tests.support.cases import run_cases
 SHALLOW = ("+stage=hd4", "model.layers=4")
 HYBRID = (*SHALLOW, *MOE, "model.deltanet.layers=[true,false]", "hd.layout=[intra,full,intra,full]")
 WINDOWED = ("hd.layout=[intra,local,full,local]", "hd.window=512")
-WAITS = 2  # in a step: for its loss and gradient norm, and at its end
+# In a step: for its loss and gradient norm, and at its end. Megatron 0.16 also reads the count of targets.
+WAITS = 3 if VERSION == (0, 16) else 2
 
 
 def packings(length):

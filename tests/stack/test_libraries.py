@@ -45,7 +45,7 @@ def test_the_benchmark_keeps_the_modelled_and_the_measured_apart(stack_shell):
     out = stack_shell.run(
         "python", "-m", "benchmarks.modelled_step", *shape, "train.attention=torch", NULL_GPU_MIB="9000"
     )
-    assert "Modelled, not measured" in out and re.search(r"^\| as given \| 4 \|.* \| 2 \|$", out, re.MULTILINE)
+    assert "Modelled, not measured" in out and re.search(r"^\| as given \| 4 \|.* \| [23] \|$", out, re.MULTILINE)
 
 
 def test_flash_attn_2_accepts_our_calls(stack_shell, installed, tmp_path):
