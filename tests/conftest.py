@@ -30,6 +30,7 @@ def pytest_configure(config):
     # The suite compares in float32, which needs the CPU. So torch is imported only after this.
     if config.option.markexpr != "gpu":
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    gc.set_threshold(50_000)  # at Python's 700, a fifth of importing and compiling is spent on collecting
     # A shell starts a background job with SIGINT ignored, and the tests of Ctrl-C would inherit that.
     signal.signal(signal.SIGINT, signal.default_int_handler)
 

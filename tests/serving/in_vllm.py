@@ -1,11 +1,14 @@
 """Runs in vLLM's environment: python in_vllm.py CASES.json. Each case gets a process, and leaves FOLDER/result.json."""
 
+import gc
 import json
 import multiprocessing
+import os
 import sys
 import traceback
 from pathlib import Path
 
+import torch
 from vllm import LLM, SamplingParams
 
 ENGINE = {
@@ -40,6 +43,10 @@ def cache_bytes_per_token(worker):
 
 
 def run(case):
+    if (ENGINE | case["options"])["enforce_eager"]:
+        # vLLM would still compile a helper of its sampler, in each process, which takes longer than the case.
+        torch.compiler.set_stance("force_eager")
+        os.environ["TORCHDYNAMO_DISABLE"] = "1"
     try:
         engine, prompts, new_tokens = (
             LLM(case["model"], **ENGINE | case["options"]),
@@ -63,6 +70,7 @@ if __name__ == "__main__":
     # Imported once for all, as that takes longer than a case.
     import vllm.v1.worker.cpu_worker  # noqa: F401
 
+    gc.freeze()
     for each in json.loads(Path(sys.argv[1]).read_text()):
         process = multiprocessing.get_context("fork").Process(target=run, args=(each,))
         process.start()
