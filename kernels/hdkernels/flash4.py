@@ -1,6 +1,7 @@
 """flash-attn 4, which compiles its own kernels with no toolkit. Only its private functions take a merged LSE."""
 
 import math
+import os
 from functools import cache
 from importlib import import_module, metadata
 from types import ModuleType
@@ -22,6 +23,9 @@ def library() -> ModuleType:
     # flash-attn 2 has files of the same names, from an early flash-attn 4.
     if (version := Version(metadata.version("flash-attn-4"))) < OLDEST:
         raise ImportError(f"version {version} is installed, but {OLDEST} or later is needed")
+    # On Blackwell it would fold query heads or not by the documents' mean length, and compile a kernel for each way.
+    os.environ.setdefault("FLASH_ATTENTION_BWD_PACK_GQA", "0")
+    os.environ.setdefault("FLASH_ATTENTION_BWD_HEAD_LOOP", "0")
     interface: Any = import_module("flash_attn.cute.interface")
     # Above so many documents it would compile other kernels, for half a minute in the middle of a run.
     interface.BIN_BATCH_SEARCH_THRESH = math.inf

@@ -43,15 +43,6 @@ def is_steady(gpus, overrides, folder, *, rank=0, waits=WAITS, most_launches=Non
     assert most_launches is None or most_launches / 2 < launches <= most_launches, launches
 
 
-def compiles_once(gpus, overrides, waits, folder):
-    """On Blackwell, flash-attn 4 chooses among a few backward kernels by the documents' mean length."""
-    with one_of(gpus, overrides) as own:
-        length = own.config.data.seq_len
-        steps = [own.step(lengths) for lengths in 2 * [[length], [length // 64] * 64]][2:]
-        assert "Transformer Engine" in own.kernels and "flash4" in own.kernels, own.kernels
-    assert [(step.compiles, step.waits) for step in steps] == 2 * [(0, waits)], steps
-
-
 def the_plan_covers_the_peak(shape, overrides, folder):
     gpus, settings = SHAPES[shape]
     with one_of(gpus, [*settings, *overrides]) as own:
@@ -115,11 +106,6 @@ WITH_THE_LIBRARIES = {
     "TE, experts": steady(8, *SHALLOW, *MOE, waits=WAITS + 4 * 2, uses="flash4"),
     "TE, experts in FP8": steady(8, *SHALLOW, *MOE, "train.precision=fp8", RECOMPUTED, waits=WAITS + 4 * 2 * 2),
 }
-ON_BLACKWELL = {
-    "Blackwell, dense": partial(compiles_once, 8, [*SHALLOW, *DENSE, *WINDOWED], WAITS),
-    "Blackwell, FP8": partial(compiles_once, 8, [*SHALLOW, *DENSE, "train.precision=fp8"], WAITS),
-    "Blackwell, experts": partial(compiles_once, 8, [*SHALLOW, *MOE], WAITS + 4 * 2),
-}
 MEMORY = {
     f"{shape}, TE {switch}": partial(the_plan_covers_the_peak, shape, [f"train.transformer_engine={switch}"])
     for shape in SHAPES
@@ -128,6 +114,6 @@ MEMORY = {
 }
 
 if __name__ == "__main__":
-    known = WITH_TORCH_ALONE | WITH_THE_LIBRARIES | ON_BLACKWELL | MEMORY
+    known = WITH_TORCH_ALONE | WITH_THE_LIBRARIES | MEMORY
     failures = run_cases({name: known[name] for name in sys.argv[2:]}, Path(sys.argv[1]))
     sys.exit("".join(f"{name}: {failure}" for name, failure in failures.items() if failure) or None)

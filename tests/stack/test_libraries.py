@@ -7,7 +7,7 @@ import tarfile
 import pytest
 
 from tests.kernels.sources import FLASH_ATTN
-from tests.null_gpu.cases import MEMORY, ON_BLACKWELL, WITH_THE_LIBRARIES
+from tests.null_gpu.cases import MEMORY, WITH_THE_LIBRARIES
 from tests.null_gpu.program import grows_resumes_and_exports
 from tests.stack.support import bash, copy_of_the_checkout
 from tests.support.commands import ROOT
@@ -25,7 +25,7 @@ SMOL = (
 
 @pytest.mark.parametrize(
     ("capability", "cases"),
-    [(HOPPER, [*WITH_THE_LIBRARIES, *MEMORY]), (BLACKWELL, ON_BLACKWELL)],
+    [(HOPPER, [*WITH_THE_LIBRARIES, *MEMORY]), (BLACKWELL, ["TE, dense", "TE, FP8", "TE, cp4", "TE, experts"])],
     ids=["Hopper", "Blackwell"],
 )
 def test_whole_steps(stack_shell, tmp_path, capability, cases):
