@@ -79,7 +79,7 @@ def compose(
 
 def _of_files(choices: list[str], inherited: dict[str, Any] | None, config_dir: Path | None) -> DictConfig:
     """A command asks for the same files many times, and Hydra is slow. Only a user's files can change meanwhile."""
-    key = repr((choices, inherited, config_dir))
+    key = repr((choices, inherited))
     if config_dir or key not in _composed:
         if inherited is not None:
             ConfigStore.instance().store(group="model", name=_INHERITED, node=as_literal(inherited), package="_global_")
@@ -88,6 +88,8 @@ def _of_files(choices: list[str], inherited: dict[str, Any] | None, config_dir: 
         # A package without config files. `hydra.initialize` would read the source of the whole stack.
         with hydra.initialize_config_module(__package__, version_base="1.3"):
             composed = hydra.compose("train", [*choices, f"hydra.searchpath=[{','.join(map(quoted, folders))}]"])
+        if config_dir:
+            return composed
         _composed[key] = pickle.dumps(composed)  # the quickest way to copy one
     return cast(DictConfig, pickle.loads(_composed[key]))
 

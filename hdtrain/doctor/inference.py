@@ -15,7 +15,7 @@ from hdtrain.config.model import ModelConfig
 from hdtrain.doctor.attention import LIMITS, Form, examine_attention
 from hdtrain.doctor.finding import Finding, compare, failures
 from hdtrain.doctor.isolation import Examiner
-from hdtrain.doctor.startup import failed_check, log_choices, verify
+from hdtrain.doctor.startup import log_choices, pass_over, verify
 from hdtrain.engine import compiler, libraries, world
 from hdtrain.engine.settings import DTYPES, Execution, resolve_precision
 from hdtrain.hf.modeling.kernels import SDPA_BACKENDS, Kernels
@@ -49,24 +49,20 @@ def generation_kernels(model: ModelConfig, device: torch.device, dtype: torch.dt
     name, sdpa = next(iter(names), "torch"), SDPA_BACKENDS
     if choice.startup_check:
         with torch.cuda.device(device), Examiner(device) as examiner:
-            name = _first_sound(examiner, names, model, dtype, may_pass_over=choice.attention == "auto")
+            name = _first_sound(examiner, names, model, dtype, choice.attention)
             sdpa = _sound_sdpa(examiner, model, dtype)
     log.info("Attention: %s for unpadded prompts, and torch's SDPA for the rest", name)
     return Kernels(sdpa, None if name == "torch" else partial(_causal_attention, backends[name]))
 
 
-def _first_sound(
-    examiner: Examiner, names: list[str], model: ModelConfig, dtype: torch.dtype, may_pass_over: bool
-) -> str:
+def _first_sound(examiner: Examiner, names: list[str], model: ModelConfig, dtype: torch.dtype, asked: str) -> str:
     form, group = Form(cross_stream=True, windowed=False), model.heads // model.kv_heads
     for name in names:
         if name == "torch":  # SDPA has that kernel
             break
         if not (failed := failures(examine_attention(examiner, name, form, dtype, model.head_dim, group))):
             return name
-        if not may_pass_over:
-            raise failed_check(failed)
-        log.warning("Taking the next attention backend, as %s failed the start-up check: %s", name, failed[0])
+        pass_over(name, failed, asked)
     return "torch"
 
 

@@ -1,7 +1,7 @@
 """Before a stage or a command: settle which kernels it will use and, on CUDA, check them."""
 
 import logging
-from collections import Counter
+from collections import ChainMap, Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -94,20 +94,22 @@ def _uses(plan: Plan, execution: Execution) -> Iterator[tuple[str, Form | str]]:
             yield choose_delta_backend(execution)[0], "DeltaNet"
 
 
+def pass_over(name: str, findings: Sequence[Finding], asked: str) -> None:
+    """Raises unless `auto` chose the backend. torch's is the last resort, and the reference of the training check."""
+    if name in (asked, "torch"):
+        raise failed_check(findings)
+    log.warning("Taking the next attention backend, as %s failed the start-up check: %s", name, findings[0])
+
+
 def _with_sound_mixers(examiner: Examiner, plans: Sequence[Plan], execution: Execution) -> Execution:
-    while failed := dict(chain(*world.together(partial(_failed_backends, examiner, plans, execution)))):
+    while failed := dict(ChainMap(*world.together(partial(_failed_backends, examiner, plans, execution)))):
         for name, findings in failed.items():
-            # torch's kernel is the last resort, and the reference of the training check.
-            if name in (execution.attention, "torch"):
-                raise failed_check(findings)
-            log.warning("Taking the next attention backend, as %s failed the start-up check: %s", name, findings[0])
+            pass_over(name, findings, execution.attention)
         execution = replace(execution, avoided_attention=execution.avoided_attention | set(failed))
     return execution
 
 
-def _failed_backends(
-    examiner: Examiner, plans: Sequence[Plan], execution: Execution
-) -> list[tuple[str, list[Finding]]]:
+def _failed_backends(examiner: Examiner, plans: Sequence[Plan], execution: Execution) -> dict[str, list[Finding]]:
     failed: dict[str, list[Finding]] = {}
     dtype, split = execution.dtype, execution.parallel.cp > 1
     for plan in plans:
@@ -122,7 +124,7 @@ def _failed_backends(
                 findings = examine_deltanet(examiner, name, dtype, model.deltanet)
             if failures(findings):
                 failed[name] = failures(findings)
-    return list(failed.items())
+    return failed
 
 
 def _with_sound_step(examiner: Examiner, plan: Plan, execution: Execution, may_unfuse: bool) -> Execution:

@@ -4,10 +4,12 @@ import struct
 import threading
 
 import pytest
+import torch
 import wandb
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from wandb.proto.wandb_internal_pb2 import Record
 
+from hdtrain.engine import speed
 from hdtrain.planner.flops import training_flops
 from hdtrain.stored import open_model
 from hdtrain.training import trackers
@@ -99,6 +101,12 @@ def test_a_wandb_failure_never_stops_training(method, stalls, tmp_path, corpus, 
     released.set()
     assert said.count("W&B did not finish" if stalls else "training goes on without it: no network") == 1
     assert len(metrics(tmp_path / "hd1")) == 4
+
+
+def test_without_a_peak_rate_one_is_measured(tmp_path, corpus):
+    hdtrain("train", *small_run(tmp_path, corpus, "+stage=hd1", "train.steps=1", "train.peak_tflops=null"))
+    (line,) = metrics(tmp_path / "hd1")
+    assert line["mfu"] == pytest.approx(line["flops_per_second"] / speed.matmul_rate(torch.float32))
 
 
 def test_costs_and_expert_load(tmp_path, corpus, monkeypatch):
