@@ -22,7 +22,7 @@ SHAPES = {
     ],
     "Qwen3-30B-A3B": ["model=qwen3-30b-a3b"],
 }
-WAYS = (["stage=hd4"], ["stage=hd1"], ["stage=hd1", "train.micro_batch=4"])
+WAYS = (["stage=hd4"], ["stage=hd1"], ["stage=hd1", "train.micro_batch=1"])
 HEADER = (
     "Shape",
     "n",

@@ -28,13 +28,13 @@ class TrainConfig:
     steps: int | None = from_zero(None)  # replaces stage.tokens
     progressive: bool = True  # run the stages before the target too
     global_batch: int = 8  # sequences in a step
-    micro_batch: int | None = None  # sequences in a pass; None is 4,096 rows' worth, and 1 in a pipeline
+    micro_batch: int | None = None  # sequences in a pass; None is 4,096 rows' worth or more, and 1 in a pipeline
     seed: int = from_zero(1234)  # of the initial weights and the data order
     precision: str = choice("auto", "fp32", "bf16", "fp8")  # auto is bf16 on CUDA, fp32 on a CPU
     recompute: bool = False  # keep only each layer's input, and run the layer again in the backward pass
     attention: str = choice(*ATTENTION)  # the kernel
     transformer_engine: str = choice(*SWITCH)  # for linears, norms, RoPE and experts
-    fuse: str = choice("auto", "on", "off")  # compile the element-wise functions; auto is on for CUDA
+    fuse: str = choice(*SWITCH)  # compile the element-wise functions; auto is on for CUDA
     startup_check: bool = True  # on CUDA, compare the kernels with a reference before each stage
     peak_tflops: float | None = None  # of one device, for MFU; None measures a large matrix product
     profile_step: int | None = None  # the step to trace with torch's profiler
@@ -72,7 +72,7 @@ class ParallelConfig:
     ep: int = 1  # expert-parallel ranks
     etp: int | None = None  # ranks that share one expert; None is 1 with expert parallelism, else tp
     split: Any = "balanced"  # balanced, even, or the number of layers in each pipeline chunk
-    overlap: str = choice("auto", "on", "off")  # of communication with computation; auto is on for several GPUs
+    overlap: str = choice(*SWITCH)  # of communication with computation; auto is on for several GPUs
     timeout_minutes: float = 30.0  # how long a rank waits for the others
     cp: int = 1  # context-parallel ranks, which share each sequence
 

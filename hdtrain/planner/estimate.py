@@ -12,12 +12,14 @@ from hdtrain.planner.activations import FLOAT32, MicroBatch
 from hdtrain.planner.flops import TRAINING_PASSES
 from hdtrain.planner.parameters import Held, end_parameters, layer_parameters
 from hdtrain.planner.pipeline import capped_counts, layer_costs, split_layers
-from hdtrain.planner.ranks import data_parallel_size, micro_batch_size, workable_layouts
+from hdtrain.planner.ranks import data_parallel_size, larger_micro_batches, micro_batch_size, workable_layouts
 from hdtrain.planner.timeline import most_held, rank_loads, step_length
 from hdtrain.planner.traffic import GIB, Hardware
 
 USABLE_MEMORY = 0.9  # the rest is for the CUDA context, NCCL, fragmentation and unevenly loaded experts
 INTERLEAVINGS = (1, 2, 4)
+HOST_SECONDS = 0.008  # to launch one layer's forward and backward kernels, however many rows they have
+GROWN_MEMORY = 2 / 3  # the share of a GPU up to which the default micro-batch may grow
 
 
 @dataclass(frozen=True)
@@ -120,9 +122,27 @@ class Estimator:
         return capped(caps[bisect_left(caps, True, lo=1, key=lambda cap: not capped(cap).fits) - 1])
 
     def estimate(self, config: Config, gpus: int) -> Estimate:
-        """`config` is this stage's, with any layout that works on `gpus`."""
+        """`config` is this stage's, with any layout that works on `gpus`.
+
+        On GPUs the default micro-batch grows, as memory allows, until the host needs half of the device's time.
+        """
+        estimate = self._with_micro_batch(config, gpus, micro_batch_size(config, gpus))
+        for size in larger_micro_batches(config, gpus) if self._on_cuda else ():
+            if self._compute_seconds(config, estimate.micro_batch) >= 2 * HOST_SECONDS * len(self.plan.layers):
+                break
+            larger = self._with_micro_batch(config, gpus, size)
+            if larger.peak_memory > GROWN_MEMORY * self.hardware.memory_gib * GIB:
+                break
+            estimate = larger
+        return estimate
+
+    def _compute_seconds(self, config: Config, sequences: int) -> float:
+        flops = (TRAINING_PASSES + config.train.recompute) * sequences * sum(self._costs)
+        return flops / (config.parallel.tp * config.parallel.cp * self.hardware.tflops * 1e12)
+
+    def _with_micro_batch(self, config: Config, gpus: int, size: int) -> Estimate:
         parallel, hardware, recompute = config.parallel, self.hardware, config.train.recompute
-        pp, dp, size = parallel.pp, data_parallel_size(parallel, gpus), micro_batch_size(config, gpus)
+        pp, dp = parallel.pp, data_parallel_size(parallel, gpus)
         expert_dp, count = gpus // (parallel.expert_tp * parallel.ep * pp), config.train.global_batch // (dp * size)
         batch = self._micro_batch(config, size)
         spans, layers = self._split(config), self._layers_of(batch, recompute)
@@ -157,9 +177,7 @@ class Estimator:
                 + traffic.update_seconds(held.experts, expert_dp, gpus // pp, self.width, hardware)
             )
 
-        computing = (
-            (TRAINING_PASSES + recompute) * size * sum(costs) / (parallel.tp * parallel.cp * hardware.tflops * 1e12)
-        )
+        computing = self._compute_seconds(config, size)
         sending = sum(layer.seconds for layer in layers) + hardware.seconds(2 * sum(received), gpus)
         busy = self._busy_share(costs, pp, count)
         seconds = count * (computing + sending) / (pp * busy) + max(updates)

@@ -10,6 +10,7 @@ from hdtrain.config.schema import Config, ParallelConfig
 from hdtrain.errors import UserError
 
 AUTO_MICRO_BATCH_ROWS = 4096
+MOST_MICRO_BATCH_ROWS = 65536
 FEWEST_CONTEXT_TOKENS = 4096  # of a sequence on one rank, in the layouts that are proposed
 _DEGREES = ("tp", "cp", "pp", "vpp", "ep")
 
@@ -24,15 +25,22 @@ def data_parallel_size(parallel: ParallelConfig, ranks: int) -> int:
 
 
 def micro_batch_size(config: Config, ranks: int) -> int:
-    if config.train.micro_batch is not None:
-        return config.train.micro_batch
-    if config.parallel.pp > 1:
-        return 1
-    most = max(
-        1, AUTO_MICRO_BATCH_ROWS // (config.stage.streams * config.parallel.tokens_per_rank(config.data.seq_len))
-    )
+    """The default is that of a CPU, and the least of a GPU."""
+    return config.train.micro_batch or max(_default_micro_batches(config, ranks, AUTO_MICRO_BATCH_ROWS), default=1)
+
+
+def larger_micro_batches(config: Config, ranks: int) -> list[int]:
+    """The sizes to which the default may grow, ascending."""
+    least = micro_batch_size(config, ranks)
+    return [size for size in _default_micro_batches(config, ranks, MOST_MICRO_BATCH_ROWS) if size > least]
+
+
+def _default_micro_batches(config: Config, ranks: int, most_rows: int) -> list[int]:
+    if config.train.micro_batch or config.parallel.pp > 1:
+        return []
+    rows = config.stage.streams * config.parallel.tokens_per_rank(config.data.seq_len)
     per_rank = max(1, config.train.global_batch // data_parallel_size(config.parallel, ranks))
-    return max(size for size in divisors(per_rank) if size <= most)
+    return [size for size in divisors(per_rank) if size * rows <= most_rows]
 
 
 def clashes(config: Config, ranks: int) -> Iterator[str]:

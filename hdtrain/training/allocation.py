@@ -1,12 +1,18 @@
-"""Whether a rank has the GPUs that its job asked for."""
+"""Whether a rank has the GPUs that its job asked for, and the micro-batch that suits them."""
 
 import logging
 import os
 
 import torch
+import torch.distributed as dist
 
 from hdtrain.config.cluster import ClusterConfig
+from hdtrain.config.schema import Config
+from hdtrain.engine import world
 from hdtrain.errors import require
+from hdtrain.planner.estimate import Estimator
+from hdtrain.planner.ranks import micro_batch_size
+from hdtrain.planner.traffic import GIB, Hardware
 
 log = logging.getLogger(__name__)
 
@@ -31,3 +37,12 @@ def check_gpus_found(cluster: ClusterConfig) -> None:
         requests.append(f"CUDA_VISIBLE_DEVICES={os.environ['CUDA_VISIBLE_DEVICES']}")
     if requests:
         log.warning("Training on the CPU in spite of %s, as %s.", requests[0], problem)
+
+
+def device_micro_batch(config: Config) -> int:
+    """Every rank calls this. It goes by the GPUs' whole memory, not by what is free, so a resume finds the same."""
+    ranks, device = dist.get_world_size(), world.device()
+    if device.type != "cuda":
+        return micro_batch_size(config, ranks)
+    memory = min(world.together(lambda: torch.cuda.get_device_properties(device).total_memory))
+    return Estimator(config, Hardware(memory / GIB), [config.data.seq_len]).estimate(config, ranks).micro_batch

@@ -27,9 +27,9 @@ from hdtrain.model.pipeline import build_chunks
 from hdtrain.model.placement import TensorSource
 from hdtrain.model.sources import RandomWeights, Replicated, WithNoise
 from hdtrain.model.trainer import Trainer
-from hdtrain.planner.ranks import micro_batch_size
 from hdtrain.stored import StoredModel
 from hdtrain.training import guard
+from hdtrain.training.allocation import device_micro_batch
 from hdtrain.training.chain import stage_folder
 from hdtrain.training.changes import report_new_function
 from hdtrain.training.meter import Meter, expert_extremes, expert_shares
@@ -54,7 +54,7 @@ def build_trainer(config: Config, execution: Execution, source: StoredModel | No
 
     weights = source.weights if source else RandomWeights(config.model, config.train.seed, world.device())
     chunks = build_chunks(plan, execution, config.data.seq_len, None if checkpoint else grown(weights))
-    trainer = Trainer(chunks, config.optim, micro_batch_size(config, dist.get_world_size()))
+    trainer = Trainer(chunks, config.optim, device_micro_batch(config))
     if checkpoint:
         restore(chunks, trainer.optimizer, checkpoint, grown(checkpoint.section(MASTER)))
     return trainer
@@ -120,7 +120,7 @@ class Stage:
             )
         if self.data is not None and (self.data.validation or self.data.validation_sets):
             chunks = build_chunks(source.plan, self.execution, config.data.seq_len, source.weights)
-            before = validate(chunks, self.data, micro_batch_size(config, dist.get_world_size())).metrics
+            before = validate(chunks, self.data, device_micro_batch(config)).metrics
             del chunks
             _release_memory()
         self.trainer = build_trainer(config, self.execution, source)

@@ -17,7 +17,7 @@ from hdtrain.data.sample import pack
 from hdtrain.doctor.startup import _uses, checked_execution
 from hdtrain.engine import world
 from hdtrain.planner.estimate import Estimator
-from hdtrain.planner.traffic import Hardware
+from hdtrain.planner.traffic import GIB, Hardware
 from hdtrain.training.stage import Stage
 from tests.null_gpu import device
 
@@ -53,12 +53,14 @@ class Sequences:
 class Rank:
     def __init__(self, config, gpus, micro_batches):
         self.config = config
-        self.estimate = Estimator(config, Hardware(), [config.data.seq_len]).estimate(config, gpus)
+        hardware = Hardware(torch.cuda.get_device_properties().total_memory / GIB)
+        self.estimate = Estimator(config, hardware, [config.data.seq_len]).estimate(config, gpus)
         self.planned_memory = self.estimate.ranks[parallel_state.get_pipeline_model_parallel_rank()].memory.total
         # Enough to fill a pipeline and to overlap a reduction: more would only repeat those.
         self.micro_batches = micro_batches or min(config.parallel.pp + 1, self.estimate.micro_batches)
         execution = checked_execution(config)
         self.stage = Stage(config, execution, None, None)
+        assert self.stage.trainer.micro_batch == self.estimate.micro_batch
         mixers = dict.fromkeys(
             f"{name} for {form}" for name, form in _uses(self.stage.trainer.chunks[0].plan, execution)
         )

@@ -5,7 +5,9 @@ import pytest
 
 from hdtrain.config.compose import compose
 from hdtrain.errors import UserError
+from hdtrain.planner.estimate import Estimator
 from hdtrain.planner.ranks import check_layout
+from hdtrain.planner.traffic import Hardware
 
 
 @pytest.mark.parametrize(
@@ -35,3 +37,21 @@ def test_a_refusal_names_the_clash_and_a_layout_that_works(overrides, ranks, cla
     advice = str(refusal.value).rpartition(" is ")[2].removesuffix(".")
     assert advice.replace("parallel.", "") == nearest
     check_layout(compose([*overrides, *shlex.split(advice)]), ranks)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "memory", "expected"),
+    [
+        ([], 80, 8),
+        ([], 40, 2),
+        (["+stage=hd8"], 80, 1),
+        (["train.global_batch=6"], 80, 6),
+        (["train.micro_batch=1"], 80, 1),
+        (["train.precision=fp32"], 800, 1),
+    ],
+)
+def test_a_small_models_default_micro_batch_grows_on_a_gpu_as_far_as_memory_allows(overrides, memory, expected):
+    small = ["model=qwen3-8b", "model.layers=28", "model.hidden=1024", "model.heads=16", "model.ffn_hidden=3072"]
+    config = compose(["+stage=hd1", *small, "model.tied_head=true", "data.seq_len=4096", *overrides])
+    estimate = Estimator(config, Hardware(memory), [4096]).estimate(config, 1)
+    assert estimate.micro_batch == expected and estimate.fits
