@@ -18,7 +18,7 @@ from hdtrain.planner.traffic import GIB, Hardware
 
 USABLE_MEMORY = 0.9  # the rest is for the CUDA context, NCCL, fragmentation and unevenly loaded experts
 INTERLEAVINGS = (1, 2, 4)
-HOST_SECONDS = 0.008  # to launch one layer's forward and backward kernels, however many rows they have
+HOST_SECONDS = 0.008  # to launch one layer's forward and backward kernels, however many rows; twice with experts
 GROWN_MEMORY = 2 / 3  # the share of a GPU up to which the default micro-batch may grow
 
 
@@ -83,6 +83,7 @@ class Estimator:
         self.width = FLOAT32 if config.train.precision == "fp32" else 2
         self._on_cuda = self.width < FLOAT32  # which takes no fp32
         self._costs = layer_costs(self.plan, lengths)
+        self._host_seconds = HOST_SECONDS * sum(1 + layer.moe for layer in self.plan.layers)
         self._capped = cache(partial(capped_counts, self._costs))
         self._in_flight = cache(self.plan.in_flight)
         self._splits: dict[tuple[int, int, str], list[range]] = {}
@@ -128,7 +129,7 @@ class Estimator:
         """
         estimate = self._with_micro_batch(config, gpus, micro_batch_size(config, gpus))
         for size in larger_micro_batches(config, gpus) if self._on_cuda else ():
-            if self._compute_seconds(config, estimate.micro_batch) >= 2 * HOST_SECONDS * len(self.plan.layers):
+            if self._compute_seconds(config, estimate.micro_batch) >= 2 * self._host_seconds:
                 break
             larger = self._with_micro_batch(config, gpus, size)
             if larger.peak_memory > GROWN_MEMORY * self.hardware.memory_gib * GIB:
