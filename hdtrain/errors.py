@@ -13,6 +13,11 @@ def require(condition: object, message: str) -> None:
         raise UserError(message)
 
 
+def printable(text: str) -> str:
+    """For a message that quotes a user's file: escapes and line ends in it must not reach a terminal or a log."""
+    return "".join(each if each.isprintable() else each.encode("unicode_escape").decode() for each in text)
+
+
 @cache
 def warn_once(message: str) -> None:
     """For what is found again each time that a configuration is composed or checked."""

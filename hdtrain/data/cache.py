@@ -13,7 +13,7 @@ from hdtrain.data.prepare import Encoder, prepare
 from hdtrain.data.records import BUILTIN, Reader
 from hdtrain.data.sources import Source
 
-READER_VERSION = 2  # raise it when the same file gives other tokens
+READER_VERSION = 3  # raise it when the same file gives other tokens or counts
 
 log = logging.getLogger(__name__)
 

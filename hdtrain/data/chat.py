@@ -2,7 +2,6 @@
 
 import json
 import re
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -13,15 +12,17 @@ from typing import Any
 import numpy as np
 import tokenizers
 
+from hdtrain.data import long_text
 from hdtrain.data.chat_template import LITERAL, ChatTemplate, any_of
 from hdtrain.data.conversations import CONTINUED
+from hdtrain.data.doubts import Doubts
 from hdtrain.data.indexed import Tokens
 from hdtrain.data.marks import is_rejected, loss_marks, marked_documents
 from hdtrain.data.opening import NOT_TEXT
 from hdtrain.data.records import Reader, checked_ids
 from hdtrain.data.schemas import FIELDS, conversation, message
 from hdtrain.data.tokenizer import Tokenizer
-from hdtrain.data.unwritten import unwritten
+from hdtrain.data.unwritten import unwritten, unwritten_in_prompt
 from hdtrain.data.values import BadRecord
 
 # Only the template may write a special token. So a name that comes from a message is marked before rendering,
@@ -53,17 +54,27 @@ class ChatEncoder:
         self._template, self._tool_template = (ChatTemplate(source, tokenizer) for source in sources)
         self._special = re.compile(f"({LITERAL}?)({any_of(tokenizer.special_tokens)})")
         self._backend, self._real_ids = _with_aliases(tokenizer)
+        self._doubts = Doubts(tokenizer.special_tokens)
 
     def read(self, path: Path, reader: Reader) -> Iterator[_Record]:
-        return chain.from_iterable(reader.read(path, FIELDS, partial(self._parse, reader.dropped), plain_text=False))
+        return chain.from_iterable(reader.read(path, FIELDS, partial(self._parse, reader, path), plain_text=False))
 
     def prompt_ids(self, messages: Sequence[Any]) -> list[int]:
         """The tokens that ask for the next answer, as fine-tuning has them. Raises BadRecord."""
         checked = self._marked([message(number, each) for number, each in enumerate(messages, 1)])
+        if "developer text" in (lost := unwritten_in_prompt(self._template, checked)):
+            # OpenAI's newer name for the system's role.
+            checked = [each | {"role": "system"} if each["role"] == "developer" else each for each in checked]
+            lost = {
+                kind.replace("system", "developer or system") for kind in unwritten_in_prompt(self._template, checked)
+            }
+        if lost:
+            raise BadRecord(f"the chat template drops the {' and the '.join(sorted(lost))}.")
         text = self._aliased(self._template.prompt(checked))
         return self._real_ids[self._backend.encode(text, add_special_tokens=False).ids].tolist()
 
-    def _parse(self, dropped: Counter[str], record: Any) -> list[_Record]:
+    def _parse(self, reader: Reader, path: Path, record: Any) -> list[_Record]:
+        dropped = reader.dropped
         if isinstance(record, dict) and is_rejected(record):
             dropped["records left out, as they are labelled false or weigh 0"] += 1
             return []
@@ -77,14 +88,19 @@ class ChatEncoder:
         if not given.learnt:
             dropped["conversations left out, as no answer is learnt"] += 1
             return []
+        for each in given.messages:
+            for doubt, times in self._doubts.of_markers(each["content"], "Only the chat template writes such tokens."):
+                reader.count(doubt, str(path), times)
         chat = replace(given, messages=self._marked(given.messages), tools=self._marked(given.tools))
         template = self._tool_template if chat.tools else self._template
         rendered, examples = template.examples(chat), []
         for text, spans, _ in rendered:
             if not any(start < end for start, end in spans):
                 raise BadRecord("the chat template marks none of it as the assistant's.")
+            befores = (text[end:start] for (_, end), (start, _) in pairwise([(0, 0), *spans]))
             opened = (
-                text[:start].rstrip().endswith("<think>") and "</think>" not in text[start:end] for start, end in spans
+                before.rstrip().endswith("<think>") and "</think>" not in text[start:end]
+                for before, (start, end) in zip(befores, spans, strict=True)
             )
             dropped["answers that never close the <think> which the chat template opens"] += sum(opened)
             cuts = accumulate((bound for span in spans for bound in span), max, initial=0)  # spans may overlap
@@ -111,26 +127,46 @@ class ChatEncoder:
         return aliased.replace(LITERAL, "")
 
     def encode(self, batch: Sequence[_Record]) -> list[Tokens]:
-        texts = [each.content for record in batch for each in record.examples if isinstance(each.content, str)]
-        encodings, documents = iter(self._backend.encode_batch(texts, add_special_tokens=False)), []
+        short = [each.content for record in batch for each in record.examples if _is_short_text(each.content)]
+        encodings, documents = iter(self._backend.encode_batch(short, add_special_tokens=False)), []
         for record in batch:
             found = []
             for example in record.examples:
-                if isinstance(ids := example.content, str):
-                    encoding = next(encodings)
-                    ids, (starts, ends) = self._real_ids[encoding.ids], np.array(encoding.offsets).reshape(-1, 2).T
-                else:
-                    starts, ends = np.arange(len(ids)), np.arange(len(ids)) + 1
-                answer = np.zeros(len(starts), bool)
-                for start, end in zip(example.bounds[::2], example.bounds[1::2], strict=True):
-                    answer |= (ends > start) & (starts < end)
+                ids, answer = self._tokens(example, encodings)
                 answer[:1] = False  # nothing predicts the first token
                 if answer.any():
-                    length = np.flatnonzero(answer)[-1] + 1  # what follows the last answer teaches nothing
+                    length = len(answer) - answer[::-1].argmax()  # what follows the last answer teaches nothing
                     turns = np.flatnonzero(np.diff(answer[:length])) + 1
                     found.append(Tokens(ids[:length], np.diff([0, *turns, length]).tolist()))
             documents += [Tokens(ids, [*parts, *CONTINUED]) for ids, parts in found[:-1]] + found[-1:]
         return documents
+
+    def _tokens(self, example: _Example, encodings: Iterator[tokenizers.Encoding]) -> tuple[np.ndarray, np.ndarray]:
+        """Its ids, and whether each is of an answer. A short text takes the next of `encodings`."""
+        content, bounds = example.content, np.array(example.bounds, np.int64).reshape(-1, 2)
+        if not isinstance(content, str):
+            return content, _overlaps(np.arange(len(content))[:, None] + [0, 1], bounds)
+        if _is_short_text(content):
+            return self._marked_ids(next(encodings), bounds)
+        parts = []
+        for start, end, context_tokens in long_text.pieces(self._backend, content):
+            (encoding,) = self._backend.encode_batch([content[start:end]], add_special_tokens=False)
+            parts.append([each[context_tokens:] for each in self._marked_ids(encoding, bounds - start)])
+        ids, answer = map(np.concatenate, zip(*parts, strict=True))
+        return ids, answer
+
+    def _marked_ids(self, encoding: tokenizers.Encoding, bounds: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return self._real_ids[encoding.ids], _overlaps(np.array(encoding.offsets).reshape(-1, 2), bounds)
+
+
+def _is_short_text(content: str | np.ndarray) -> bool:
+    return isinstance(content, str) and len(content) <= 2 * long_text.PIECE_CHARACTERS
+
+
+def _overlaps(spans: np.ndarray, answers: np.ndarray) -> np.ndarray:
+    """Both are [count, 2], as start and end. The answers are in order, and apart."""
+    begun = np.searchsorted(answers[:, 0], spans[:, 1], side="left")
+    return begun > np.searchsorted(answers[:, 1], spans[:, 0], side="right")
 
 
 def _with_aliases(tokenizer: Tokenizer) -> tuple[tokenizers.Tokenizer, np.ndarray]:

@@ -3,14 +3,16 @@
 import json
 import os
 import re
+from bisect import bisect_left
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from hdtrain.data.schemas import REASONING, Conversation, Message
 from hdtrain.data.tokenizer import Tokenizer, load_tokenizer
+from hdtrain.data.turns import stretches
 from hdtrain.data.values import BadRecord
 from hdtrain.errors import UserError, require
 
@@ -76,19 +78,18 @@ class ChatTemplate:
         """
         messages, tools, learnt = conversation.messages, conversation.tools, conversation.learnt
         answers = [at for at, message in enumerate(messages) if message["role"] == "assistant"]
-        turns = {at: self.through_answer(messages[: at + 1], tools) for at in (answers if self._marked else learnt)}
+        through_answer = partial(self.through_answer, tools=tools)
+        found = stretches(through_answer, messages, answers if self._marked else learnt)
         if self._marked:
-            whole, spans = self._render(messages, tools, return_assistant_tokens_mask=True)
-            if all(whole.startswith(text) for text, _ in turns.values()):
-                for text, start in (turns[at] for at in answers if at not in learnt):
-                    spans = [span for span in spans if span[1] <= start or span[0] >= len(text)]
-                return [Example(whole, [self._with_end_of_turn(whole, span) for span in sorted(spans)], learnt[-1])]
-        examples: list[Example] = []
-        for at in learnt:
-            text, start = turns[at]
-            earlier = examples.pop().spans if examples and text.startswith(examples[-1].text) else []
-            examples.append(Example(text, [*earlier, (start, len(text))], at))
-        return examples
+            whole, marks = self._render(messages, tools, return_assistant_tokens_mask=True)
+            if all(whole.startswith(each.text) for each in found):
+                wanted = set(learnt)
+                unlearnt = sorted(span for each in found for at, span in each.spans.items() if at not in wanted)
+                spans = [self._with_end_of_turn(whole, span) for span in sorted(marks) if not _overlaps(span, unlearnt)]
+                return [Example(whole, spans, learnt[-1])]
+            if learnt != answers:
+                found = stretches(through_answer, messages, learnt)
+        return [Example(text, list(spans.values()), max(spans)) for text, spans in found]
 
     def _with_end_of_turn(self, text: str, span: Span) -> Span:
         """Some templates close their mark before that token, and a model trained so would never stop."""
@@ -179,6 +180,12 @@ def _with_text_arguments(call: dict[str, Any]) -> dict[str, Any]:
         return call | {"function": _with_text_arguments(call["function"])}
     arguments = call.get("arguments", "")
     return call if isinstance(arguments, str) else call | {"arguments": json.dumps(arguments, ensure_ascii=False)}
+
+
+def _overlaps(span: Span, others: Sequence[Span]) -> bool:
+    """`others` are in order."""
+    begun = bisect_left(others, (span[1], 0))
+    return begun > 0 and others[begun - 1][1] > span[0]
 
 
 def _shared_start(*texts: str) -> str:

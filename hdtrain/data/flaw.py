@@ -16,4 +16,12 @@ class Flaw:
     ends_file: bool = False
 
 
-Record = tuple[str, Any]  # a place such as "line 3", and what JSON would hold there, or a Flaw
+@dataclass(frozen=True)
+class Doubt:
+    """Stands before a record that was read, but perhaps not as it was meant."""
+
+    kind: str  # as a plural, to be counted
+    remedy: str
+
+
+Record = tuple[str, Any]  # a place such as "line 3", and what JSON would hold there, a Flaw or a Doubt

@@ -21,6 +21,14 @@ _NOT_READ = (".xlsx", ".zip", ".tar", ".tgz", ".pdf", ".npy")
 TEXT_DOCUMENT_CHARACTERS = 2**21  # a longer text file becomes several documents, cut at line ends
 _BLANK = " \t\n\ufeff"  # files joined with cat keep their byte-order marks
 
+LARGE_FILE_POINTER = re.compile(r"version https://\S+\r?\n(ext-.*\n)*oid sha256:|[./]*(\.git)?/annex/objects/\S+\s*\Z")
+_POINTER = "the file only points to its content. Fetch that with `git lfs pull` or `git annex get`."
+_TABLE = re.compile(r'\A\s*\{\s*"[^"]*"\s*:\s*\{\s*"\d+"\s*:|\A\s*\{(?s:.*?)"data"\s*:\s*\[\s*\{')
+_LARGE_TABLE = (
+    f"holds a whole table as one JSON object, which is read up to {RECORD_CHARACTERS:,} characters. Save it as JSONL "
+    '(in pandas: to_json(orient="records", lines=True)), as a JSON array or as Parquet.'
+)
+
 _Pieces = Iterator[tuple[int, str]]
 
 
@@ -31,10 +39,12 @@ def records(
     suffix = content_suffix(path)
     require(suffix not in _NOT_READ, f"{path}: {suffix} files cannot be read. Convert it to JSONL or Parquet.")
     with opened(path, on_read) as content:
-        if kind := table_format(suffix, content.start):
+        if LARGE_FILE_POINTER.match(content.first_text):
+            yield "line 1", Flaw(_POINTER, ends_file=True)
+        elif kind := table_format(suffix, content.start):
             yield from table_rows(content, kind, fields)
         elif suffix in CSV_SUFFIXES:
-            yield from csv_rows(_lines(content.pieces(), content), fields)
+            yield from csv_rows(_lines(content.pieces(), content), fields, tabs=suffix == ".tsv")
         else:
             head, pieces = _first_filled(content.pieces())
             if plain_text and not _is_json(suffix, head, (fields[0], "input_ids")):
@@ -42,7 +52,10 @@ def records(
             else:
                 spans_lines = head.startswith("[") or head == "{"
                 values = _json_values(pieces, content) if spans_lines else _json_lines(_lines(pieces, content))
-                yield from ((place, row) for place, value in values for row in _rows_within(value, fields))
+                for at, (place, value) in enumerate(values):
+                    if at == 0 and isinstance(value, Flaw) and value.reason == TOO_LARGE:
+                        require(not _TABLE.search(content.first_text), f"{path} {_LARGE_TABLE}")
+                    yield from ((place, row) for row in _rows_within(value, fields))
         if content.truncated:
             yield f"line {content.line}", Flaw("the archive is truncated. Get the file again.", ends_file=True)
 

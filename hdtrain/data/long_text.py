@@ -2,7 +2,8 @@
 
 import re
 from collections.abc import Iterator
-from itertools import islice, takewhile
+from itertools import islice, pairwise, takewhile
+from typing import NamedTuple
 
 import tokenizers
 
@@ -11,15 +12,26 @@ _CONTEXT = 512  # characters on each side of a cut
 _WORD_END = re.compile(r"(?<=\w)(?=\W)")
 
 
-def encode_long(backend: tokenizers.Tokenizer, text: str) -> list[int]:
-    """The ids of `backend.encode(text)`. A piece is encoded after some of the text before it, so it is no start."""
-    ids, start = [], 0
-    shared: dict[int, int] = {}  # one object for each id takes a fifth of the memory of one for each token
-    for end in _cuts(backend, text):
+class Piece(NamedTuple):
+    """Encode `text[start:end]`, and drop so many tokens: they are there so that the piece is no text's start."""
+
+    start: int
+    end: int
+    context_tokens: int
+
+
+def pieces(backend: tokenizers.Tokenizer, text: str) -> Iterator[Piece]:
+    for start, end in pairwise([0, *_cuts(backend, text)]):
         context = max(0, start - _CONTEXT)
-        piece = _ids(backend, text[context:end])[len(_ids(backend, text[context:start])) :]
-        ids += [shared.setdefault(token, token) for token in piece]
-        start = end
+        yield Piece(context, end, len(_ids(backend, text[context:start])))
+
+
+def encode_long(backend: tokenizers.Tokenizer, text: str) -> list[int]:
+    """The ids of `backend.encode(text)`."""
+    ids = []
+    shared: dict[int, int] = {}  # one object for each id takes a fifth of the memory of one for each token
+    for start, end, context_tokens in pieces(backend, text):
+        ids += [shared.setdefault(token, token) for token in _ids(backend, text[start:end])[context_tokens:]]
     sample = backend.encode("a")  # for what the tokenizer adds around any text
     before = len(list(takewhile(lambda sequence: sequence is None, sample.sequence_ids)))
     return sample.ids[:before] + ids + sample.ids[before + sample.sequence_ids.count(0) :]

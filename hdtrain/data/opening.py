@@ -23,6 +23,7 @@ else:
 
 COMPRESSED_SUFFIXES = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
 PIECE_CHARACTERS = 2**16
+START_BYTES = 2**16  # at most, of what tells a file's kind
 NOT_TEXT = re.compile("[\ud800-\udfff]")
 
 # Invalid bytes decode to half a surrogate pair, so that the record that holds them can be named.
@@ -67,7 +68,7 @@ class Content:
         self.start = b""
         if not self.truncated:
             with self.guard():
-                self.start = self.stream.peek(16)[:16]
+                self.start = self.stream.peek(START_BYTES)[:START_BYTES]
 
     @contextmanager
     def guard(self) -> Iterator[None]:
@@ -79,6 +80,10 @@ class Content:
         except _DAMAGE as error:
             cause = "the archive is damaged" if self.packed else "cannot read on"
             raise UserError(f"{self._path}, line {self.line}: {cause} ({error}). Get the file again.") from error
+
+    @property
+    def first_text(self) -> str:
+        return self.start.decode(json.detect_encoding(self.start), errors="replace")
 
     def pieces(self) -> Iterator[tuple[int, str]]:
         """Numbered lines, long ones in several pieces. CRLF and CR become \\n; U+2028 does not end a line."""

@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from itertools import chain
 from pathlib import Path
 from typing import Any, Protocol
@@ -15,6 +15,7 @@ from typing import Any, Protocol
 import numpy as np
 from tqdm import tqdm
 
+from hdtrain.data.doubts import Doubts
 from hdtrain.data.indexed import Metadata, Tokens, writing
 from hdtrain.data.listing import some_of
 from hdtrain.data.records import Document, DocumentParser, Item, Reader, builtin_documents
@@ -63,7 +64,14 @@ class TextEncoder:
 
     def read(self, path: Path, reader: Reader) -> Iterator[Document]:
         parse = partial(self.parser.to_learn, dropped=reader.dropped)
-        return chain.from_iterable(reader.read(path, self.parser.fields, parse, plain_text=True))
+        for document in chain.from_iterable(reader.read(path, self.parser.fields, parse, plain_text=True)):
+            for doubt, times in self._doubts.of_document(document) if isinstance(document, str) else ():
+                reader.count(doubt, str(path), times)
+            yield document
+
+    @cached_property
+    def _doubts(self) -> Doubts:
+        return Doubts(self.tokenizer.special_tokens if self.tokenizer else ())
 
     def encode(self, batch: Sequence[Document]) -> list[Tokens]:
         return [Tokens(np.array(ids, np.int32)) for ids in _encode(batch, self.tokenizer, end=True)]

@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from hdtrain.data import formats
-from hdtrain.data.flaw import RECORD_CHARACTERS, TOO_LARGE, Flaw
+from hdtrain.data.flaw import RECORD_CHARACTERS, TOO_LARGE, Doubt, Flaw
 from hdtrain.data.marks import TOKEN_FIELDS, loss_marks, marked_documents
 from hdtrain.data.opening import NOT_TEXT
 from hdtrain.data.schemas import conversation_field
 from hdtrain.data.splits import TEST, VALIDATION, split_named
 from hdtrain.data.values import BadRecord, excerpt, whole_numbers
-from hdtrain.errors import UserError
+from hdtrain.errors import UserError, printable
 
 Document = str | list[int]
 Item = TypeVar("Item")
@@ -47,6 +47,9 @@ class Reader:
             if isinstance(record, Flaw):
                 self._reject(f"{path}, {place}", record)
                 continue
+            if isinstance(record, Doubt):
+                self.count(record, f"{path}, {place}")
+                continue
             if by_split and isinstance(record, dict) and (split := split_named(str(record.get("split")))) in held_out:
                 self.dropped[f'records left out, as their "split" is {split}'] += 1
                 continue
@@ -57,14 +60,20 @@ class Reader:
             except RecursionError:
                 self._reject(f"{path}, {place}", Flaw("the JSON is nested too deeply."))
 
+    def count(self, doubt: Doubt, place: str, times: int = 1) -> None:
+        if not self.dropped[doubt.kind]:
+            log.warning("%s has %s. %s", printable(place), doubt.kind, doubt.remedy)
+        self.dropped[doubt.kind] += times
+
     def _reject(self, place: str, flaw: Flaw) -> None:
+        place, reason = printable(place), printable(flaw.reason)
         if not self.skip:
             remedy = f" To skip bad records, add {self.skip_option}." if self.skip_option else ""
-            raise UserError(f"{place}: {flaw.reason}{remedy}")
+            raise UserError(f"{place}: {reason}{remedy}")
         self.skipped += 1
         self.unfinished_files += flaw.ends_file
         if flaw.ends_file or self.skipped <= MOST_NAMED:
-            log.warning("Skipped %s%s: %s", place, " and the rest of the file" if flaw.ends_file else "", flaw.reason)
+            log.warning("Skipped %s%s: %s", place, " and the rest of the file" if flaw.ends_file else "", reason)
 
 
 @dataclass(frozen=True)

@@ -11,12 +11,13 @@ from decimal import Decimal
 from itertools import chain, islice
 from typing import IO, Any
 
-from hdtrain.data.flaw import INVALID_BYTES, RECORD_CHARACTERS, Flaw, Record
+from hdtrain.data.flaw import INVALID_BYTES, RECORD_CHARACTERS, Doubt, Flaw, Record
 from hdtrain.data.opening import Content
 
 BATCH_BYTES = 2**22
 _MOST_ROWS = 32  # of a batch: a file's sizes say nothing of its longest rows, or of repeated ones
 _MOST_TITLE_LINES = 10
+_QUOTES = "If its quotes are only text, save the file as JSONL, or as CSV with such cells quoted."
 
 
 def table_format(suffix: str, start: bytes) -> str | None:
@@ -131,7 +132,7 @@ def as_in_json(value: Any) -> Any:
     return value.isoformat() if isinstance(value, datetime.date | datetime.time) else value
 
 
-def csv_rows(lines: Iterable[tuple[int, str | Flaw]], fields: Sequence[str]) -> Iterator[Record]:
+def csv_rows(lines: Iterable[tuple[int, str | Flaw]], fields: Sequence[str], *, tabs: bool) -> Iterator[Record]:
     """Excel may write a title above the header, and semicolons where the comma is the decimal point."""
     flaws: list[Record] = []
 
@@ -147,16 +148,44 @@ def csv_rows(lines: Iterable[tuple[int, str | Flaw]], fields: Sequence[str]) -> 
     words = ({name.strip('" \n') for name in re.split("[,;\t]", line.lower())} for line in first)
     title = next((at for at, names in enumerate(words) if known.keys() & names), 0)
     header = "".join(first[title : title + 1])
-    delimiter = max(",\t;", key=header.count)
+    delimiter = max("\t,;" if tabs else ",\t;", key=header.count)
     csv.field_size_limit(RECORD_CHARACTERS)
     dialect: dict[str, Any] = {"delimiter": delimiter, "skipinitialspace": f"{delimiter} " in header}
-    reader = csv.reader(chain(first[title:], rest), strict=True, **dialect)
+    written: list[str] = []  # the lines of the row being read
+    reader = csv.reader(_noted(chain(first[title:], rest), written), strict=True, **dialect)
+    # TSV often has no quoting at all. A quoted header shows that this file has.
+    may_lack_quoting = (tabs or delimiter == "\t") and '"' not in header
     try:
         names = [known.get(name.strip().lower(), name.strip()) for name in next(reader, [])]
-        for cells in (cells for cells in reader if any(map(str.strip, cells))):
+        written.clear()
+        for cells in reader:
+            doubt = _doubtful_quotes(written, cells, delimiter, may_lack_quoting)
+            if doubt:
+                yield f"line {title + reader.line_num - len(written) + 1}", doubt
+            written.clear()
+            if not any(map(str.strip, cells)):
+                continue
             unfit = Flaw(f"the header has {len(names)} columns, and this row {len(cells)}. Is a quote missing?")
             row = dict(zip(names, cells, strict=True)) if len(cells) == len(names) else unfit
             yield f"line {title + reader.line_num}", row
     except csv.Error as error:
-        flaws.append((f"line {title + reader.line_num}", Flaw(f"not CSV ({error}).", ends_file=True)))
+        flaws.append((f"line {title + reader.line_num}", Flaw(f"not CSV ({error}). {_QUOTES}", ends_file=True)))
     yield from flaws[:1]
+
+
+def _noted(lines: Iterable[str], seen: list[str]) -> Iterator[str]:
+    for line in lines:
+        seen.append(line)
+        yield line
+
+
+def _doubtful_quotes(lines: list[str], cells: list[str], delimiter: str, may_lack_quoting: bool) -> Doubt | None:
+    """A quote that opens a text, and that no writer put there, takes all up to the next one into its cell."""
+    if len(lines) > 1:
+        # With one column every line looks like a row, and a writer's CSV is the likelier.
+        like_rows = all(line.count(delimiter) == len(cells) - 1 for line in lines)
+        if like_rows and (len(cells) > 1 or may_lack_quoting):
+            return Doubt("quoted cells over lines that each look like a row", _QUOTES)
+    elif may_lack_quoting and any(f'"{cell}"' in lines[0].rstrip("\n").split(delimiter) for cell in cells if cell):
+        return Doubt("cells that lose the quotes around them", _QUOTES)
+    return None

@@ -77,6 +77,18 @@ class Tokenizer:
             encoded = [ids if ids[-1:] == [self.eos_id] else [*ids, self.eos_id] for ids in encoded]
         return encoded
 
+    def encode_prompt(self, text: str) -> tokenizers.Encoding:
+        """As Transformers reads it: a special token's name is that token."""
+        return self._prompt_backend.encode(text)
+
+    @cached_property
+    def _prompt_backend(self) -> tokenizers.Tokenizer:
+        backend = tokenizers.Tokenizer.from_str(self._backend.to_str())
+        backend.encode_special_tokens = bool(
+            json.loads(self.files["tokenizer_config.json"]).get("split_special_tokens")
+        )
+        return backend
+
     def decode_piece(self, ids: Sequence[int]) -> str:
         """Keeps the space that starts it, and names the bytes of a character that is cut."""
         if self._backend.decoder is None:

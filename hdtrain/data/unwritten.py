@@ -1,6 +1,7 @@
 """What a conversation holds and its chat template does not write."""
 
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from hdtrain.data.chat_template import ChatTemplate
@@ -14,6 +15,10 @@ class _Tags(dict[str, str]):
     def new(self, kind: str) -> str:
         self[tag := f"qzj{len(self)}jzq"] = kind
         return tag
+
+    def missing_from(self, text: str) -> set[str]:
+        found = set(re.findall(r"qzj\d+jzq", text.lower()))
+        return {kind for tag, kind in self.items() if tag not in found}
 
     def on_function(self, entry: dict[str, Any], kind: str) -> dict[str, Any]:
         if isinstance(entry.get("function"), dict):
@@ -41,12 +46,19 @@ def unwritten(template: ChatTemplate, conversation: Conversation, last_answers: 
 
     A template may trim, quote or move what it writes. So a copy with tags is rendered, and those are looked for.
     """
-    tags, learnt = _Tags(), conversation.learnt
-    turns = conversation.messages[: learnt[-1] + 1]
+    tags, learnt = _Tags(), set(conversation.learnt)
+    turns = conversation.messages[: max(learnt) + 1]
     messages = [tags.on_message(message, learnt=at in learnt) for at, message in enumerate(turns)]
     tools = conversation.tools and [tags.on_function(tool, "tools") for tool in conversation.tools]
     try:
-        written = "".join(template.through_answer(messages[: at + 1], tools)[0] for at in last_answers).lower()
+        return tags.missing_from("".join(template.through_answer(messages[: at + 1], tools)[0] for at in last_answers))
     except BadRecord:  # it checks names or values, and so it reads them
         return set()
-    return {kind for tag, kind in tags.items() if tag not in written}
+
+
+def unwritten_in_prompt(template: ChatTemplate, messages: Sequence[Message]) -> set[str]:
+    tags = _Tags()
+    try:
+        return tags.missing_from(template.prompt([tags.on_message(message, learnt=False) for message in messages]))
+    except BadRecord:
+        return set()
