@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
-_CONTEXT = 8  # prompt tokens that are decoded too: some tokenizers drop the space that a text starts with
+from hdtrain.inference.detokenizer import Detokenizer
 
 
 @dataclass
@@ -17,13 +17,9 @@ class Completion:
     ended: bool = False  # by an end token, not by the limit
 
 
-def continuation(tokenizer: Any, prompt: list[int], ids: list[int], *, final: bool, special_tokens: bool = True) -> str:
-    """The text that `ids` add to a prompt. Unless `final`, without a last character whose other bytes may follow."""
-    decode = partial(tokenizer.backend_tokenizer.decode, skip_special_tokens=not special_tokens)
-    before, whole = decode(prompt[-_CONTEXT:]), decode(prompt[-_CONTEXT:] + ids)
-    # The prompt's text differs where it stops within a character.
-    text = whole[len(before) :] if whole.startswith(before) else decode(ids)
-    return text if final else text.rstrip("\N{REPLACEMENT CHARACTER}")
+def derived_seed(seed: int, number: int) -> int:
+    """For the `number`th of several draws. A sum would give neighbouring seeds the same ones."""
+    return int(np.random.SeedSequence([seed % 2**64, number]).generate_state(1)[0]) if number else seed % 2**64
 
 
 class Transcript:
@@ -38,7 +34,8 @@ class Transcript:
         on_text: Callable[[int, str], object] | None,
     ) -> None:
         self.completions = [Completion() for _ in prompts]
-        self._prompts, self._first, self._tokenizer, self._on_text = prompts, first, tokenizer, on_text
+        self._first, self._on_text = first, on_text
+        self._texts = [Detokenizer(tokenizer.backend_tokenizer, each) for each in prompts if tokenizer is not None]
         self._ends = ends if isinstance(ends, list) else [ends]
 
     def put(self, tokens: Tensor) -> None:
@@ -48,19 +45,17 @@ class Transcript:
             completion.ended = completion.ended or token in self._ends
             if not completion.ended:
                 completion.token_ids.append(token)
-                if self._on_text is not None:
-                    self._catch_up(row, final=False)
+                if self._texts:
+                    self._texts[row].add(token)
+                    self._catch_up(row)
 
     def end(self) -> None:
-        for row in range(len(self.completions)):
-            self._catch_up(row, final=True)
+        for row, text in enumerate(self._texts):
+            text.flush()
+            self._catch_up(row)
 
-    def _catch_up(self, row: int, *, final: bool) -> None:
-        if self._tokenizer is None:
-            return
-        completion = self.completions[row]
-        text = continuation(self._tokenizer, self._prompts[row], completion.token_ids, final=final)
+    def _catch_up(self, row: int) -> None:
+        completion, text = self.completions[row], self._texts[row].text
         if len(text) > len(completion.text) and self._on_text is not None:
             self._on_text(self._first + row, text[len(completion.text) :])
-        if final or len(text) > len(completion.text):
-            completion.text = text
+        completion.text = text

@@ -11,7 +11,7 @@ import psutil
 import torch
 from torch.nn.attention import sdpa_kernel
 
-from hdtrain.backbone.tensors import parameter_count
+from hdtrain.backbone.tensors import EVERY_TENSOR, parameter_count
 from hdtrain.checkpoint.manifest import MANIFEST, checkpoints
 from hdtrain.config.kernels import AUTO, KernelChoice
 from hdtrain.data.tokenizer import auto_tokenizer
@@ -57,8 +57,8 @@ def export(
     if stored.tokenizer is None:
         log.warning("%s has no tokenizer, so neither has the export.", stored.name)
 
-    dtype = dtype or ("fp32" if stored.precision == "fp32" else "bf16")
-    weights, plain = Cast(stored.weights, DTYPES[dtype]), "auto_map" not in config
+    dtype = dtype or ("fp32" if stored.precision == "fp32" or EVERY_TENSOR in stored.float32 else "bf16")
+    weights, plain = Cast(stored.weights, DTYPES[dtype], stored.float32), "auto_map" not in config
     with staged(out) as staging:
         tensors = exported_tensors(config, stored.model, stored.streams)
         write_folder(staging, config, tensors, weights, stored.tokenizer, shard_gb * 1e9)

@@ -15,7 +15,7 @@ from hdtrain.errors import require
 from hdtrain.hf.export import DTYPES
 from hdtrain.hf.tokens import transformers_tokenizer
 from hdtrain.inference.causal_lm import causal_lm, logprobs
-from hdtrain.inference.completion import Completion, Transcript
+from hdtrain.inference.completion import Completion, Transcript, derived_seed
 from hdtrain.inference.prompts import Prompt, document_ids, encode_prompts
 from hdtrain.stored import StoredModel, open_model
 
@@ -114,7 +114,7 @@ class Model:
         with torch.random.fork_rng(devices), torch.inference_mode():
             # torch starts every process from one seed, so a run without a seed must draw its own.
             seed = int.from_bytes(os.urandom(7)) if decoding.seed is None else decoding.seed
-            torch.manual_seed(seed + first)
+            torch.manual_seed(derived_seed(seed, first))
             module.generate(
                 ids,
                 attention_mask=mask,

@@ -28,6 +28,13 @@ def document_ids(document: Any, stored: StoredModel) -> list[int]:
     return ids
 
 
+def prompt_ids(prompt: Any, stored: StoredModel) -> list[int]:
+    """Unlike in a document, a special token's name is that token: clients write their own templates."""
+    if isinstance(prompt, str) and stored.tokenizer is not None and not NOT_TEXT.search(prompt):
+        prompt = stored.tokenizer.encode_prompt(prompt).ids
+    return document_ids(prompt, stored)
+
+
 def chat_encoder(stored: StoredModel) -> ChatEncoder:
     if stored.tokenizer is None or not stored.tokenizer.chat_template:
         raise UserError(f"{stored.name} has no chat template, so it cannot read a conversation. Give it plain text.")
@@ -45,6 +52,6 @@ def encode_prompts(prompts: Sequence[Prompt], stored: StoredModel) -> list[list[
                 prompt = chat.prompt_ids(prompt)
             except BadRecord as error:
                 raise UserError(f"Prompt {number}: {error}") from error
-        encoded.append(document_ids(prompt, stored))
+        encoded.append(prompt_ids(prompt, stored))
         require(encoded[-1], f"Prompt {number} is empty. The model needs at least one token to continue.")
     return encoded

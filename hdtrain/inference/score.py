@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -28,7 +29,7 @@ def loaded(
     if weights is None:
         stored.verify()
     with world.layout(ParallelConfig()):
-        execution = scoring_execution(stored.name, stored.plan, kernels)
+        execution = replace(scoring_execution(stored.name, stored.plan, kernels), float32=stored.float32)
         (model,) = build_chunks(stored.plan, execution, 1, weights or stored.weights)
         yield model.eval()
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import logging
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
@@ -12,11 +13,14 @@ from hdtrain.data.values import BadRecord
 from hdtrain.errors import UserError
 from hdtrain.families.family import DEFAULT_CONTEXT
 from hdtrain.hf.tokens import generation_settings
+from hdtrain.inference.detokenizer import Detokenizer
 from hdtrain.inference.model import Model
-from hdtrain.inference.prompts import chat_encoder, document_ids
-from hdtrain.serving.generation import Job, Piece, steps
+from hdtrain.inference.prompts import chat_encoder, document_ids, prompt_ids
+from hdtrain.serving.generation import Echo, Job, Piece, steps
 from hdtrain.serving.requests import ApiError, ChatRequest, CompletionRequest, Request
-from hdtrain.serving.sampling import Sampler
+from hdtrain.serving.sampling import Sampler, unobeyed
+
+log = logging.getLogger(__name__)
 
 MOST_RUNNING = 8  # requests; each holds a cache
 MOST_WAITING = 256
@@ -26,13 +30,18 @@ class Engine:
     def __init__(self, model: Model, context: int | None = None) -> None:
         if (tokenizer := model.stored.tokenizer) is None:
             raise UserError(f"{model.stored.name} has no tokenizer, so it cannot be served.")
-        self._model, self._module, self._tokenizer = model, model.module, model.tokenizer
+        self._model, self._module, self._tokenizer = model, model.module, tokenizer
+        self._backend = model.tokenizer.backend_tokenizer
         self.context = context or model.stored.served.max_length or DEFAULT_CONTEXT
         self.token_bytes = tokenizer.token_bytes
         self._most_characters = self.context * max(map(len, self.token_bytes))
         self._settings = generation_settings(tokenizer)
         ends = self._settings["eos_token_id"]
         self._ends = ends if isinstance(ends, list) else [ends]
+        stops = self._settings.get("stop_strings") or []
+        self._stops = [stops] if isinstance(stops, str) else stops
+        if names := unobeyed(self._settings):
+            log.warning("This server does not support the model's %s, in generation_config.json.", ", ".join(names))
         # Its queue is first in, first out, and that gives each running request a step in turn.
         self._thread = ThreadPoolExecutor(1, "model")
         self._running, self._admitted = asyncio.Semaphore(MOST_RUNNING), 0
@@ -45,11 +54,31 @@ class Engine:
         jobs = []
         for prompt in request.prompts:
             self._refuse_unread(len(prompt), self._most_characters if isinstance(prompt, str) else self.context)
-            ids, echo = document_ids(prompt, self._model.stored), None
-            if request.echo:
-                echo = prompt if isinstance(prompt, str) else self._tokenizer.backend_tokenizer.decode(ids)
-            jobs += self._jobs(request, ids, request.max_tokens, request.logprobs, echo)
+            ids = prompt_ids(prompt, self._model.stored)
+            asked = request.max_tokens
+            if "max_tokens" not in request.model_fields_set:
+                asked = self._own_limit(ids) or asked
+            jobs += self._jobs(request, ids, asked, request.logprobs, self._echo(prompt, ids) if request.echo else None)
         return jobs
+
+    def _echo(self, prompt: str | list[int], ids: list[int]) -> Echo:
+        if not isinstance(prompt, str):
+            decoded = Detokenizer(self._backend, [])
+            for token in ids:
+                decoded.add(token)
+            decoded.flush()
+            return Echo(decoded.text, decoded.offsets)
+        # An offset may leave out a token's spaces, and is (0, 0) for one that the tokenizer added.
+        offsets, reached = [], 0
+        for start, end in self._tokenizer.encode_prompt(prompt).offsets:
+            offsets.append(min(start, reached) if end else reached)
+            reached = max(reached, end)
+        return Echo(prompt, offsets)
+
+    def _own_limit(self, ids: list[int]) -> int | None:
+        """The tokens that the model's own settings allow after a prompt, if they say."""
+        limit = self._settings.get("max_new_tokens") or self._settings.get("max_length", 0) - len(ids)
+        return max(1, min(limit, self.context - len(ids))) if limit > 0 else None
 
     def chat_jobs(self, request: ChatRequest) -> list[Job]:
         self._refuse_unread(len(json.dumps(request.messages, ensure_ascii=False)), 2 * self._most_characters + 2**12)
@@ -58,7 +87,8 @@ class Engine:
         except BadRecord as error:
             raise ApiError(400, f"messages: {error}", "messages") from error
         alternatives = request.top_logprobs if request.logprobs else None
-        return self._jobs(request, ids, request.max_completion_tokens or request.max_tokens, alternatives)
+        asked = request.max_completion_tokens or request.max_tokens
+        return self._jobs(request, ids, self._own_limit(ids) if asked is None else asked, alternatives)
 
     def _refuse_unread(self, size: int, most: int) -> None:
         if size > most:
@@ -69,7 +99,7 @@ class Engine:
         return ApiError(400, message, code="context_length_exceeded")
 
     def _jobs(
-        self, request: Request, ids: list[int], asked: int | None, alternatives: int | None, echo: str | None = None
+        self, request: Request, ids: list[int], asked: int | None, alternatives: int | None, echo: Echo | None = None
     ) -> list[Job]:
         if not ids:
             raise ApiError(400, "The prompt is empty. The model needs at least one token to continue.", "prompt")
@@ -78,8 +108,8 @@ class Engine:
             raise self._too_long(f"The prompt has {len(ids)}, and the completion may have {max_tokens}")
         if (token := max(map(int, request.logit_bias), default=0)) >= self._model.stored.model.vocab:
             raise ApiError(400, f"logit_bias: the id {token} is outside the vocabulary.", "logit_bias")
-        samplers = (Sampler(request, self._settings, choice) for choice in range(request.n))
-        return [Job(ids, max_tokens, sampler, request.stops, alternatives, echo) for sampler in samplers]
+        samplers = (Sampler(request, self._settings, choice, len(ids)) for choice in range(request.n))
+        return [Job(ids, max_tokens, sampler, request.stops + self._stops, alternatives, echo) for sampler in samplers]
 
     def start(self, jobs: Sequence[Job], on_piece: Callable[[int, Piece], Any]) -> asyncio.Task[None]:
         """Cancelling the task ends the work after the step that is running."""
@@ -97,6 +127,6 @@ class Engine:
         loop = asyncio.get_running_loop()
         for index, job in enumerate(jobs):
             async with self._running:
-                pieces = steps(self._module, self._tokenizer, self._ends, job)
+                pieces = steps(self._module, self._backend, self._ends, job)
                 while piece := await loop.run_in_executor(self._thread, next, pieces, None):
                     on_piece(index, piece)

@@ -3,7 +3,6 @@
 import time
 import uuid
 from abc import ABC, abstractmethod
-from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -22,7 +21,6 @@ class Reply(ABC):
         self._token_bytes, self._with_logprobs = token_bytes, jobs[0].alternatives is not None
         self._prompt_tokens = sum(len(job.prompt) for job in jobs[::n])
         self._so_far = [Piece() for _ in jobs]
-        self._offsets: Counter[int] = Counter()
         self._begun: set[int] = set()
 
     def add(self, index: int, piece: Piece) -> None:
@@ -43,7 +41,7 @@ class Reply(ABC):
         return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
 
     def _choice(self, index: int, piece: Piece, streamed: bool) -> Json:
-        logprobs = self._logprobs(index, piece.scored) if self._with_logprobs else None
+        logprobs = self._logprobs(piece.scored) if self._with_logprobs else None
         content = self._content(index, piece.text, streamed)
         return {"index": index, **content, "logprobs": logprobs, "finish_reason": piece.finish_reason}
 
@@ -61,7 +59,7 @@ class Reply(ABC):
     def _content(self, index: int, text: str, streamed: bool) -> Json: ...
 
     @abstractmethod
-    def _logprobs(self, index: int, scored: list[Scored]) -> Json: ...
+    def _logprobs(self, scored: list[Scored]) -> Json: ...
 
 
 class CompletionReply(Reply):
@@ -70,16 +68,12 @@ class CompletionReply(Reply):
     def _content(self, index: int, text: str, streamed: bool) -> Json:
         return {"text": text}
 
-    def _logprobs(self, index: int, scored: list[Scored]) -> Json:
-        offsets = []
-        for each in scored:
-            offsets.append(self._offsets[index])
-            self._offsets[index] += sum(byte & 0xC0 != 0x80 for byte in self._bytes(each.token))  # UTF-8 characters
+    def _logprobs(self, scored: list[Scored]) -> Json:
         return {
             "tokens": [self._name(each.token) for each in scored],
             "token_logprobs": [each.logprob for each in scored],
             "top_logprobs": [self._likeliest(each) for each in scored],
-            "text_offset": offsets,
+            "text_offset": [each.offset for each in scored],
         }
 
     def _likeliest(self, scored: Scored) -> Json | None:
@@ -99,7 +93,7 @@ class ChatReply(Reply):
         self._begun.add(index)
         return {"delta" if streamed else "message": role | {"content": text}}
 
-    def _logprobs(self, index: int, scored: list[Scored]) -> Json:
+    def _logprobs(self, scored: list[Scored]) -> Json:
         content = [
             self._entry(each.token, each.logprob) | {"top_logprobs": [self._entry(*pair) for pair in each.alternatives]}
             for each in scored

@@ -30,7 +30,10 @@ class ApiError(Exception):
 
 
 class StreamOptions(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
     include_usage: bool = False
+    include_obfuscation: bool = False  # padding, which changes no answer
 
 
 class Request(BaseModel):
@@ -72,7 +75,9 @@ class Request(BaseModel):
         except ValidationError as error:
             first = error.errors(include_input=False)[0]
             param = str(first["loc"][0])[:80] if first["loc"] else None
-            reason = "This server has no such parameter" if first["type"] == "extra_forbidden" else first["msg"]
+            reason = first["msg"]
+            if first["type"] == "extra_forbidden":
+                param, reason = ".".join(map(str, first["loc"]))[:80], "This server has no such parameter"
             raise ApiError(400, f"{param or 'The request'}: {reason}.", param) from error
 
     @property
@@ -103,3 +108,9 @@ class ChatRequest(Request):
     max_completion_tokens: int | None = Field(None, ge=1)
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MOST_ALTERNATIVES)
+
+    @model_validator(mode="after")
+    def _alternatives_need_logprobs(self) -> Self:
+        if self.top_logprobs and not self.logprobs:
+            raise ApiError(400, "top_logprobs needs logprobs=true.", "top_logprobs")
+        return self

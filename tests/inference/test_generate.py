@@ -4,6 +4,7 @@ import sys
 
 import pytest
 import torch
+import transformers
 
 import hdtrain as api
 from hdtrain.bench.decode import decode_section
@@ -16,7 +17,7 @@ from tests.support.hf import greedy_without_cache, load_export, save_byte_model,
 TEMPLATE = (
     "{% for m in messages %}{{ m.role }}:{{ m.content }}<|endoftext|>{% endfor %}{{ '>' if add_generation_prompt }}"
 )
-PROMPTS = ["A", "A longer prompt, é", "<|endoftext|> stays text"]
+PROMPTS = ["A", "A longer prompt, é", "<|endoftext|> is one token"]
 
 
 @pytest.fixture(scope="module")
@@ -30,7 +31,8 @@ def generated(*arguments):
 
 def test_batches_files_and_streams_all_give_the_uncached_greedy_text(folder, tmp_path):
     exported = load_export(folder)
-    expected = [greedy_without_cache(exported, prompt.encode(), 12) for prompt in PROMPTS]
+    prompts = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)(PROMPTS).input_ids
+    expected = [greedy_without_cache(exported, prompt, 12) for prompt in prompts]
     lines = generated(folder, *PROMPTS, "--max-new-tokens=12", "--batch-size=2")
     assert [line["token_ids"] for line in lines] == expected
     assert [line["text"] for line in lines] == [bytes(ids).decode(errors="replace") for ids in expected]
