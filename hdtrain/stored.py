@@ -1,10 +1,12 @@
 """A trained model on disk, whatever its format: what MODEL and init.checkpoint name."""
 
+import hashlib
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
-from hdtrain.checkpoint.manifest import MANIFEST, TOKENIZER, checkpoints, damage
+from hdtrain.checkpoint.manifest import MANIFEST, TOKENIZER, checkpoints, checksum, damage
 from hdtrain.checkpoint.reader import WEIGHTS, Checkpoint, Section
 from hdtrain.config.checks import check_model
 from hdtrain.config.model import HDConfig, ModelConfig
@@ -57,6 +59,21 @@ class StoredModel:
     def precision(self) -> str:
         weights = self.weights
         return weights.checkpoint.manifest.precision if isinstance(weights, Section) else weights.precision
+
+    @property
+    def float32(self) -> frozenset[str]:
+        """The patterns of the tensors that were published in float32."""
+        weights = self.weights
+        return frozenset(weights.checkpoint.manifest.float32) if isinstance(weights, Section) else weights.float32
+
+    def fingerprint(self, apply: Callable[[Callable[[Path], str], list[Path]], Iterable[str]] = map) -> str:
+        """Of its weight files. `apply` may share out the reading of those that bring no checksums."""
+        if isinstance(weights := self.weights, Section):
+            files = weights.checkpoint.manifest.files
+            sums = [files[name] for name in sorted(files) if name.endswith(".distcp")]
+        else:
+            sums = list(apply(checksum, weights.paths))
+        return hashlib.sha256(" ".join(sums).encode()).hexdigest()[:16]
 
     @cached_property
     def tokenizer(self) -> Tokenizer | None:

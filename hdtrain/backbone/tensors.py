@@ -1,10 +1,14 @@
 """The name and shape of every tensor of a model: the same in every layout, and the keys of a checkpoint."""
 
+import re
+
 from hdtrain.backbone.layer import LayerParts, layer_parts
 from hdtrain.backbone.part import Specs, TensorSpec, norm
 from hdtrain.config.model import ModelConfig
 
 Shapes = dict[str, tuple[int, ...]]
+
+EVERY_TENSOR = "*"  # among the patterns of a model's float32 tensors: it was published with no others
 
 
 def tensor_specs(model: ModelConfig, streams: int) -> Specs:
@@ -29,6 +33,11 @@ def tensor_shapes(model: ModelConfig, streams: int) -> Shapes:
 
 def layer_shapes(model: ModelConfig, layer: int) -> Shapes:
     return {name: spec.shape for name, spec in _with_experts(layer_parts(model)[layer]).items()}
+
+
+def pattern_of(key: str) -> str:
+    """The same for a tensor of every layer, expert or stream, such as layers.*.deltanet.A_log."""
+    return re.sub(r"\d+", "*", key)
 
 
 def is_trained(key: str) -> bool:

@@ -8,6 +8,7 @@ from typing import Any
 
 from hdtrain.config.schema import Config
 from hdtrain.doctor.examination import versions
+from hdtrain.files import write_whole
 
 VERSION = 1
 
@@ -38,4 +39,4 @@ class ResultsFile:
         self._write()
 
     def _write(self) -> None:
-        self.path.write_text(json.dumps(self._content, indent=1, ensure_ascii=False) + "\n", encoding="utf-8")
+        write_whole(self.path, json.dumps(self._content, indent=1, ensure_ascii=False) + "\n")

@@ -19,7 +19,7 @@ from hdtrain.engine.settings import Execution
 from hdtrain.errors import require
 from hdtrain.method.plan import make_plan
 from hdtrain.planner.flops import training_flops
-from hdtrain.training.stage import build_trainer
+from hdtrain.training.start import build_trainer
 
 WARM_UP_TOKENS = 64
 MOST_STEPS_A_ROUND, ROUND_SECONDS = 3, 6.0  # a quick case is timed several times, to even out noise

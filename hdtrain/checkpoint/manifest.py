@@ -32,6 +32,8 @@ class Progress:
     total_flops: float = 0.0  # over all stages
     non_finite_in_a_row: int = 0
     recent_norms: list[float] = field(default_factory=list)  # of the stage's gradients, to tell spikes by
+    missed_steps: dict[str, int] | None = None  # of optimizer_steps, by the part that was frozen; None is unrecorded
+    changes: list[str] = field(default_factory=list)  # of the settings that steer training, within the stage
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,7 @@ class Manifest:
     precision: str
     progress: Progress
     files: dict[str, str] = field(default_factory=dict)  # path → checksum
+    float32: list[str] = field(default_factory=list)  # patterns of the tensors that were published so
 
     @property
     def finished(self) -> bool:
@@ -54,7 +57,8 @@ class Manifest:
         values = _checked_values(folder)
         try:
             config = from_dict(Config, values["config"])
-            return cls(config, values["precision"], Progress(**values["progress"]), values["files"])
+            progress = Progress(**values["progress"])
+            return cls(config, values["precision"], progress, values["files"], values.get("float32", []))
         except (OmegaConfBaseException, TypeError) as error:
             reason = str(error).splitlines()[0]
             raise UserError(f"{folder} has a setting that this hdtrain lacks ({reason}). Upgrade hdtrain.") from error

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hdtrain.backbone.tensors import EVERY_TENSOR, is_trained, pattern_of
 from hdtrain.checkpoint.index import INDEX, Chunk, Index
 from hdtrain.checkpoint.manifest import Manifest
 from hdtrain.checkpoint.megatron_index import MegatronIndex
@@ -61,10 +62,17 @@ def _relative(low: list[int], high: list[int], origin: Any) -> Box:
 
 @dataclass(frozen=True)
 class Section:
-    """The weights, or one kind of optimizer state, under the model's own tensor names."""
+    """The weights, or one kind of optimizer state, under the model's own tensor names.
+
+    Weights that were published in float32 come from their master copies.
+    """
 
     checkpoint: Checkpoint
     prefix: str
 
     def read(self, key: str, box: Box) -> Tensor:
-        return self.checkpoint.read(self.prefix + key, box)
+        manifest, prefix = self.checkpoint.manifest, self.prefix
+        was_float32 = is_trained(key) and not {EVERY_TENSOR, pattern_of(key)}.isdisjoint(manifest.float32)
+        if prefix == WEIGHTS and was_float32 and manifest.precision != "fp32":
+            prefix = MASTER
+        return self.checkpoint.read(prefix + key, box)

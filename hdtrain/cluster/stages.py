@@ -23,6 +23,7 @@ class Run:
     folder: str
     notes: list[str]  # a line for each stage
     jobs: list[Job]
+    warnings: list[str]
     too_large: list[str]  # a line for each stage that will not fit, by the planner
 
 
@@ -33,11 +34,12 @@ def plan_run(overrides: Sequence[str], config_dir: Path | None) -> Run:
     for config in agenda.to_run:
         try:
             _check(config)
-            own = overrides if config is target else _for_earlier_stage(overrides, config, target, config_dir)
+            own = overrides if config is target else _for_earlier_stage(overrides, config, stages, config_dir)
             jobs.append(make_job(config, own, config_dir))
         except UserError as error:
             raise UserError(f"{config.stage.name}: {error}") from error
-    return Run(target.run.dir, agenda.notes + chain.notes(), jobs, list(filter(None, map(_too_large, agenda.to_run))))
+    too_large = list(filter(None, map(_too_large, agenda.to_run)))
+    return Run(target.run.dir, agenda.notes + chain.notes(), jobs, chain.warnings(agenda.to_run), too_large)
 
 
 def _check(config: Config) -> None:
@@ -66,11 +68,20 @@ def _too_large(config: Config) -> str | None:
     )
 
 
-def _for_earlier_stage(overrides: Sequence[str], config: Config, target: Config, config_dir: Path | None) -> list[str]:
+def _for_earlier_stage(
+    overrides: Sequence[str], config: Config, stages: Sequence[Config], config_dir: Path | None
+) -> list[str]:
     """The overrides that make `config` the target, without those that speak of the real target alone."""
+    target = stages[-1]
     of_target = ("stage.", f"stages.{target.stage.name}.")
     own = [f"+stage=hd{config.stage.streams}"]
     own += [override for override in overrides if not (key_of(override) + ".").startswith(of_target)]
+    if target.train.tokens is not None:  # a shorter chain would share it out differently
+        shares = {f"stages.{each.stage.name}.stage.tokens": f"{each.stage.tokens:.0f}" for each in stages[:-1]}
+        shares["train.tokens"] = "null"
+        own = [override for override in own if key_of(override) not in shares]
+        own += [f"{key}={value}" for key, value in shares.items()]
+        config = replace(config, train=replace(config.train, tokens=None))
     alone = resolve_chain(own, config_dir).stages[-1]
     changes = differences(replace(config, stages={}), replace(alone, stages={}))
     require(not changes, f"As a job of its own it would differ: {listed(changes)}. Submit this stage first, by itself.")

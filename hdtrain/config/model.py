@@ -21,6 +21,8 @@ class RopeConfig:
     attention_factor: float | None = None  # yarn's factor on cos and sin; None follows from `factor`
     layers: list[bool] = field(default_factory=lambda: [True])  # which layers have RoPE; repeats over the depth
     windowed_theta: float | None = None  # windowed layers have this base and no scaling; None is as the others
+    mscale: float | None = None  # as in Transformers; only says how attention_factor follows a change of `factor`
+    mscale_all_dim: float | None = None  # the same, also for the model.attention_scale of latent attention
 
 
 @dataclass

@@ -41,6 +41,7 @@ class TrainConfig:
     table_noise: float = from_zero(0.0)  # on copied tables at an expansion, in units of a table's deviation
     valid_every: int = from_zero(200)  # steps; 0 validates only at a stage's end
     log_every: int = 10  # steps between log lines
+    tokens: float | None = None  # a budget for the whole chain, shared out in proportion to each stage.tokens
 
 
 @dataclass

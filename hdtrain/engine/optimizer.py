@@ -3,7 +3,8 @@
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from itertools import chain
+from typing import Any, TypeVar
 
 import torch
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
@@ -15,6 +16,8 @@ from torch import Tensor, nn
 from hdtrain.config.schema import OptimConfig
 from hdtrain.engine import world
 from hdtrain.engine.accumulation import accumulate_in_place
+
+Label = TypeVar("Label")
 
 BUCKET_ELEMENTS: int | None = None  # of one overlapped collective; None is Megatron's choice, 40 million or more
 
@@ -87,17 +90,28 @@ class Optimizer:
             group["lr_factor"] = 1.0
         self._owned = list(self._find_owned())
         self._in_the_norm = [state.master for state in self._owned if not _is_a_copy(state.parameter)]
+        self.missed_steps: Callable[[Tensor], int] = lambda parameter: 0  # of `steps_taken`, while it was frozen
         self.set_steps_taken(0)
 
     def set_apart(self, is_wanted: Callable[[Tensor], bool], lr_factor: float, weight_decay: float) -> None:
         """Gives some parameters a rate and a decay of their own."""
-        masters = {id(state.master) for state in self._owned if is_wanted(state.parameter)}
+        for group, wanted in self._regrouped(is_wanted):
+            if wanted:
+                group.update(lr_factor=lr_factor, weight_decay=weight_decay)
+
+    def _regrouped(self, label_of: Callable[[Tensor], Label]) -> Iterator[tuple[dict[str, Any], Label]]:
+        """Splits the parameter groups until each has one label."""
+        labels = {id(state.master): label_of(state.parameter) for state in self._owned}
         for part in self._parts:
             for group in list(part.optimizer.param_groups):
-                if moved := [master for master in group["params"] if id(master) in masters]:
-                    group["params"] = [master for master in group["params"] if id(master) not in masters]
-                    own = {"params": moved, "lr_factor": lr_factor, "weight_decay": weight_decay}
-                    part.optimizer.param_groups.append(group | own)  # add_param_group refuses views of a buffer
+                by_label: dict[Label, list[Tensor]] = {}
+                for master in group["params"]:
+                    by_label.setdefault(labels[id(master)], []).append(master)
+                groups = [group, *(dict(group) for _ in range(len(by_label) - 1))]
+                part.optimizer.param_groups += groups[1:]  # add_param_group refuses views of a buffer
+                for own, (label, masters) in zip(groups, by_label.items(), strict=False):
+                    own["params"] = masters
+                    yield own, label
 
     @property
     def name(self) -> str:
@@ -106,26 +120,28 @@ class Optimizer:
         return f"{adam.__name__} of {adam.__module__.partition('.')[0]}"
 
     def set_steps_taken(self, steps: int) -> None:
-        """Sets the count behind Adam's bias correction, which torch keeps by parameter and FusedAdam by group."""
+        """Sets the counts behind Adam's bias correction, which torch keeps by parameter and FusedAdam by group."""
         self.steps_taken = steps
-        for part in self._parts:
-            for group in part.optimizer.param_groups:
-                if isinstance(part.optimizer, torch.optim.AdamW):
-                    group["fused"] = True
-                    for master in group["params"]:
-                        part.optimizer.state[master]["step"] = master.new_full((), steps)
-                else:
-                    group["step"] = steps
+        states = {id(master): state for part in self._parts for master, state in part.optimizer.state.items()}
+        for group, missed in self._regrouped(self.missed_steps):
+            if isinstance(self._parts[0].optimizer, torch.optim.AdamW):
+                group["fused"] = True
+                for master in group["params"]:
+                    states[id(master)]["step"] = master.new_full((), steps - missed)
+            else:
+                group["step"] = steps - missed
 
     def owned(self) -> Iterator[OwnedState]:
         return iter(self._owned)
 
     def _find_owned(self) -> Iterator[OwnedState]:
+        """Not by Megatron's index of the parameters, which is wrong where a group has both precisions."""
         for part in self._parts:
-            for parameter in part.model_param_group_index_map:
-                state = part._get_main_param_and_optimizer_states(parameter)
-                start = part._get_model_param_range_map(parameter)["param"].start
-                yield OwnedState(parameter, start, state["param"], state["exp_avg"], state["exp_avg_sq"])
+            parameters = chain(*part.model_float16_groups, *part.model_fp32_groups)
+            masters = chain(*part.shard_fp32_from_float16_groups, *part.shard_fp32_groups)
+            for parameter, master in zip(parameters, masters, strict=True):
+                state, start = part.optimizer.state[master], part._get_model_param_range_map(parameter)["param"].start
+                yield OwnedState(parameter, start, master, state["exp_avg"], state["exp_avg_sq"])
 
     @torch.no_grad()
     def publish_masters(self) -> None:
@@ -165,4 +181,4 @@ class Optimizer:
         self._megatron.step_with_ready_grads()
         self.steps_taken += 1
         if any(state.master.grad is None for state in self._owned):
-            self.set_steps_taken(self.steps_taken)  # one count for all, as a resume would set it
+            self.set_steps_taken(self.steps_taken)  # FusedAdam counts a step for frozen weights too

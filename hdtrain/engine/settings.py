@@ -31,6 +31,7 @@ class Execution:
     fuse: bool = False  # compile the element-wise functions
     grouped_experts: bool = True  # one product for all experts, where torch has a kernel for it
     avoided_attention: frozenset[str] = frozenset()  # backends that `auto` passes over, as they failed their check
+    float32: frozenset[str] = frozenset()  # patterns of tensors that stay so, unless they are a linear's
 
     @property
     def dtype(self) -> torch.dtype:

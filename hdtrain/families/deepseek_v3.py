@@ -5,7 +5,7 @@ from typing import Any
 from hdtrain.config.model import ModelConfig
 from hdtrain.families.family import ATTENTION_BIAS
 from hdtrain.families.glm4_moe import Glm4Moe
-from hdtrain.families.rope import yarn_scale
+from hdtrain.families.rope import latent_mscales, yarn_scale
 
 
 class DeepseekV3(Glm4Moe):
@@ -40,12 +40,8 @@ class DeepseekV3(Glm4Moe):
             model.attention_scale = yarn_scale(model.rope, mscale) ** 2 * model.head_dim**-0.5
 
     def write(self, model: ModelConfig) -> dict[str, Any]:
-        values, rope = super().write(model), model.rope
-        if model.attention_scale and rope.factor > 1:
-            # Servers work out both of YaRN's scales from these two.
-            unit, on_scores = yarn_scale(rope, 1) - 1, model.query_factor**0.5
-            scales = {"mscale_all_dim": on_scores, "mscale": on_scores * (rope.attention_factor or 1 + unit)}
-            values["rope_parameters"] |= {name: round((scale - 1) / unit, 12) for name, scale in scales.items()}
+        values = super().write(model)
+        values["rope_parameters"] |= latent_mscales(model)  # servers work out both of YaRN's scales from these
         return values | {
             "q_lora_rank": model.latent.q_rank or None,
             "qk_nope_head_dim": model.head_dim - model.rotary_dims,

@@ -6,6 +6,7 @@ from functools import reduce
 from typing import Any
 
 from hdtrain.config.model import ModelConfig
+from hdtrain.families.balance import balance_loss_of, router_aux_loss_coef
 from hdtrain.families.rope import read_rope, rope_parameters
 
 DEFAULT_CONTEXT = 2048  # Transformers needs a number where a model states none
@@ -83,6 +84,7 @@ class Family:
     also_reads: tuple[str, ...] = ()  # their other keys that `read` or Transformers' config class accounts for
     names: Mapping[str, str] = {}  # ours → theirs, within a layer
     partial_rope = False  # whether Transformers obeys its `partial_rotary_factor`
+    scales_windowed_rope = True  # whether a RoPE scaling also holds in its sliding-window layers
     refuses_unknown_keys = True  # else it warns: the first release's families took any key
 
     def read(self, hf: Any, model: ModelConfig) -> None:
@@ -111,11 +113,14 @@ class Family:
         model.kv_heads = model.kv_heads or model.heads
         model.head_dim = model.head_dim or model.hidden // model.heads
         self.read(hf, model)
+        model.moe.balance_loss = balance_loss_of(model.moe.balance_loss, model)
         return model
 
     def hf_config(self, model: ModelConfig) -> dict[str, Any]:
         """The nearest that this family comes to `model`."""
         keys = {**COMMON_KEYS, **self.keys}
-        copied = {theirs: reduce(getattr, ours.split("."), model) for ours, theirs in keys.items()}
+        copied: dict[str, Any] = {theirs: reduce(getattr, ours.split("."), model) for ours, theirs in keys.items()}
+        if "moe.balance_loss" in keys:
+            copied[keys["moe.balance_loss"]] = router_aux_loss_coef(model)
         context = {"max_position_embeddings": model.max_length or DEFAULT_CONTEXT}
         return copied | context | {"initializer_range": model.init_std, "use_cache": True} | self.write(model)

@@ -22,6 +22,7 @@ class Gemma3(Family):
         *("query_pre_attn_scalar", "rope_local_base_freq"),
     )
     names = {"attention_post_norm": "post_attention_layernorm.weight", "mlp_norm": "pre_feedforward_layernorm.weight"}
+    scales_windowed_rope = False
 
     def read(self, hf: Any, model: ModelConfig) -> None:
         read_layer_types(hf, model)

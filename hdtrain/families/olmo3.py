@@ -11,6 +11,7 @@ from hdtrain.families.windows import layer_types, read_layer_types
 class Olmo3(Olmo2):
     name = "olmo3"
     also_reads = ("sliding_window", "layer_types", "rope_local_base_freq")  # our exports have the last
+    scales_windowed_rope = False
 
     def read(self, hf: Any, model: ModelConfig) -> None:
         read_layer_types(hf, model)

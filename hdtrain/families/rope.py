@@ -6,11 +6,12 @@ from typing import Any
 from hdtrain.config.model import ModelConfig, RopeConfig
 from hdtrain.errors import require
 
+MSCALES = ("mscale", "mscale_all_dim")
 _SETTINGS = {
     "default": (),
     "linear": ("factor",),
     "llama3": ("factor", "low_freq_factor", "high_freq_factor"),
-    "yarn": ("factor", "beta_fast", "beta_slow", "truncate", "attention_factor", "mscale", "mscale_all_dim"),
+    "yarn": ("factor", "beta_fast", "beta_slow", "truncate", "attention_factor", *MSCALES),
 }
 # Text has one position on all three axes of multimodal RoPE, which is then the plain one.
 _OF_ANY_KIND = ("original_max_position_embeddings", "mrope_section", "mrope_interleaved")
@@ -31,11 +32,11 @@ def read_rope(parameters: dict[str, Any], hf: Any, head_dim: int | None = None) 
     original = given.get("original_max_position_embeddings", hf.max_position_embeddings)
     rope.scaling, rope.original_length, rope.truncate = kind, original, given.get("truncate", True)
     rope.factor = float(given.get("factor", hf.max_position_embeddings / original))
-    for name in ("low_freq_factor", "high_freq_factor", "beta_fast", "beta_slow", "attention_factor"):
+    for name in ("low_freq_factor", "high_freq_factor", "beta_fast", "beta_slow", "attention_factor", *MSCALES):
         if given.get(name):
             setattr(rope, name, float(given[name]))
-    if rope.attention_factor is None and given.get("mscale") and given.get("mscale_all_dim"):
-        rope.attention_factor = yarn_scale(rope, given["mscale"]) / yarn_scale(rope, given["mscale_all_dim"])
+    if rope.attention_factor is None and rope.mscale and rope.mscale_all_dim:
+        rope.attention_factor = implied_attention_factor(rope)
     return rope
 
 
@@ -43,15 +44,30 @@ def yarn_scale(rope: RopeConfig, mscale: float) -> float:
     return 1 + 0.1 * math.log(max(rope.factor, 1)) * mscale
 
 
+def implied_attention_factor(rope: RopeConfig) -> float:
+    """What Transformers takes where a config states none."""
+    if rope.mscale and rope.mscale_all_dim:
+        return yarn_scale(rope, rope.mscale) / yarn_scale(rope, rope.mscale_all_dim)
+    return yarn_scale(rope, 1)
+
+
+def latent_mscales(model: ModelConfig) -> dict[str, float]:
+    """The two that give latent attention's scale on the scores, and YaRN's on cos and sin. Empty if there are none."""
+    rope = model.rope
+    if not (model.latent.kv_rank and model.attention_scale and rope.factor > 1):
+        return {}
+    unit, on_scores = yarn_scale(rope, 1) - 1, model.query_factor**0.5
+    scales = {"mscale_all_dim": on_scores, "mscale": on_scores * (rope.attention_factor or 1 + unit)}
+    return {name: round((scale - 1) / unit, 12) for name, scale in scales.items()}
+
+
 def rope_parameters(rope: RopeConfig) -> dict[str, Any]:
     if rope.scaling == "none":
         return {"rope_type": "default", "rope_theta": rope.theta}
     values = {"rope_type": rope.scaling, "rope_theta": rope.theta, "factor": rope.factor}
     if rope.scaling != "linear":
-        own = ("low_freq_factor", "high_freq_factor")
-        names = own if rope.scaling == "llama3" else ("beta_fast", "beta_slow", "truncate", "attention_factor")
         values["original_max_position_embeddings"] = rope.original_length
-        values |= {name: getattr(rope, name) for name in names if getattr(rope, name) is not None}
+        values |= {name: getattr(rope, name) for name in _SETTINGS[rope.scaling] if getattr(rope, name) is not None}
     return values
 
 

@@ -13,7 +13,7 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
-from hdtrain.backbone.tensors import is_trained
+from hdtrain.backbone.tensors import is_trained, pattern_of
 from hdtrain.config.model import HDConfig, ModelConfig
 from hdtrain.data.tokenizer import Tokenizer
 from hdtrain.errors import UserError
@@ -21,7 +21,7 @@ from hdtrain.families import families
 from hdtrain.hf.bundle import bundled
 from hdtrain.hf.export_config import MODULE, inference_plan, naming_family, plain_config, stream_config
 from hdtrain.hf.names import HFTensor, hf_tensors
-from hdtrain.hf.tokens import GENERATION_CONFIG, SPECIAL_IDS, generation_settings
+from hdtrain.hf.tokens import GENERATION_CONFIG, SPECIAL_IDS, generation_settings, with_context
 from hdtrain.model.placement import Box, TensorSource, block
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
@@ -29,13 +29,14 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 
 @dataclass(frozen=True)
 class Cast:
-    """`source` in `dtype`, but for the expert bias: rounded, it would choose other experts."""
+    """`source` in `dtype`, but for the patterns `float32`, and the expert bias: rounded, it would route otherwise."""
 
     source: TensorSource
     dtype: torch.dtype
+    float32: frozenset[str] = frozenset()
 
     def dtype_of(self, key: str) -> torch.dtype:
-        return self.dtype if is_trained(key) else torch.float32
+        return self.dtype if is_trained(key) and pattern_of(key) not in self.float32 else torch.float32
 
     def read(self, key: str, box: Box) -> Tensor:
         return self.source.read(key, box).to(self.dtype_of(key))
@@ -85,6 +86,8 @@ def write_folder(
     tokenizer: Tokenizer | None,
     shard_bytes: float,
 ) -> None:
+    if tokenizer is not None:
+        tokenizer = with_context(tokenizer, config["max_position_embeddings"])
     generation = generation_settings(tokenizer)
     if tokenizer is not None:
         tokenizer.save(folder)

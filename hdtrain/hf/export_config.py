@@ -7,13 +7,13 @@ from omegaconf.errors import OmegaConfBaseException
 
 from hdtrain.config.checks import check_config
 from hdtrain.config.convert import from_dict
-from hdtrain.config.model import HDConfig, ModelConfig
+from hdtrain.config.model import HDConfig, ModelConfig, RopeConfig
 from hdtrain.config.schema import Config
 from hdtrain.errors import UserError, require
 from hdtrain.families import families
 from hdtrain.families.family import Family
 from hdtrain.families.qwen3_moe import Qwen3Moe
-from hdtrain.families.rope import rope_parameters
+from hdtrain.families.rope import rope_parameters, yarn_scale
 from hdtrain.hf.config import model_config
 from hdtrain.method.plan import Plan, make_plan
 
@@ -25,6 +25,7 @@ _NOT_OF_THE_FUNCTION = (
     *("family", "max_length", "init_std", "window", "windowed", "ffn_hidden", "attention_scale"),
     *("rope", "moe", "deltanet"),  # these count only in the layers that have them
 )
+_FREE_TO_EDIT = ("hdtrain", "use_cache", "max_position_embeddings", "router_aux_loss_coef")
 
 
 def inference_plan(model: ModelConfig, hd: HDConfig, streams: int) -> Plan:
@@ -49,6 +50,12 @@ def _with_planned_windows(plan: Plan) -> ModelConfig:
     return replace(plan.model, window=next(filter(None, windows), None), windowed=list(map(bool, windows)))
 
 
+def _rotation(rope: RopeConfig) -> dict[str, Any]:
+    """YaRN's scale on cos and sin can be stated, implied by two others, or left out."""
+    amplitude = round(rope.attention_factor or yarn_scale(rope, 1), 9)
+    return rope_parameters(replace(rope, mscale=None, mscale_all_dim=None, attention_factor=amplitude))
+
+
 def _function(plan: Plan) -> list[Any]:
     """All that decides what a model of one stream computes, in one spelling."""
     model = plan.model
@@ -56,7 +63,7 @@ def _function(plan: Plan) -> list[Any]:
     layers = [
         (
             layer.window,
-            (rope := model.rope_of(layer.index)) and (model.rotary_dims, rope_parameters(rope)),
+            (rope := model.rope_of(layer.index)) and (model.rotary_dims, _rotation(rope)),
             moe if layer.moe else model.ffn_hidden,
             model.is_deltanet(layer.index) and replace(model.deltanet, layers=[]),
         )
@@ -154,7 +161,7 @@ def read_stream_config(values: dict[str, Any], where: str) -> tuple[ModelConfig,
     # Else Transformers and hdtrain would read two different models out of one folder.
     for key, value in expected.items():
         require(
-            key in ("hdtrain", "use_cache", "max_position_embeddings") or values.get(key, value) == value,
+            key in _FREE_TO_EDIT or values.get(key, value) == value,
             f"{where}: {key} is {values.get(key)}, but the model was exported with {value}. "
             "Put that back, and make the change with model.* or hd.* keys when you train.",
         )

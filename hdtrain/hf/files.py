@@ -32,7 +32,7 @@ def _open(path: Path) -> Any:
         raise UserError(f"Cannot read {path}: {error}") from error
 
 
-def _weight_files(folder: Path) -> list[Path]:
+def weight_files(folder: Path) -> list[Path]:
     if (folder / "model.safetensors").is_file():
         return [folder / "model.safetensors"]
     index = folder / "model.safetensors.index.json"
@@ -50,7 +50,7 @@ class TensorFiles:
         self._folder, self._tile = folder, quantization.get("weight_block_size", ())
         self._files: dict[str, Path] = {}
         self.headers: dict[str, Header] = {}
-        for path in _weight_files(folder):
+        for path in weight_files(folder):
             with _open(path) as file:
                 for name in file.keys():  # noqa: SIM118  (not a dict)
                     part = file.get_slice(name)

@@ -11,6 +11,7 @@ from hdtrain.data.tokenizer import Tokenizer, auto_tokenizer
 from hdtrain.hf.config import read_json, text_config
 
 GENERATION_CONFIG = "generation_config.json"
+_SETTINGS = "tokenizer_config.json"
 SPECIAL_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 # Before there was a generation_config.json, these stood in config.json.
 _SAMPLING = ("do_sample", "temperature", "top_k", "top_p", "typical_p", "repetition_penalty", "no_repeat_ngram_size")
@@ -52,6 +53,18 @@ def with_settings_of(base: Tokenizer, tokenizer: Tokenizer) -> Tokenizer:
     has_own = tokenizer.chat_template is not None
     templates = {name: content for name, content in base.files.items() if name.endswith(".jinja") and not has_own}
     return Tokenizer(templates | tokenizer.files | {GENERATION_CONFIG: json.dumps(values, indent=2).encode()})
+
+
+def with_context(tokenizer: Tokenizer, context: int) -> Tokenizer:
+    """Tools cut their input at the tokenizer's `model_max_length`, and their output at generation's `max_length`."""
+    settings, generation = (json.loads(tokenizer.files.get(name, b"{}")) for name in (_SETTINGS, GENERATION_CONFIG))
+    earlier = settings.get("model_max_length") or context
+    if earlier >= context:
+        return tokenizer
+    changed = {_SETTINGS: settings | {"model_max_length": context}}
+    if generation.get("max_length") == earlier:
+        changed[GENERATION_CONFIG] = generation | {"max_length": context}
+    return Tokenizer(tokenizer.files | {name: json.dumps(each, indent=2).encode() for name, each in changed.items()})
 
 
 def _end_tokens(given: int | list[int] | None, *further: int | None) -> list[int]:

@@ -10,13 +10,14 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from hdtrain.backbone.tensors import EVERY_TENSOR, is_trained, pattern_of
 from hdtrain.config.model import ModelConfig
 from hdtrain.errors import require
 from hdtrain.families import families
 from hdtrain.families.family import STACKED_EXPERTS, Family
 from hdtrain.hf.config import quantization_of, read_json, text_config
 from hdtrain.hf.export_config import MODEL_TYPE, naming_family
-from hdtrain.hf.files import FLOATS, FP8, MXFP4, TensorFiles
+from hdtrain.hf.files import FLOATS, FP8, MXFP4, TensorFiles, weight_files
 from hdtrain.hf.names import HEAD, TABLE, HFTensor, hf_tensors
 from hdtrain.model.placement import Box
 
@@ -52,10 +53,21 @@ class SafetensorsWeights:
         }
         dtypes = Counter(self._files.headers[name].dtype for name in self._stored.values())
         self.precision = "bf16" if self._files.headers[self._stored[TABLE]].dtype == "BF16" else "fp32"
+        self.float32 = self._float32_patterns()
         notes = [f"left out {what} ({count} tensors)" for what, count in Counter(left_out.values()).items()]
         notes += [f"converted {dtypes[form]} tensors from {form}" for form in (FP8, MXFP4) if dtypes[form]]
         if notes:
             log.info("%s: %s.", folder, "; ".join(notes))
+
+    @property
+    def paths(self) -> list[Path]:
+        return weight_files(self._folder)
+
+    def _float32_patterns(self) -> frozenset[str]:
+        dtypes = {key: self._files.headers[name].dtype for key, (name, *_) in self._places.items() if is_trained(key)}
+        if set(dtypes.values()) == {"F32"}:
+            return frozenset([EVERY_TENSOR])
+        return frozenset(pattern_of(key) for key, dtype in dtypes.items() if dtype == "F32")
 
     def _why_left_out(self, name: str, model: ModelConfig) -> str | None:
         if "text_config" in self._config and _VISION.match(name):

@@ -9,7 +9,7 @@ from megatron.core import parallel_state
 from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
 from torch import Tensor, nn
 
-from hdtrain.backbone.tensors import tensor_specs
+from hdtrain.backbone.tensors import pattern_of, tensor_specs
 from hdtrain.engine import world
 from hdtrain.engine.settings import Execution, transformer_config
 from hdtrain.method.plan import Plan
@@ -51,7 +51,9 @@ class Builder:
     def parameter(self, *keys: str) -> nn.Parameter:
         """This rank's blocks, one below the other. All but matrices are flat, which spares them weight decay."""
         sizes = [self.block(key).size for key in keys]
-        empty = torch.empty(sum(size[0] for size in sizes), *sizes[0][1:], dtype=self.dtype, device=world.device())
+        empty = torch.empty(
+            sum(size[0] for size in sizes), *sizes[0][1:], dtype=self.dtype_of(keys[0]), device=world.device()
+        )
         parameter = nn.Parameter(empty if self.specs[keys[0]].is_matrix else empty.flatten())
         self.place(parameter, *keys)
         return parameter
@@ -63,6 +65,15 @@ class Builder:
     def dtype(self) -> torch.dtype:
         return self.execution.dtype
 
+    def dtype_of(self, key: str) -> torch.dtype:
+        """A matrix product in bf16 needs its weight so, but the router's is in float32 anyway."""
+        may_stay = not self.specs[key].is_matrix or key.endswith("router")
+        return torch.float32 if may_stay and pattern_of(key) in self.execution.float32 else self.dtype
+
+    def has_float32_gain(self, norm_key: str) -> bool:
+        """Beside activations of any precision, which torch's and Transformer Engine's kernels cannot take."""
+        return self.is_zero_centered(norm_key) or self.dtype_of(norm_key) != self.dtype
+
     def is_zero_centered(self, norm_key: str) -> bool:
         return self.specs[norm_key].init == "zeros"
 
@@ -70,8 +81,7 @@ class Builder:
         arguments = self.parameter(key), eps or self.model.norm_eps, self.is_zero_centered(key)
         if self.specs[key].split is not None and self.tp > 1:
             return SplitNorm(*arguments, self.tp_group)
-        # torch's own kernel cannot add the 1.
-        return (FusedNorm if self.execution.fuse and self.is_zero_centered(key) else RMSNorm)(*arguments)
+        return (FusedNorm if self.execution.fuse and self.has_float32_gain(key) else RMSNorm)(*arguments)
 
     def optional_norm(self, key: str) -> nn.Module:
         return self.norm(key) if key in self.specs else nn.Identity()

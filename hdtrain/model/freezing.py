@@ -1,5 +1,6 @@
 """The parts of a model that `optim.frozen` can name."""
 
+from collections import Counter
 from collections.abc import Collection
 
 from torch import Tensor
@@ -28,3 +29,18 @@ def parts_of(key: str, model: ModelConfig) -> set[str]:
 def is_among(tensor: Tensor, parts: Collection[str], model: ModelConfig) -> bool:
     """A local tensor's blocks are all of one part."""
     return not parts_of(placement_of(tensor).blocks[0].key, model).isdisjoint(parts)
+
+
+def counter_of(key: str, model: ModelConfig) -> str:
+    """Tensors that always freeze together share a count of the steps that they missed."""
+    return key if key.startswith("embedding.") else min(parts_of(key, model) - {"backbone"})
+
+
+def missed_by(missed: Counter[str], model: ModelConfig, tensor: Tensor) -> int:
+    return missed[counter_of(placement_of(tensor).blocks[0].key, model)]
+
+
+def frozen_counters(parts: Collection[str], model: ModelConfig, streams: int) -> list[str]:
+    ends = [*(f"embedding.{stream}" for stream in range(streams)), "head"]
+    within = [part for part in (*_IN_A_LAYER, "attention") if part in parts or "backbone" in parts]
+    return [key for key in ends if not parts_of(key, model).isdisjoint(parts)] + within

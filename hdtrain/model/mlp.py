@@ -50,7 +50,7 @@ class MixtureOfExperts(nn.Module):
         weights, choices = self.router(x, batch)
         out = self.dispatcher(x.flatten(0, 1), weights, choices, self.experts).view_as(x)
         if self.down_biases is not None:
-            biases = self.down_biases.view(-1, x.shape[-1])
+            biases = self.down_biases.view(-1, x.shape[-1]).to(x.dtype)
             by_expert = x.new_zeros(len(weights), len(biases)).scatter(1, choices, weights.to(x.dtype))
             out = out + (by_expert @ biases).view_as(x)
         if self.shared is None:

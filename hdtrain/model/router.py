@@ -47,7 +47,7 @@ class _Logits(torch.autograd.Function):
         (rows,) = ctx.saved_tensors
         grad, dweight = grad.to(rows.dtype), WeightGradient(ctx.weight)
         add_weight_gradient(rows, grad, dweight.total)
-        return grad @ ctx.weight, dweight.for_autograd()
+        return grad @ ctx.weight.to(grad.dtype), dweight.for_autograd()
 
 
 class Router(nn.Module):

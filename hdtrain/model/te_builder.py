@@ -46,7 +46,7 @@ class TEBuilder(Builder):
         get_cuda_rng_tracker().reset()
 
     def norm(self, key: str, eps: float | None = None) -> nn.Module:
-        if self.is_zero_centered(key) or self.specs[key].split is not None:
+        if self.has_float32_gain(key) or self.specs[key].split is not None:
             return super().norm(key, eps)
         norm = te.TENorm(self.config, self.specs[key].shape[0], eps or self.model.norm_eps)
         self.place(norm.weight, key)

@@ -1,6 +1,7 @@
 """One optimizer step."""
 
 import math
+from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -12,7 +13,7 @@ import torch.distributed as dist
 from hdtrain.config.schema import OptimConfig
 from hdtrain.data.sample import Sample
 from hdtrain.engine.optimizer import Optimizer
-from hdtrain.model.freezing import is_among
+from hdtrain.model.freezing import frozen_counters, is_among, missed_by
 from hdtrain.model.model import HiddenDecodingModel
 from hdtrain.model.pipeline import run_schedule
 from hdtrain.model.router import Router
@@ -40,7 +41,10 @@ class Trainer:
         self.chunks, self.micro_batch = chunks, micro_batch
         self.optimizer = Optimizer(chunks, optim)
         plan = chunks[0].plan
-        self._model = plan.model
+        self._model, self._streams = plan.model, plan.streams
+        self.missed_steps: Counter[str] = Counter()  # see `counter_of`
+        # Not a method: in a cycle, the optimizer would outlast the collection that should free the weights.
+        self.optimizer.missed_steps = partial(missed_by, self.missed_steps, plan.model)
         if optim.table_lr_factor != 1 or optim.table_weight_decay is not None:
             decay = optim.weight_decay if optim.table_weight_decay is None else optim.table_weight_decay
             self.optimizer.set_apart(
@@ -65,6 +69,7 @@ class Trainer:
         loss, grad_norm = summed_loss / max(targets, 1), math.sqrt(squared)
         applied = math.isfinite(loss) and math.isfinite(grad_norm) and grad_norm <= largest_norm
         if applied:
+            self.missed_steps.update(frozen_counters(frozen, self._model, self._streams))
             self.optimizer.step(lr, grad_norm)
             load = self._expert_load(on_device)
             for router in filterfalse(lambda router: is_frozen(router.weight), self._routers):

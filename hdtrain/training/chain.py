@@ -2,10 +2,11 @@
 
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from hdtrain.checkpoint.manifest import checkpoints
+from hdtrain.checkpoint.manifest import DamagedCheckpoint, checkpoints
 from hdtrain.config.checks import check_config
 from hdtrain.config.compose import compose, options
 from hdtrain.config.convert import flatten, from_dict
@@ -13,9 +14,12 @@ from hdtrain.config.model import ModelConfig
 from hdtrain.config.overrides import did_you_mean, key_of
 from hdtrain.config.schema import Config
 from hdtrain.errors import UserError, require
+from hdtrain.families.balance import LARGEST_IMPORTED
+from hdtrain.families.context import with_tied_scales
 from hdtrain.method.growth import can_grow
 from hdtrain.method.plan import make_plan
 from hdtrain.stored import StoredModel, open_checkpoint, open_model
+from hdtrain.training.budget import toy_budget_warnings, with_shared_budget
 from hdtrain.training.changes import branch_notes, check_same_backbone
 from hdtrain.training.origin import Origin, recorded_origin
 
@@ -27,11 +31,38 @@ class Chain:
     origin: Origin | None = None
 
     def notes(self) -> list[str]:
-        """For a run that has not begun."""
-        parent = self.base.checkpoint if self.base else None
-        if parent is None or any(checkpoints(stage_folder(config)) for config in self.stages):
+        """What a run that has not begun takes from its base without being told."""
+        moe = self.stages[0].model.moe
+        if not self._is_beginning or self.base is None or self.base.checkpoint or not moe.experts:
             return []
-        return branch_notes(parent.manifest.config, self.stages[0])
+        notes, name = [], self.stages[0].stage.name
+        if 0 < moe.balance_loss == self.base.model.moe.balance_loss:
+            notes.append(
+                f"{name}: model.moe.balance_loss={moe.balance_loss:g} comes from the base. An imported "
+                f"router_aux_loss_coef counts top_k / MoE layers for each layer, and at most {LARGEST_IMPORTED}."
+            )
+        if moe.expert_bias and moe.bias_rate:
+            notes.append(
+                f"{name}: the expert bias follows the load at model.moe.bias_rate={moe.bias_rate:g}. "
+                "With 0 it stays fixed, as in Transformers."
+            )
+        return notes
+
+    def warnings(self, to_run: Sequence[Config]) -> list[str]:
+        found, first = toy_budget_warnings(self.stages, to_run), self.stages[0]
+        if not self._is_beginning or self.base is None:
+            return found
+        if first.model.family and LARGEST_IMPORTED < first.model.moe.balance_loss == self.base.model.moe.balance_loss:
+            found.append(
+                f"{first.stage.name} inherits model.moe.balance_loss={first.model.moe.balance_loss:g}, which may "
+                f"outweigh the next-token loss. An import would set at most {LARGEST_IMPORTED}."
+            )
+        parent = self.base.checkpoint
+        return found + (branch_notes(parent.manifest.config, first) if parent else [])
+
+    @property
+    def _is_beginning(self) -> bool:
+        return not any(checkpoints(stage_folder(config)) for config in self.stages)
 
 
 def stage_folder(config: Config) -> Path:
@@ -48,7 +79,7 @@ def resolve_chain(overrides: Sequence[str], config_dir: Path | None = None) -> C
             "Give either model= or init.checkpoint=: a trained model brings its own shape.",
         )
         base, origin = _open_base(target, target.init.checkpoint)
-        inherited = origin.extended_to(target.data.seq_len) if target.stage.extend_context else origin.inherited
+        inherited = (origin.extended_to(target.data.seq_len) if target.stage.extend_context else origin).inherited
         own_streams = [f"stage.streams={origin.streams}"] if target.stage.keep_streams else []
         target = compose([*overrides, *own_streams], inherited=inherited, config_dir=config_dir)
     require(
@@ -81,6 +112,13 @@ def resolve_chain(overrides: Sequence[str], config_dir: Path | None = None) -> C
     previous, owner = (
         (from_dict(ModelConfig, inherited["model"]), "init.checkpoint") if inherited else (stages[0].model, "")
     )
+    if origin and origin.version > 1:
+        stages = [replace(config, model=with_tied_scales(previous, config.model)) for config in stages]
+    require(
+        target.train.tokens is None or len(stages) == 1 or "stage.tokens" not in map(key_of, overrides),
+        "Give either train.tokens, for the whole chain, or stage.tokens, for its last stage.",
+    )
+    stages = with_shared_budget(stages)
     for config in stages:
         check_config(config)
         make_plan(config.model, config.hd, config.stage.streams)
@@ -107,13 +145,20 @@ def _open_base(target: Config, name: str) -> tuple[StoredModel | None, Origin]:
         if (guessed := _origin_from_checkpoints(target, name)) is None:
             raise
         return None, guessed
-    return base, Origin.of(name, base)
+    origin = Origin.of(name, base)
+    if begun := _origin_from_checkpoints(target, name):  # it keeps the coefficient that its release imported
+        moe = replace(base.model.moe, balance_loss=begun.model.moe.balance_loss)
+        origin = origin.with_model(replace(base.model, moe=moe))
+    return base, origin
 
 
 def _origin_from_checkpoints(target: Config, name: str) -> Origin | None:
     """For a run that began before origins were recorded: its first stage stands in, if no key was for that alone."""
-    saved = [found[-1] for folder in stage_folder(target).parent.glob("*") if (found := checkpoints(folder))]
-    first = min(map(open_checkpoint, saved), key=lambda stored: stored.streams, default=None)
+    saved = []
+    for found in filter(None, map(checkpoints, stage_folder(target).parent.glob("*"))):
+        with suppress(DamagedCheckpoint):
+            saved.append(open_checkpoint(found[-1]))
+    first = min(saved, key=lambda stored: stored.streams, default=None)
     if first is None or first.checkpoint is None:
         return None
     config = first.checkpoint.manifest.config

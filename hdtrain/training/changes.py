@@ -18,7 +18,10 @@ log = logging.getLogger(__name__)
 Changes = dict[str, tuple[Any, Any]]
 
 # These steer training, and leave alone what the model computes.
-_TRAINING_ONLY = ("model.moe.balance_loss", "model.moe.bias_rate", "model.init_std", "model.max_length", "hd.skip")
+_TRAINING_ONLY = (
+    *("model.moe.balance_loss", "model.moe.bias_rate", "model.init_std", "model.max_length", "model.rope.mscale"),
+    "hd.skip",
+)
 # These change what it computes, with the same weights: allowed where a stage begins.
 _BETWEEN_STAGES = ("model.mirror_layers", "model.rope.", "model.attention_scale", "model.window", "hd.")
 # These change neither the model nor its gradients.
@@ -27,6 +30,7 @@ _INCIDENTAL = (
     *("train.micro_batch", "train.fuse", "train.recompute", "train.valid_every", "train.log_every"),
     *("train.attention", "train.transformer_engine", "train.startup_check", "train.peak_tflops", "train.profile_step"),
     *("cluster.", "wandb.", "tensorboard.", "failures."),
+    *("model.rope.mscale", "train.tokens"),  # they act through other keys
 )
 _OPTIONAL = ("optim.z_loss", "optim.table_lr_factor", "optim.table_weight_decay", "optim.frozen")
 

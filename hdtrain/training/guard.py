@@ -1,17 +1,28 @@
 """Which steps are skipped, and when skipping must end. All the state is in `Progress`, so it resumes exactly."""
 
+import json
 import logging
 import math
-from dataclasses import replace
+from dataclasses import asdict, replace
 from statistics import median
 
 from hdtrain.checkpoint.manifest import Progress, checkpoints
+from hdtrain.config.convert import from_dict
 from hdtrain.config.schema import Config
 from hdtrain.errors import UserError
+from hdtrain.files import write_whole
+from hdtrain.hf.config import read_json
 from hdtrain.model.trainer import StepResult
 from hdtrain.training.chain import stage_folder
+from hdtrain.training.changes import changed_keys
 
 log = logging.getLogger(__name__)
+
+DIVERGED, DIVERGED_VERSION = "diverged.json", 1
+
+
+class Diverged(UserError):
+    pass
 
 
 def largest_norm(config: Config, progress: Progress) -> float:
@@ -45,10 +56,25 @@ def divergence(config: Config, progress: Progress, valid_loss: float) -> str | N
     return None
 
 
-def diverged(config: Config, progress: Progress, symptom: str) -> UserError:
+def diverged(config: Config, progress: Progress, symptom: str) -> Diverged:
     kept = ", ".join(folder.name for folder in checkpoints(stage_folder(config))) or "none yet"
-    return UserError(
+    return Diverged(
         f"{config.stage.name} stops at step {progress.step}, as {symptom}. Its checkpoints are untouched: {kept}. "
         "Go on with a lower optim.lr or with failures.spike_factor. If the steps right after the newest checkpoint "
         "fail, move that one away first."
     )
+
+
+def record_divergence(config: Config, progress: Progress, symptom: str) -> None:
+    values = {"version": DIVERGED_VERSION, "step": progress.step, "symptom": symptom, "config": asdict(config)}
+    write_whole(stage_folder(config) / DIVERGED, json.dumps(values, indent=1) + "\n")
+
+
+def recorded_divergence(config: Config) -> str | None:
+    """How the stage ended, if it diverged when it last ran and had these very settings."""
+    if not (path := stage_folder(config) / DIVERGED).is_file():
+        return None
+    values = read_json(path)
+    if changed_keys(from_dict(Config, values["config"]), config):
+        return None
+    return f"at step {values['step']}, {values['symptom']}"

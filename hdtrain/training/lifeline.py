@@ -30,11 +30,13 @@ class Lifeline:
     def __init__(self, timeout_minutes: float) -> None:
         self._timeout = timedelta(minutes=timeout_minutes)
         self._leaving, self._lost = threading.Event(), False
+        self._answered, self._silence = time.monotonic(), 0.0  # when all ranks last met; how long before the loss
         self._thread = threading.Thread(target=self._beat, name="lifeline", daemon=True)
 
     def __enter__(self) -> None:
         if dist.get_world_size() > 1:
             self._group = dist.new_group(backend="gloo", timeout=self._timeout)
+            self._answered = time.monotonic()
             self._thread.start()
 
     def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
@@ -46,7 +48,7 @@ class Lifeline:
         if explained and not self._thread.is_alive():
             dist.destroy_process_group(self._group)
         elif self._lost and not explained:
-            _follow()  # this error is only a broken connection, and its traceback would bury the cause
+            self._follow()  # this error is only a broken connection, and its traceback would bury the cause
         else:
             # Once the error is printed. Tearing down groups that others still wait in could hang.
             atexit.register(_exit_now)
@@ -57,18 +59,24 @@ class Lifeline:
             while staying.item():
                 staying.fill_(not self._leaving.wait(BEAT_SECONDS))
                 dist.all_reduce(staying, dist.ReduceOp.MAX, self._group)
+                self._answered = time.monotonic()
         except RuntimeError:
-            self._lost = True
+            self._lost, self._silence = True, time.monotonic() - self._answered
             time.sleep(2 * GRACE_SECONDS)  # this rank may have an error of its own to print
-            _follow()
+            self._follow()
 
-
-def _follow() -> NoReturn:
-    if int(os.environ.get("LOCAL_RANK", 0)) == 0:
-        log.error(
-            "Another rank has ended, so rank %d ends too. That rank failed above, or was killed.", dist.get_rank()
-        )
-    _exit_now()
+    def _follow(self) -> NoReturn:
+        if self._silence >= self._timeout.total_seconds():
+            log.error(
+                "Rank %d timed out, as another has not answered for parallel.timeout_minutes=%g. That one hangs or is "
+                "stopped, or its machine is cut off.",
+                *(dist.get_rank(), self._timeout.total_seconds() / 60),
+            )
+        elif int(os.environ.get("LOCAL_RANK", 0)) == 0:
+            log.error(
+                "Another rank has ended, so rank %d ends too. That rank failed above, or was killed.", dist.get_rank()
+            )
+        _exit_now()
 
 
 def _exit_now() -> NoReturn:

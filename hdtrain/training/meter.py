@@ -35,10 +35,12 @@ class Meter:
         """`samples` are this data-parallel rank's. Padding counts for nothing."""
         lengths = [length for sample in samples for length in sample.lengths[: None if sample.real[-1] else -1]]
         ranks_with_these_samples = dist.get_world_size() // parallel_state.get_data_parallel_world_size()
-        flops = _over_ranks(training_flops(self._plan, lengths)) / ranks_with_these_samples
+        own = torch.tensor([float(training_flops(self._plan, lengths)), sum(lengths)], dtype=torch.float64)
+        dist.all_reduce(own, group=world.host_group())
+        flops, tokens = (own / ranks_with_these_samples).tolist()
         return {
             "step_time": seconds,
-            "tokens_per_second": self._config.step_tokens / seconds,
+            "tokens_per_second": tokens / seconds,
             "flops": flops,
             "flops_per_second": flops / seconds,
             "memory_gib": _over_ranks(speed.peak_memory(), dist.ReduceOp.MAX) / 2**30,

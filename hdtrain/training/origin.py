@@ -1,16 +1,20 @@
 """What a run took from init.checkpoint. The run keeps it, and so goes on if that model moves or changes."""
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from hdtrain.checkpoint.manifest import checkpoints
+from hdtrain.config.convert import from_dict
+from hdtrain.config.model import ModelConfig
 from hdtrain.config.schema import Config
 from hdtrain.errors import UserError, require
+from hdtrain.families.context import extended
+from hdtrain.files import write_whole
 from hdtrain.stored import StoredModel
 
-VERSION = 1
+VERSION = 2  # 1 has no fingerprint, and its runs keep the RoPE scales that release 53c2618 gave them
 FILE = ".origin.json"
 TRAINED_MODEL_LR = 5e-5  # a rate for training from scratch would undo what a model has learnt
 
@@ -21,6 +25,8 @@ class Origin:
     streams: int
     inherited: dict[str, Any]  # keys, still open to overrides
     context: int | None = None  # that the model was made for, or else trained at
+    fingerprint: str | None = None  # of its weights, when the run read them
+    version: int = VERSION
 
     @classmethod
     def of(cls, name: str, base: StoredModel) -> "Origin":
@@ -29,21 +35,27 @@ class Origin:
         inherited = {"model": asdict(base.model), "hd": hd, "optim": {"base_lr": base_lr}}
         return cls(name, base.streams, inherited, max(base.model.max_length or 0, base.trained_length or 0) or None)
 
-    def extended_to(self, length: int) -> dict[str, Any]:
-        """`inherited`, for a longer context. A model with a rule of scaling keeps it, and any other gets YaRN."""
-        model, context = self.inherited["model"], self.context or length
+    @property
+    def model(self) -> ModelConfig:
+        return from_dict(ModelConfig, self.inherited["model"])
+
+    def with_model(self, model: ModelConfig) -> "Origin":
+        return replace(self, inherited=self.inherited | {"model": asdict(model)})
+
+    def extended_to(self, length: int) -> "Origin":
+        model, context = self.model, self.context or length
+        if self.version > 1:
+            return self.with_model(extended(model, context, length))
         if length <= context:
-            return self.inherited
-        rope = model["rope"]
-        if rope["scaling"] == "none":
-            rope = rope | {"scaling": "yarn", "original_length": context, "factor": 1.0}
-        rope = rope | {"factor": rope["factor"] * length / context}
-        return self.inherited | {"model": model | {"rope": rope, "max_length": length}}
+            return self
+        rope = model.rope
+        if rope.scaling == "none":
+            rope = replace(rope, scaling="yarn", original_length=context, factor=1.0)
+        rope = replace(rope, factor=rope.factor * length / context)
+        return self.with_model(replace(model, rope=rope, max_length=length))
 
     def write(self, run_dir: Path) -> None:
-        partial = run_dir / f"{FILE}.partial"
-        partial.write_text(json.dumps({"version": VERSION, **asdict(self)}, indent=1) + "\n")
-        partial.replace(run_dir / FILE)
+        write_whole(run_dir / FILE, json.dumps(asdict(self), indent=1) + "\n")
 
 
 def recorded_origin(config: Config) -> Origin | None:
@@ -53,7 +65,7 @@ def recorded_origin(config: Config) -> Origin | None:
         return None
     try:
         values = json.loads(path.read_bytes())
-        require(values.pop("version") <= VERSION, f"{path} is from a later release. Upgrade hdtrain.")
+        require(values["version"] <= VERSION, f"{path} is from a later release. Upgrade hdtrain.")
         origin = Origin(**values)
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise UserError(f"{path} is damaged. Delete it, and init.checkpoint is read again.") from error

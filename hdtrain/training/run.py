@@ -4,6 +4,7 @@ import logging
 import os
 from collections.abc import Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 
 import torch.distributed as dist
@@ -58,10 +59,10 @@ def train(chain: Chain) -> bool:
         held.callback(lock.release)
         held.enter_context(Lifeline(target.parallel.timeout_minutes))
         agenda = _claim(chain, agenda, lock)
-        for note in agenda.notes:
+        for note in agenda.notes + chain.notes():
             log.info("%s", note)
-        for note in chain.notes():
-            log.warning("%s", note)
+        for warning in chain.warnings(agenda.to_run):
+            log.warning("%s", warning)
         if _run_stages(chain, agenda.to_run, stop):
             log.info("Done: the model is in %s", stage_folder(target))
             return any(on_any_rank(stop.arrived()))
@@ -89,6 +90,8 @@ def _claim(chain: Chain, agenda: Agenda, lock: RunLock) -> Agenda:
     elif base := chain.base:
         world.together(lambda: base.verify(dist.get_rank(), dist.get_world_size()))
     if chain.base and (origin := chain.origin):
+        if not newest:
+            origin = replace(origin, fingerprint=chain.base.fingerprint(world.shared_out))
         world.on_first_rank(lambda: origin.write(stage_folder(chain.stages[-1]).parent))
     return world.on_first_rank(lambda: _checked_agenda(chain))
 

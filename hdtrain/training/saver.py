@@ -4,6 +4,7 @@ import logging
 import os
 import time
 from collections.abc import Callable
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
@@ -12,9 +13,12 @@ from hdtrain.checkpoint.manifest import Progress
 from hdtrain.checkpoint.writer import CheckpointWriter
 from hdtrain.config.schema import Config
 from hdtrain.engine import world
+from hdtrain.errors import UserError
 from hdtrain.training.stop import StopRequest
 
 log = logging.getLogger(__name__)
+
+Result = TypeVar("Result")
 
 
 def on_any_rank(*flags: bool) -> list[bool]:
@@ -23,10 +27,30 @@ def on_any_rank(*flags: bool) -> list[bool]:
     return [count > 0 for count in counts.tolist()]
 
 
+class CannotGoOn(UserError):
+    """All ranks raise it alike, with their state whole, so they can still save."""
+
+
+def between_steps(action: Callable[[], Result]) -> Result:
+    """Every rank calls this. Where `action` meets a fault of the user's files on one, all raise CannotGoOn."""
+    results, message = [], ""
+    try:
+        results.append(action())
+    except UserError as error:
+        message = str(error)
+    if any(on_any_rank(not results)):
+        raise CannotGoOn(next(filter(None, world.together(lambda: message))))
+    return results[0]
+
+
 class Saver:
     def __init__(self, config: Config, step: int, writer: CheckpointWriter, save: Callable[[], None]) -> None:
         self._config, self._writer, self._save = config, writer, save
         self._saved_step, self._saved_at = step, time.monotonic()
+
+    def is_behind(self, progress: Progress) -> bool:
+        """Whether finite steps would be lost without a save."""
+        return progress.step > self._saved_step and not progress.non_finite_in_a_row
 
     def after_step(self, progress: Progress, stop: StopRequest) -> bool:
         """Saves if it is time, and returns whether to leave the stage: then the save is whole."""

@@ -6,6 +6,7 @@ import logging
 import time
 from collections import Counter
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,50 +15,32 @@ from megatron.core import parallel_state
 
 from hdtrain.backbone.tensors import parameter_count
 from hdtrain.checkpoint.manifest import Manifest, Progress
-from hdtrain.checkpoint.reader import MASTER
-from hdtrain.checkpoint.state import owned_pieces, restore
+from hdtrain.checkpoint.state import owned_pieces
 from hdtrain.checkpoint.writer import CheckpointWriter
 from hdtrain.config.schema import Config
 from hdtrain.data.stage import StageData
 from hdtrain.engine import speed, world
 from hdtrain.engine.settings import Execution
+from hdtrain.errors import UserError
+from hdtrain.files import write_whole
 from hdtrain.method.growth import noisy_streams
 from hdtrain.method.plan import make_plan
 from hdtrain.model.pipeline import build_chunks
-from hdtrain.model.placement import TensorSource
-from hdtrain.model.sources import RandomWeights, Replicated, WithNoise
-from hdtrain.model.trainer import Trainer
 from hdtrain.stored import StoredModel
 from hdtrain.training import guard
 from hdtrain.training.allocation import device_micro_batch
 from hdtrain.training.chain import stage_folder
-from hdtrain.training.changes import report_new_function
+from hdtrain.training.changes import changed_training, listed, report_new_function
 from hdtrain.training.meter import Meter, expert_extremes, expert_shares
 from hdtrain.training.metrics import Reporter
 from hdtrain.training.profiling import profiled
-from hdtrain.training.saver import Saver
+from hdtrain.training.saver import CannotGoOn, Saver, between_steps
 from hdtrain.training.schedule import frozen_parts, learning_rate
+from hdtrain.training.start import build_trainer
 from hdtrain.training.stop import StopRequest
 from hdtrain.training.validation import Validation, describe, validate
 
 log = logging.getLogger(__name__)
-
-
-def build_trainer(config: Config, execution: Execution, source: StoredModel | None) -> Trainer:
-    """The stage's model, grown from `source` or else from the seed. Call inside `world.layout`."""
-    plan = make_plan(config.model, config.hd, config.stage.streams)
-    streams, checkpoint = source.streams if source else 1, source.checkpoint if source else None
-
-    def grown(weights: TensorSource) -> TensorSource:
-        noisy = noisy_streams(streams, plan.streams, config.model.tied_head) if config.train.table_noise else ()
-        return WithNoise(Replicated(weights, streams), noisy, config.train.table_noise, config.train.seed, config.model)
-
-    weights = source.weights if source else RandomWeights(config.model, config.train.seed, world.device())
-    chunks = build_chunks(plan, execution, config.data.seq_len, None if checkpoint else grown(weights))
-    trainer = Trainer(chunks, config.optim, device_micro_batch(config))
-    if checkpoint:
-        restore(chunks, trainer.optimizer, checkpoint, grown(checkpoint.section(MASTER)))
-    return trainer
 
 
 def _release_memory() -> None:
@@ -77,13 +60,21 @@ class Stage:
     ) -> None:
         _release_memory()
         speed.reset_peak_memory()
+        execution = replace(execution, float32=source.float32) if source else execution
         self.config, self.execution, self.data, self.folder = config, execution, data, stage_folder(config)
         self._describe()
         self.progress = source.checkpoint.manifest.progress if source and source.checkpoint else Progress()
         if source is None or (source.checkpoint and source.checkpoint.folder.parent == self.folder):
             self.trainer = build_trainer(config, execution, source)
+            if (
+                source
+                and source.checkpoint
+                and (changes := changed_training(source.checkpoint.manifest.config, config))
+            ):
+                change = f"after step {self.progress.step}, {listed(changes)}"
+                self.progress = replace(self.progress, changes=[*self.progress.changes, change])
         else:
-            self.progress = replace(self.progress, step=0, tokens=0, recent_norms=[])
+            self.progress = replace(self.progress, step=0, tokens=0, recent_norms=[], changes=[])
             self._grow(source)
         self.blend = data.blend(self.progress.data) if data else None
         self.meter = Meter(config, self.trainer.chunks[0].plan)
@@ -94,6 +85,7 @@ class Stage:
     def _describe(self) -> None:
         config = self.config
         world.on_first_rank(lambda: self.folder.mkdir(parents=True, exist_ok=True))
+        world.on_first_rank(lambda: (self.folder / guard.DIVERGED).unlink(missing_ok=True))
         plan = make_plan(config.model, config.hd, config.stage.streams)
         kinds = ", ".join(f"{count} {kind}" for kind, count in Counter(layer.kind for layer in plan.layers).items())
         log.info(
@@ -130,7 +122,7 @@ class Stage:
             for when, result in (("before", before), ("after", after)):
                 log.info("%s: validation loss %s %s: %s", config.stage.name, when, event, describe(result))
             record = json.dumps({"from_streams": source.streams, "before": before, "after": after})
-            world.on_first_rank(lambda: (self.folder / "expansion.json").write_text(record + "\n"))
+            world.on_first_rank(lambda: write_whole(self.folder / "expansion.json", record + "\n"))
 
     def run(self, stop: StopRequest) -> bool:
         """Returns whether the stage is finished. If it is not, it was asked to stop and has saved."""
@@ -147,29 +139,50 @@ class Stage:
 
     def _train(self, stop: StopRequest) -> None:
         config, saver = self.config, Saver(self.config, self.progress.step, self.writer, self._save)
-        if config.steps == 0:
-            saver.after_step(self.progress, stop)
-        for step in range(self.progress.step + 1, config.steps + 1):
-            with profiled(config, step):
-                line = self._train_step(step)
-            if step == config.steps or (config.train.valid_every and step % config.train.valid_every == 0):
-                validation = self._validate()
-                line |= validation.metrics
-                if self.reporter and validation.detail:
-                    self.reporter.record_validation(step, validation.detail)
-            if self.reporter:
-                self.reporter.record(line)
-            if symptom := guard.divergence(config, self.progress, line.get("valid_loss", 0.0)):
+        try:
+            if config.steps == 0:
+                saver.after_step(self.progress, stop)
+            for step in range(self.progress.step + 1, config.steps + 1):
+                self._step_and_report(step)
+                if saver.after_step(self.progress, stop):
+                    break
+        except CannotGoOn as cause:
+            try:
+                if saver.is_behind(self.progress):
+                    log.info("The run must stop: saving step %d.", self.progress.step)
+                    self._save_state()
                 self.writer.wait()
-                raise guard.diverged(config, self.progress, symptom)
-            if saver.after_step(self.progress, stop):
-                break
+            except UserError as error:
+                raise UserError(f"{cause} The last save failed too. {error}") from error
+            raise
+
+    def _step_and_report(self, step: int) -> None:
+        config, detail = self.config, None
+        with profiled(config, step):
+            line = self._train_step(step)
+        if step == config.steps or (config.train.valid_every and step % config.train.valid_every == 0):
+            validation = self._validate()
+            line, detail = line | validation.metrics, validation.detail
+
+        def report() -> None:
+            if self.reporter:
+                if detail:
+                    self.reporter.record_validation(step, detail)
+                self.reporter.record(line)
+
+        if symptom := guard.divergence(config, self.progress, line.get("valid_loss", 0.0)):
+            report()
+            self.writer.wait()
+            world.on_first_rank(lambda: guard.record_divergence(config, self.progress, symptom))
+            raise guard.diverged(config, self.progress, symptom)
+        between_steps(report)
 
     def _train_step(self, step: int) -> dict[str, Any]:
         assert self.blend is not None
         config, before, started = self.config, self.progress, time.perf_counter()
         rank, ranks = parallel_state.get_data_parallel_rank(), parallel_state.get_data_parallel_world_size()
-        samples, lr = self.blend.take(config.train.global_batch, rank, ranks), learning_rate(config, step)
+        samples = between_steps(partial(self.blend.take, config.train.global_batch, rank, ranks))
+        lr = learning_rate(config, step)
         result = self.trainer.step(samples, lr, guard.largest_norm(config, before), frozen_parts(config, step))
         torch.cuda.synchronize()
         cost = self.meter.measure(samples, time.perf_counter() - started)
@@ -198,9 +211,16 @@ class Stage:
         return validate(self.trainer.chunks, self.data, self.trainer.micro_batch)
 
     def _save(self) -> None:
+        between_steps(self._sync_reports)
+        self._save_state()
+
+    def _sync_reports(self) -> None:
         if self.reporter:
             self.reporter.sync()
             if self.expert_load.numel():
                 self.reporter.record_expert_load(self.progress.step, expert_shares(self.expert_load).tolist())
-        manifest = Manifest(self.config, self.execution.precision, self.progress)
+
+    def _save_state(self) -> None:
+        progress = replace(self.progress, missed_steps=dict(+self.trainer.missed_steps))
+        manifest = Manifest(self.config, self.execution.precision, progress, float32=sorted(self.execution.float32))
         self.writer.save(owned_pieces(self.trainer.chunks, self.trainer.optimizer), manifest)

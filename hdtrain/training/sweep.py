@@ -3,16 +3,18 @@
 import logging
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from hdtrain.config.compose import compose
 from hdtrain.config.overrides import key_of
 from hdtrain.config.recipe import listed_values, recipe_differences
 from hdtrain.config.schema import Config
+from hdtrain.engine import world
 from hdtrain.errors import UserError
 from hdtrain.training.agenda import make_agenda
 from hdtrain.training.chain import Chain, resolve_chain
+from hdtrain.training.guard import Diverged, recorded_divergence
 from hdtrain.training.run import check_stage, train
 from hdtrain.training.saver import on_any_rank
 from hdtrain.training.stop import StopRequest
@@ -45,18 +47,28 @@ def is_finished(config: Config) -> bool:
     return not make_agenda([config]).to_run
 
 
-def train_runs(commands: Sequence[Sequence[str]], config_dir: Path | None) -> bool:
-    """Every rank calls this. All runs are checked before the first begins. Returns whether all are finished."""
+def train_runs(commands: Sequence[Sequence[str]], config_dir: Path | None, *, past_divergence: bool = False) -> bool:
+    """Every rank calls this. All runs are checked before the first begins. Returns whether none was asked to stop."""
     chains = [_checked(command, config_dir) for command in commands]
     with StopRequest() as stop:
         for number, chain in enumerate(chains, 1):
             log.info("Run %d of %d: %s", number, len(chains), chain.stages[-1].run.dir)
             with _named(chain.stages[-1].run.dir):
-                stopped = train(chain)
+                stopped = _train_unless_diverged(chain) if past_divergence else train(chain)
             if stopped or any(on_any_rank(stop.arrived())):
                 log.info("The sweep stops here. The same command goes on with it.")
                 return False
     return True
+
+
+def _train_unless_diverged(chain: Chain) -> bool:
+    config = chain.stages[-1]
+    world.start(config.parallel.timeout_minutes)
+    if not world.on_first_rank(lambda: recorded_divergence(config)):
+        with suppress(Diverged):
+            return train(chain)
+    log.warning("%s diverged, so it is left: %s.", config.run.dir, recorded_divergence(config))
+    return False
 
 
 def _checked(command: Sequence[str], config_dir: Path | None) -> Chain:

@@ -5,7 +5,7 @@ from torch import Tensor
 
 
 def float32_product(left: Tensor, right: Tensor) -> Tensor:
-    if left.is_cuda and left.dtype != torch.float32:
+    if left.is_cuda and left.dtype == right.dtype != torch.float32:
         return torch.mm(left, right, out_dtype=torch.float32)
     return left.float() @ right.float()  # a CPU has no product of mixed precision
 

@@ -17,7 +17,7 @@ from hdtrain.engine.settings import execution_of
 from hdtrain.model.batch import Batch, ContextBatch
 from hdtrain.planner.estimate import Estimator
 from hdtrain.planner.traffic import Hardware
-from hdtrain.training.stage import build_trainer
+from hdtrain.training.start import build_trainer
 from tests.planner.live_bytes import LiveBytes
 from tests.support.commands import SMALL
 from tests.support.models import random_samples

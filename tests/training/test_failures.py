@@ -1,6 +1,7 @@
 import math
 import os
 import shutil
+import signal
 import time
 from functools import partial
 from statistics import median
@@ -109,6 +110,19 @@ def test_a_rank_stuck_in_a_collective_follows_one_that_fails(mishap, status, tmp
     if mishap is crash:
         assert "Rank 1 failed on" in ranks.err and ranks.err.count("Traceback") == 1
         assert names(tmp_path / "hd1") == ["step_0000002"]  # the save in progress was given time
+
+
+def suspend():
+    os.kill(os.getpid(), signal.SIGSTOP)
+
+
+@pytest.mark.long
+def test_ranks_that_wait_for_a_stopped_one_name_the_time_out(tmp_path, corpus):
+    run = small_run(tmp_path, corpus, *SETTINGS, "parallel.timeout_minutes=0.15")
+    ranks = Ranks(2, run, tmp_path / "log", [Before(STEP, 3, suspend, rank=1)])
+    ranks.processes[0].join(60)
+    ranks.kill()
+    assert "has not answered for parallel.timeout_minutes=0.15" in ranks.err, ranks.err
 
 
 CRASH = """

@@ -13,7 +13,7 @@ from hdtrain.engine import speed
 from hdtrain.planner.flops import training_flops
 from hdtrain.stored import open_model
 from hdtrain.training import trackers
-from tests.support.commands import hdtrain, metrics, small_run
+from tests.support.commands import hdtrain, metrics, small_run, write_jsonl
 from tests.support.processes import Ranks
 from tests.support.sabotage import wrap
 
@@ -107,6 +107,14 @@ def test_without_a_peak_rate_one_is_measured(tmp_path, corpus):
     hdtrain("train", *small_run(tmp_path, corpus, "+stage=hd1", "train.steps=1", "train.peak_tflops=null"))
     (line,) = metrics(tmp_path / "hd1")
     assert line["mfu"] == pytest.approx(line["flops_per_second"] / speed.matmul_rate(torch.float32))
+
+
+def test_tokens_per_second_leaves_out_padding(tmp_path):
+    data = write_jsonl(tmp_path / "a.jsonl", 8 * [{"input_ids": [1] * 20, "labels": [-100] + [1] * 19}])
+    run = small_run(tmp_path / "run", data, "+stage=hd1", "train.steps=1", "data.chat=true", "data.valid_fraction=0")
+    hdtrain("train", *run, "data.chat_template='{{ messages }}'")
+    (line,) = metrics(tmp_path / "run/hd1")
+    assert line["tokens_per_second"] * line["step_time"] == pytest.approx(4 * 20)
 
 
 def test_costs_and_expert_load(tmp_path, corpus, monkeypatch):

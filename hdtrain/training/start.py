@@ -1,0 +1,53 @@
+"""The trainer that a stage starts with."""
+
+import torch
+
+from hdtrain.backbone.tensors import pattern_of
+from hdtrain.checkpoint.manifest import Manifest
+from hdtrain.checkpoint.reader import MASTER
+from hdtrain.checkpoint.state import restore, set_masters
+from hdtrain.config.schema import Config
+from hdtrain.engine import world
+from hdtrain.engine.settings import Execution
+from hdtrain.method.growth import noisy_streams, source_key
+from hdtrain.method.plan import make_plan
+from hdtrain.model.freezing import frozen_counters
+from hdtrain.model.pipeline import build_chunks
+from hdtrain.model.placement import TensorSource
+from hdtrain.model.sources import RandomWeights, Replicated, WithNoise
+from hdtrain.model.trainer import Trainer
+from hdtrain.stored import StoredModel
+from hdtrain.training.allocation import device_micro_batch
+
+
+def build_trainer(config: Config, execution: Execution, source: StoredModel | None) -> Trainer:
+    """The stage's model, grown from `source` or else from the seed. Call inside `world.layout`."""
+    plan = make_plan(config.model, config.hd, config.stage.streams)
+    streams, checkpoint = source.streams if source else 1, source.checkpoint if source else None
+
+    def grown(weights: TensorSource) -> TensorSource:
+        noisy = noisy_streams(streams, plan.streams, config.model.tied_head) if config.train.table_noise else ()
+        return WithNoise(Replicated(weights, streams), noisy, config.train.table_noise, config.train.seed, config.model)
+
+    weights = grown(source.weights if source else RandomWeights(config.model, config.train.seed, world.device()))
+    chunks = build_chunks(plan, execution, config.data.seq_len, None if checkpoint else weights)
+    trainer = Trainer(chunks, config.optim, device_micro_batch(config))
+    if checkpoint:
+        trainer.missed_steps.update(_missed_steps(checkpoint.manifest, plan.streams))
+        restore(chunks, trainer.optimizer, checkpoint, grown(checkpoint.section(MASTER)))
+    elif source and execution.dtype != torch.float32:
+        whole, some = source.precision == "fp32", source.float32
+        set_masters(trainer.optimizer, weights, lambda key: whole or pattern_of(key) in some)
+    return trainer
+
+
+def _missed_steps(manifest: Manifest, streams: int) -> dict[str, int]:
+    """A new table has its source's moments, and so its count."""
+    config, progress = manifest.config, manifest.progress
+    missed = progress.missed_steps
+    if missed is None:  # release 53c2618 kept none, but its last stage's follow from the settings
+        thaw = progress.step if config.optim.frozen_steps is None else config.optim.frozen_steps
+        frozen = frozen_counters(config.optim.frozen, config.model, config.stage.streams)
+        missed = dict.fromkeys(frozen, min(thaw, progress.step, progress.optimizer_steps))
+    tables = (f"embedding.{stream}" for stream in range(streams))
+    return missed | {key: missed.get(source_key(key, config.stage.streams), 0) for key in tables}
