@@ -7,6 +7,7 @@ from pathlib import Path
 
 from hdtrain.cli.arguments import add_kernel_arguments, kernel_choice
 from hdtrain.errors import require
+from hdtrain.files import write_whole
 
 FORMAT_VERSION = 1
 
@@ -68,4 +69,4 @@ def run(options: argparse.Namespace) -> None:
         if results:
             print(comparison(results), flush=True)
             if options.json:
-                options.json.write_text(json.dumps({"format": FORMAT_VERSION, "models": results}, indent=1) + "\n")
+                write_whole(options.json, json.dumps({"format": FORMAT_VERSION, "models": results}, indent=1) + "\n")

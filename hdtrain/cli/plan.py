@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import logging
 import math
 import re
 
@@ -11,6 +12,8 @@ from hdtrain.config.compose import compose
 from hdtrain.errors import require
 from hdtrain.planner.proposal import propose
 from hdtrain.planner.traffic import Hardware
+
+log = logging.getLogger(__name__)
 
 _RATES = {
     "tflops": "what one GPU sustains on matrix products",
@@ -48,9 +51,12 @@ def run(options: argparse.Namespace) -> None:
     memory = cluster.gpu_memory if options.memory is None else _gib(options.memory)
     hardware = Hardware(memory, node_gpus, **{name: getattr(options, name) for name in _RATES})
 
+    from hdtrain.training.budget import toy_budget_warnings
     from hdtrain.training.chain import resolve_chain
 
     stages = resolve_chain(options.overrides, options.config_dir).stages
+    for warning in toy_budget_warnings(stages, stages):
+        log.warning("%s", warning)
     proposal = propose(stages, hardware, gpus, options.document_length, options.mfu)
     print(json.dumps(proposal, indent=1) if options.json else as_text(proposal, options.top))
 

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from hdtrain.cli.arguments import add_kernel_arguments, kernel_choice
 from hdtrain.errors import require
+from hdtrain.files import write_whole
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +49,7 @@ def run(options: argparse.Namespace) -> None:
     require(os.access(output, os.W_OK), f"Cannot write to {output}. Choose another --output.")
 
     results = probe(stored, encoded, kernel_choice(options))
-    (output / "probes.json").write_text(json.dumps(results, indent=1) + "\n")
+    write_whole(output / "probes.json", json.dumps(results, indent=1) + "\n")
     names = ", ".join(save_figures(results, output))
     log.info("Probed %s tokens. %s has probes.json, %s.", f"{results['tokens']:,}", output, names)
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from hdtrain.config.recipe import listed_values, recipe_differences
 from hdtrain.errors import require
+from hdtrain.files import write_whole
 
 log = logging.getLogger(__name__)
 
@@ -25,9 +26,20 @@ def run(options: argparse.Namespace) -> None:
     from hdtrain.report.runs import read_runs
 
     runs = read_runs([path.expanduser() for path in options.runs])
-    if differences := recipe_differences([run.config for run in runs if run.config]):
+    verdict = "\n\n".join(_verdict(path.expanduser() / "trial.json") for path in options.runs).strip()
+    if not verdict and (differences := recipe_differences([run.config for run in runs if run.config])):
         log.warning("The runs' recipes differ in %s.", listed_values(differences))
-    page = render(runs, options.title)
+    page = render(runs, options.title, verdict)
     output.parent.mkdir(parents=True, exist_ok=True)
-    output.write_text(page, encoding="utf-8", errors="replace")
+    write_whole(output, page)
     log.info("Wrote %s, with %d run%s.", output, len(runs), "s" * (len(runs) > 1))
+
+
+def _verdict(path: Path) -> str:
+    if not path.is_file():
+        return ""
+
+    from hdtrain.hf.config import read_json
+    from hdtrain.trial.wording import in_words
+
+    return "\n".join(in_words(read_json(path)))

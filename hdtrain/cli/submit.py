@@ -39,8 +39,11 @@ def submit_runs(
 
     runs = [plan_run(overrides, config_dir) for overrides in commands]
     for planned in runs:
+        prefix = f"{planned.folder}: " if len(runs) > 1 else ""
         for note in planned.notes:
-            log.info("%s%s", f"{planned.folder}: " if len(runs) > 1 else "", note)
+            log.info("%s%s", prefix, note)
+        for warning in planned.warnings:
+            log.warning("%s%s", prefix, warning)
     for line in dict.fromkeys(line for planned in runs for line in planned.too_large):
         require(not strict, line)
         log.warning("%s", line)

@@ -8,6 +8,7 @@ from pathlib import Path
 from hdtrain.cli.arguments import add_config_arguments, counts, whole_numbers
 from hdtrain.cli.submit import submit_runs
 from hdtrain.config.compose import compose
+from hdtrain.files import write_whole
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="a further arm, at the last n unless it sets stage.streams; give it after the overrides of all arms",
     )
     parser.add_argument("--seeds", type=whole_numbers, default=(), metavar="N,…", help="run each arm with each")
-    parser.add_argument("--equal-flops", action="store_true", help="add the first arm, trained to the last n's FLOPs")
+    parser.add_argument("--equal-flops", action="store_true", help="also judge the last n at equal FLOPs")
     parser.add_argument("--submit", action="store_true", help="send the runs to Slurm; run again for the verdict")
     parser.add_argument("--dry-run", action="store_true", help="check, and say what it will cost")
 
@@ -35,16 +36,20 @@ def run(options: argparse.Namespace) -> None:
     from hdtrain.engine import world
     from hdtrain.report.page import render
     from hdtrain.report.runs import read_runs
+    from hdtrain.training.guard import recorded_divergence
     from hdtrain.training.sweep import is_finished, train_runs
     from hdtrain.trial.arms import Design, make_arms
     from hdtrain.trial.cost import describe_cost
-    from hdtrain.trial.verdict import as_json, in_words, judge
+    from hdtrain.trial.matching import check_same_bases
+    from hdtrain.trial.verdict import as_json, judge
+    from hdtrain.trial.wording import in_words
 
     chosen = options.streams, options.arm, options.seeds, options.equal_flops
     arms = make_arms(Design(options.overrides, *chosen, options.config_dir))
     # Seed by seed, so that the first comparison is whole as early as can be.
     runs = [arm.runs[seed] for seed in arms[0].runs for arm in arms]
-    unfinished = [run for run in runs if not is_finished(run.config)]
+    unfinished = [run for run in runs if not is_finished(run.config) and not recorded_divergence(run.config)]
+    check_same_bases([run.config for run in runs if run in unfinished or is_finished(run.config)])
     for line in describe_cost(arms, unfinished, options.submit):
         log.info("%s", line)
     commands = [run.overrides for run in unfinished]
@@ -55,12 +60,13 @@ def run(options: argparse.Namespace) -> None:
     if options.dry_run:
         return
     # All runs, so that every rank takes the same ones, whatever it has seen of the folders.
-    finished = train_runs([run.overrides for run in runs], options.config_dir)
+    finished = train_runs([run.overrides for run in runs], options.config_dir, past_divergence=True)
     world.stop()
     if finished and int(os.environ.get("RANK", 0)) == 0:
         result = judge(arms)
-        (root / "trial.json").write_text(as_json(result))
+        verdict = "\n".join(in_words(result))
+        print(verdict)
+        write_whole(root / "trial.json", as_json(result))
         folders = [Path(run.config.run.dir).expanduser() for run in runs]
-        (root / "report.html").write_text(render(read_runs(folders), "hdtrain trial"), "utf-8", errors="replace")
-        print("\n".join(in_words(result)))
+        write_whole(root / "report.html", render(read_runs(folders), "hdtrain trial", verdict))
         log.info("The verdict is in %s, and the curves are in %s.", root / "trial.json", root / "report.html")

@@ -17,7 +17,8 @@ from hdtrain.report.runs import NAMED_SET, Run
 _PALETTE = [to_hex(colormaps["tab20"](index)) for index in (*range(0, 20, 2), *range(1, 20, 2))]
 
 
-def render(runs: Sequence[Run], title: str) -> str:
+def render(runs: Sequence[Run], title: str, verdict: str = "") -> str:
+    """A trial's `verdict` takes the place of the warning that recipes differ, as it has that pair by pair."""
     # Seeds of one setting share a colour, so that their spread shows as a band.
     groups = tables.seed_groups(runs)
     groups = groups if len(groups) > 1 else [[index] for index in range(len(runs))]
@@ -46,6 +47,7 @@ def render(runs: Sequence[Run], title: str) -> str:
     )
     return environment.get_template("page.html").render(
         title=title,
+        verdict=verdict,
         version=version("hdtrain"),
         colours=colours,
         comparison=tables.comparison(runs),

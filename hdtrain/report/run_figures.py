@@ -8,6 +8,7 @@ from matplotlib.colors import TwoSlopeNorm
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter
 
+from hdtrain.config.schema import Config
 from hdtrain.report.drawing import panels
 from hdtrain.report.runs import Run, StageRecord
 
@@ -37,13 +38,17 @@ def _curves(panel: Any, runs: Coloured, name: str, unit: str, **style: Any) -> N
     panel.xaxis.set_major_locator(MaxNLocator(6))
 
 
+def _label(config: Config) -> str:
+    return "sft" if config.data.chat else "long" if config.stage.extend_context else f"n={config.stage.streams}"
+
+
 def _boundaries(panel: Any, runs: Coloured, unit: str) -> None:
-    """A line where each later stage begins, named by its n where there is room."""
+    """A line where each later stage begins, named by its n or its purpose where there is room."""
     starts: dict[float, tuple[str, str]] = {}
     for run, colour in runs:
         for at, stage in enumerate(run.stages):
             if at or stage.expansion:
-                label = f"n={stage.manifest.config.stage.streams}" if stage.manifest else ""
+                label = _label(stage.manifest.config) if stage.manifest else ""
                 known_colour, known_label = starts.get(stage.start(unit), (colour, label))
                 starts[stage.start(unit)] = colour if known_colour == colour else "0.5", label * (known_label == label)
     for start, (colour, _) in starts.items():

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from hdtrain.config.compose import compose
@@ -14,6 +14,7 @@ from hdtrain.errors import UserError, require
 from hdtrain.method.plan import make_plan
 from hdtrain.planner.flops import training_flops
 from hdtrain.training.chain import resolve_chain
+from hdtrain.trial.matching import check_same_validation
 
 VALIDATIONS = 8  # in a run, unless train.valid_every is given: a verdict needs to see the gap move
 MOST_RUNS = 200
@@ -38,6 +39,7 @@ class Arm:
     name: str
     own: list[str]  # the overrides that set it apart
     runs: dict[int, TrialRun]  # by seed
+    has_flops_of: str | None = None  # the arm whose FLOPs it was given the steps for
 
     @property
     def first(self) -> TrialRun:
@@ -78,13 +80,21 @@ def make_arms(design: Design) -> list[Arm]:
         return Arm(name, list(overrides), runs)
 
     arms = [arm(*words) for words in own]
+    for each, n in zip(arms, streams, strict=False):
+        require(
+            each.first.config.stage.streams == n,
+            f"{template.stage.name} trains at the n of init.checkpoint, so there can be no arm at n={n}.",
+        )
+    for each in arms[1:]:
+        check_same_validation(each.name, each.first.config, arms[0].first.config)
     if design.equal_flops:
         control, config = arms[0], arms[0].first.config
-        ratio = arms[max(1, len(streams) - 1)].first.flops / control.first.flops
+        rival = arms[max(1, len(streams) - 1)]
+        ratio = rival.first.flops / control.first.flops
         longer = [f"train.steps={round(ratio * config.steps)}"]
         longer.append(f"train.valid_every={max(1, round(ratio * config.train.valid_every))}")
         require(f"{control.name}-equal-flops" not in names, f"{control.name}-equal-flops is the name of another arm.")
-        arms.append(arm(f"{control.name}-equal-flops", *control.own, *longer))
+        arms.append(replace(arm(f"{control.name}-equal-flops", *control.own, *longer), has_flops_of=rival.name))
     return arms
 
 

@@ -1,8 +1,8 @@
-"""Each arm against the control, as data and in words."""
+"""Each arm against the control, and the streams against the arm with their FLOPs."""
 
 import json
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,14 +12,18 @@ from hdtrain.checkpoint.manifest import newest_manifest
 from hdtrain.config.recipe import listed_values, recipe_differences
 from hdtrain.errors import UserError, require
 from hdtrain.training.chain import stage_folder
+from hdtrain.training.guard import recorded_divergence
 from hdtrain.training.metrics import DETAILS, whole_lines
 from hdtrain.trial import statistics
 from hdtrain.trial.arms import Arm, TrialRun
+from hdtrain.trial.matching import unasked_differences
 
 VERSION = 1
 # Fresh copies of a stream are above 0.99, and streams that pay have been seen at 0.7 to 0.9.
 DIFFERENT_BELOW = 0.95
 BETTER, WORSE, SAME, TOO_SHORT = "better", "worse", "identical", "too short to tell"
+DIVERGED, NO_RIVAL = "diverged", "the other arm diverged"
+_OF_THE_BUDGET = ("the steps", "the warm-up steps")
 
 
 @dataclass(frozen=True)
@@ -52,36 +56,67 @@ class Curve:
 
 
 def judge(arms: Sequence[Arm]) -> dict[str, Any]:
-    """The content of trial.json. All runs must be finished."""
-    curves = {arm.name: [Curve.read(run) for run in arm.runs.values()] for arm in arms}
-    control, every = curves[arms[0].name], [curve for of_arm in curves.values() for curve in of_arm]
+    """The content of trial.json. Each run must be finished, or have diverged."""
+    curves = {arm.name: [Curve.read(run) for run in arm.runs.values()] for arm in arms if not _divergences(arm)}
+    every, control = [curve for of_arm in curves.values() for curve in of_arm], arms[0]
+    require(every, "Every arm diverged, so there is no verdict. Lower optim.lr, in a new run.dir.")
     if len({curve.text for curve in every}) > 1:
         raise UserError("The arms were validated on different text. Give them one data.valid, in a new run.dir.")
+    rivals = [(arm, longer) for longer in arms for arm in arms if arm.name == longer.has_flops_of]
     return {
         "version": VERSION,
-        "control": arms[0].name,
-        "seeds": list(arms[0].runs),
-        "held_out": {"sequences": len(control[0].targets), "tokens": int(control[0].targets.sum())},
-        "arms": [_of_arm(arm, curves[arm.name], control) for arm in arms],
-        "comparisons": [_compared(arm, arms[0], curves[arm.name], control) for arm in arms[1:]],
+        "control": control.name,
+        "seeds": list(control.runs),
+        "held_out": {"sequences": len(every[0].targets), "tokens": int(every[0].targets.sum())},
+        "arms": [_of_arm(arm, curves.get(arm.name), curves.get(control.name)) for arm in arms],
+        "comparisons": [_compared(arm, control, curves) for arm in arms[1:]],
+        "at_equal_flops": next((_compared(arm, longer, curves) for arm, longer in rivals), None),
     }
 
 
-def _of_arm(arm: Arm, curves: list[Curve], control: list[Curve]) -> dict[str, Any]:
+def _divergences(arm: Arm) -> list[str]:
+    found = {seed: recorded_divergence(run.config) for seed, run in arm.runs.items()}
+    return [f"seed {seed}: {how}" for seed, how in found.items() if how]
+
+
+def _flops(curves: list[Curve]) -> float:
+    return float(np.mean([curve.flops for curve in curves]))
+
+
+def _of_arm(arm: Arm, curves: list[Curve] | None, control: list[Curve] | None) -> dict[str, Any]:
     config = arm.first.config
     return {
         "name": arm.name,
         "overrides": arm.own,
         "streams": config.stage.streams,
         "tokens": config.steps * config.step_tokens,
-        "flops": float(np.mean([curve.flops for curve in curves])),
-        "flops_over_control": sum(curve.flops for curve in curves) / sum(curve.flops for curve in control),
-        "valid_loss": float(np.mean([curve.losses[-1].sum() / curve.targets.sum() for curve in curves])),
+        "flops": curves and _flops(curves),
+        "flops_over_control": curves and control and _flops(curves) / _flops(control),
+        "valid_loss": curves and float(np.mean([curve.losses[-1].sum() / curve.targets.sum() for curve in curves])),
         "runs": [run.config.run.dir for run in arm.runs.values()],
+        "diverged": _divergences(arm),
     }
 
 
-def _compared(arm: Arm, control_arm: Arm, curves: list[Curve], control: list[Curve]) -> dict[str, Any]:
+def _compared(arm: Arm, other: Arm, curves: dict[str, list[Curve]]) -> dict[str, Any]:
+    names = {"arm": arm.name, "against": other.name}
+    if arm.name not in curves or other.name not in curves:
+        return names | {"verdict": NO_RIVAL if arm.name in curves else DIVERGED, "gap": None}
+
+    recipes = recipe_differences([other.first.config, arm.first.config])
+    if arm.has_flops_of or other.has_flops_of:
+        recipes = {name: values for name, values in recipes.items() if name not in _OF_THE_BUDGET}
+    pairs = [(run.config, other.runs[seed].config) for seed, run in arm.runs.items()]
+    return {
+        **names,
+        **_measured(curves[arm.name], curves[other.name], is_final=other.has_flops_of == arm.name),
+        "recipe_differences": listed_values(recipes),
+        "unmatched": list(dict.fromkeys(found for pair in pairs for found in unasked_differences(*pair))),
+    }
+
+
+def _measured(curves: list[Curve], control: list[Curve], is_final: bool) -> dict[str, Any]:
+    """`is_final`: the question is which did more with this budget, and not where more of it would lead."""
     seeds, targets = [mine.less(theirs) for mine, theirs in zip(curves, control, strict=True)], control[0].targets
     gap, growth = statistics.gap(seeds, targets), statistics.growth(seeds, targets)
     by_seed = [float(seed[-1].sum() / targets.sum()) for seed in seeds]
@@ -89,10 +124,9 @@ def _compared(arm: Arm, control_arm: Arm, curves: list[Curve], control: list[Cur
     similarity = float(np.mean(similarities)) if similarities else None
     alike = similarity is not None and similarity >= DIFFERENT_BELOW
     # An arm that lags may only be paying for its expansion.
-    may_catch_up = alike or growth.sign < 0
+    may_catch_up = not is_final and (alike or growth.sign < 0)
     verdict = {-1: BETTER, 0: TOO_SHORT, 1: TOO_SHORT if may_catch_up else WORSE}[gap.sign]
     return {
-        "arm": arm.name,
         "verdict": verdict if any(seed.any() for seed in seeds) else SAME,
         "gap": gap.value,
         "interval": _interval(gap),
@@ -103,7 +137,7 @@ def _compared(arm: Arm, control_arm: Arm, curves: list[Curve], control: list[Cur
         "trend": "unclear" if not growth.sign else "growing" if growth.value * gap.value > 0 else "shrinking",
         "stream_similarity": similarity,
         "streams_differ": None if similarity is None else not alike,
-        "recipe_differences": listed_values(recipe_differences([control_arm.first.config, arm.first.config])),
+        "flops_ratio": _flops(curves) / _flops(control),
     }
 
 
@@ -114,40 +148,3 @@ def _interval(estimate: statistics.Estimate) -> list[float] | None:
 
 def as_json(result: dict[str, Any]) -> str:
     return json.dumps(result, indent=1) + "\n"
-
-
-def in_words(result: dict[str, Any]) -> Iterator[str]:
-    held, seeds = result["held_out"], len(result["seeds"])
-    yield (
-        f"Validation loss in nats, on the same {held['sequences']:,} held-out sequences ({held['tokens']:,} tokens); "
-        f"{seeds} seed{'s' * (seeds > 1)}."
-    )
-    width = max(len(arm["name"]) for arm in result["arms"])
-    for arm in result["arms"]:
-        cost = f"{arm['tokens']:,} tokens, {arm['flops_over_control']:.2f}× the FLOPs"
-        yield f"  {arm['name']:{width}}  {arm['valid_loss']:.4f}  {cost}"
-    for each in result["comparisons"]:
-        yield f"\n{each['arm']} against {result['control']}: {each['verdict']}."
-        yield from (f"  {line}" for line in _reasons(each))
-    if seeds == 1:
-        yield "\nOne seed can mislead. Before you commit much time, confirm with --seeds 1,2,3."
-
-
-def _reasons(each: dict[str, Any]) -> Iterator[str]:
-    if each["interval"]:
-        interval = "95% interval {:+.4f} to {:+.4f}".format(*each["interval"])
-    else:
-        interval = f"no interval, as that takes {statistics.FEWEST_VALIDATIONS} validations or two seeds"
-    yield f"Its loss less the control's: {each['gap']:+.4f} ({interval})."
-    if each["spread_over_seeds"] is not None:
-        by_seed = ", ".join(f"{gap:+.4f}" for gap in each["gap_by_seed"])
-        yield f"By seed: {by_seed}; standard deviation {each['spread_over_seeds']:.4f}."
-    trend = {"growing": "is still growing", "shrinking": "is shrinking", "unclear": "shows no clear trend"}
-    yield f"The gap {trend[each['trend']]}: {each['change_in_second_half']:+.4f} over the second half."
-    if each["stream_similarity"] is not None:
-        state = "have begun to differ" if each["streams_differ"] else "have not begun to differ"
-        yield f"The streams {state}: their lowest similarity in any layer is {each['stream_similarity']:.3f}."
-    if each["recipe_differences"]:
-        yield f"Their recipes differ in {each['recipe_differences']}."
-    if each["verdict"] == TOO_SHORT:
-        yield "Try again in a new run.dir with a larger stage.tokens, more data.valid_sequences or more seeds."

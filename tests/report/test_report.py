@@ -105,6 +105,13 @@ def test_a_run_in_progress_with_skipped_steps_and_no_checkpoint(tmp_path):
     assert np.array_equal(means, np.arange(3, 1000, 5))
 
 
+def test_a_report_that_cannot_be_written_leaves_the_last_one(sweep, tmp_path):
+    (page := tmp_path / "report.html").write_text("The last one")
+    (tmp_path / "report.html.partial").symlink_to("/dev/full")
+    assert f"Cannot write {page}: No space" in refusal("report", sweep, f"--output={page}")
+    assert page.read_text() == "The last one"
+
+
 def test_mistakes(sweep, tmp_path):
     assert "There is no folder" in refusal("report", tmp_path / "absent")
     assert "holds no metrics.jsonl" in refusal("report", tmp_path)

@@ -3,6 +3,7 @@ import shutil
 from itertools import combinations
 
 import pytest
+from safetensors.torch import load_file, save_file
 
 from hdtrain.config.convert import differences
 from hdtrain.trial import statistics
@@ -67,6 +68,53 @@ def test_the_verdict_is_printed_and_kept(trial):
     assert "n4 against n1: too short to tell." in outcome.out and "have not begun to differ" in outcome.out
     assert outcome.err.index("FLOPs with validation: about") < outcome.err.index("Run 1 of 5")
     assert "The gap to the first run" in (folder / "report.html").read_text()
+    assert not any(each["unmatched"] for each in found.values()) and not found["n1-equal-flops"]["recipe_differences"]
+
+
+def test_the_streams_are_judged_against_the_arm_with_their_flops_and_the_report_has_every_verdict(trial, tmp_path):
+    folder, _, outcome = trial
+    found = json.loads((folder / "trial.json").read_text())["at_equal_flops"]
+    mine, theirs = (metrics(next(folder.glob(f"{name}/hd*")))[-1]["valid_loss"] for name in ("n4", "n1-equal-flops"))
+    assert (found["arm"], found["against"], found["verdict"]) == ("n4", "n1-equal-flops", "worse")
+    assert found["gap"] == pytest.approx(mine - theirs, abs=1e-9)
+    hdtrain("report", folder, f"--output={tmp_path / 'again.html'}")
+    verdicts = [line for line in outcome.out.splitlines() if " against " in line]
+    for page in (folder / "report.html", tmp_path / "again.html"):
+        assert len(verdicts) == 5 and all(line in page.read_text() for line in verdicts)
+
+
+def test_an_arm_that_diverges_is_a_verdict_and_the_others_finish(command, tmp_path):
+    arms = ["--streams=1", "--arm", "wild", "optim.lr=1e30", "--arm", "last", "optim.lr=0"]
+    arguments = ["trial", *command, f"run.dir={tmp_path}", "train.steps=4", "failures.most_in_a_row=1", *arms]
+    assert "wild against n1: diverged." in hdtrain(*arguments).out and comparisons(tmp_path)["last"]["gap"] > 0
+    before = file_stamps(tmp_path / "wild")
+    assert "wild against n1: diverged." in hdtrain(*arguments).out and file_stamps(tmp_path / "wild") == before
+
+
+def test_a_difference_that_no_key_asked_for_is_refused_or_named(command, corpus, tmp_path):
+    base, text = tmp_path / "base", tmp_path / "text.jsonl"
+    shutil.copy(corpus, text)
+    hdtrain("export", command[0].partition("=")[2], base, "--no-check")
+    shared = [*command, f"init.checkpoint={base}", f"data.train={text}", f"data.valid={corpus}", "train.steps=2"]
+    trial = ["trial", *shared, f"run.dir={tmp_path / 'trial'}", "--streams=1", "--arm", "first", "optim.lr=0"]
+    hdtrain(*trial)
+    weights = load_file(base / "model.safetensors")
+    save_file(weights | {"model.norm.weight": weights["model.norm.weight"] + 1e-6}, base / "model.safetensors")
+    later = [*trial, "--arm", "later", "stage.streams=1", "train.steps=3"]
+    assert f"init.checkpoint={base} has changed" in refusal(*later) and not (tmp_path / "trial/later").exists()
+
+    # As a job that was queued before the change would.
+    text.write_text(corpus.read_text() * 2)
+    hdtrain(
+        "train",
+        *make_arms(Design([*shared, f"run.dir={tmp_path / 'trial'}"], [1], [["later", "optim.lr=0"]]))[
+            1
+        ].first.overrides,
+    )
+    later = [*trial, "--arm", "later", "optim.lr=0", "train.steps=3"]
+    assert "but the two are not matched" in hdtrain(*later).out
+    found = " ".join(comparisons(tmp_path / "trial")["later"]["unmatched"])
+    assert "another model" in found and "other text" in found and "after step 2, train.steps 2 → 3" in found
 
 
 def test_a_trial_resumes_to_the_same_verdict_and_trains_nothing_twice(trial):
@@ -95,6 +143,9 @@ def test_a_dry_run_gives_the_cost_or_the_jobs_and_writes_nothing(command, tmp_pa
         (["stages.hd4.optim.lr=1e-3"], "would reach only some arms"),
         (["data.valid_sequences=0"], "held-out text"),
         (["train.steps=0"], "at least one step"),
+        (["--arm", "other", "data.train=builtin:python"], "would hold out other text"),
+        (["--arm", "other", "data.text_field=body"], "changes data.text_field"),
+        (["+stage=long", "--streams=1,4"], "no arm at n=4"),
     ],
 )
 def test_mistakes_are_refused_before_any_run(command, tmp_path, arguments, named):

@@ -1,0 +1,77 @@
+"""Whether two runs differ in more than their commands ask for: before they train, and by what they stored."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from hdtrain.checkpoint.manifest import newest_manifest
+from hdtrain.config.convert import differences
+from hdtrain.config.schema import Config
+from hdtrain.data.stage import stage_sources
+from hdtrain.errors import require
+from hdtrain.hf.config import read_json
+from hdtrain.stored import open_model
+from hdtrain.training.chain import stage_folder
+from hdtrain.training.metrics import whole_lines
+from hdtrain.training.origin import Origin, recorded_origin
+
+_OF_THE_HELD_OUT = ("data.valid", "data.seq_len", "data.text_field", "data.chat", "data.tokenizer")
+SAME_LOSS = 1e-3  # of one model on one text, whatever the layout and the kernels
+
+
+def check_same_validation(name: str, config: Config, control: Config) -> None:
+    for key in differences(control, config):
+        require(
+            not key.startswith(_OF_THE_HELD_OUT),
+            f"The arm {name} changes {key}, which all arms must share for their losses to be compared.",
+        )
+    if not config.data.valid and config.data.train != control.data.train:
+        mine, theirs = ([source.name for source in stage_sources(each)[0]] for each in (config, control))
+        require(
+            mine == theirs,
+            f"The arm {name} has other sources in data.train, and so it would hold out other text. "
+            "Give all arms one data.valid.",
+        )
+
+
+def check_same_bases(configs: Sequence[Config]) -> None:
+    """Runs that have not begun would read init.checkpoint as it is now."""
+    origins = [recorded_origin(config) for config in configs]
+    for name in {config.init.checkpoint for config, origin in zip(configs, origins, strict=True) if origin is None}:
+        if name and (earlier := [each for each in origins if each and each.name == name and each.fingerprint]):
+            base = open_model(name)
+            today = replace(Origin.of(name, base), fingerprint=base.fingerprint())
+            require(
+                all(origin == today for origin in earlier),
+                f"init.checkpoint={name} has changed since this trial's first runs began from it, so the others "
+                "would start from another model. Put the earlier one back, or choose a new run.dir.",
+            )
+
+
+def unasked_differences(config: Config, other: Config) -> Iterator[str]:
+    """Both runs are finished."""
+    mine, theirs = (newest_manifest(stage_folder(each)) for each in (config, other))
+    if config.init.checkpoint == other.init.checkpoint and not _have_one_base(config, other):
+        yield "init.checkpoint was another model when each began"
+    if config.data == other.data and mine.progress.data["sources"].keys() != theirs.progress.data["sources"].keys():
+        yield "data.train held other text"
+    if config.train.precision == other.train.precision and mine.precision != theirs.precision:
+        yield f"they trained in {mine.precision} and in {theirs.precision}"
+    if mine.progress.changes != theirs.progress.changes:
+        changes = ("; ".join(each.progress.changes) or "no change" for each in (mine, theirs))
+        yield "their settings changed on the way ({}, against {})".format(*changes)
+    if (skipped := _skipped_steps(config)) != (others := _skipped_steps(other)):
+        yield f"they skipped {skipped} and {others} bad steps"
+
+
+def _have_one_base(*configs: Config) -> bool:
+    first, second = map(recorded_origin, configs)
+    if first and second and first.fingerprint and second.fingerprint:
+        return first == second
+    # A run of release 53c2618 has no fingerprint, but it has its base's validation loss.
+    files = [stage_folder(config) / "expansion.json" for config in configs]
+    losses = [read_json(file)["before"]["valid_loss"] for file in files if file.is_file()]
+    return not losses or max(losses) - min(losses) < SAME_LOSS
+
+
+def _skipped_steps(config: Config) -> int:
+    return sum("skipped" in line for line in whole_lines(stage_folder(config) / "metrics.jsonl"))
