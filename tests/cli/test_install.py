@@ -47,7 +47,8 @@ def test_the_installed_plugin_is_whole_and_needs_nothing_of_hdtrain(origin, tmp_
     ]
 
 
-@pytest.mark.parametrize("origin", ["wheel", pytest.param("git", marks=pytest.mark.long)])
+@pytest.mark.long
+@pytest.mark.parametrize("origin", ["wheel", "git"])
 def test_an_installed_copy_trains_outside_the_checkout(origin, tmp_path, corpus):
     site = install(origin, tmp_path)
     outside = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(site)}}

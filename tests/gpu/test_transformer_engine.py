@@ -26,6 +26,7 @@ def results(two_ranks):
     return json.loads((two_ranks / "results.json").read_text())
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("case", [*LAYOUTS, *FAMILIES, "bf16", "fp8", "idle rank", "idle rank, fp8"])
 def test_loss_gradients_and_update_are_those_without_it(results, case):
     result = results[case]
@@ -36,16 +37,19 @@ def test_loss_gradients_and_update_are_those_without_it(results, case):
     assert bool(result["fp8_products"]) == ("fp8" in case)
 
 
+@pytest.mark.long
 def test_a_wrong_kernel_is_found_even_at_the_limit_of_fp8(results):
     assert not results["broken"]["findings"][0]["passed"]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("section", [None, EXP_AVG])
 def test_checkpoints_pass_between_runs_with_and_without_it(two_ranks, section):
     first, second = (saved_tensors(two_ranks / name / "hd2", section) for name in ("on-off", "off-on"))
     assert_same_tensors(first, second, 1e-3)
 
 
+@pytest.mark.long
 def test_an_fp8_run_saves_bf16_and_has_nearly_the_same_loss(two_ranks):
     assert open_model(str(two_ranks / "fp8" / "hd2")).precision == "bf16"
     losses = [[line["loss"] for line in metrics(two_ranks / name / "hd2")] for name in ("fp8", "on-off")]

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from tests.stack.support import bash, copy_of_the_checkout
-from tests.support.commands import small_run
+from tests.support.commands import ROOT, small_run
 
 pytestmark = pytest.mark.stack
 
@@ -23,7 +23,9 @@ for package in (hdkernels, hdtrain):
 
 
 @pytest.mark.parametrize(
-    ("resolution", "python"), [("lowest-direct", "python3.11"), ("highest", sys.executable)], ids=["lowest", "highest"]
+    ("resolution", "python"),
+    [("lowest-direct", f"{ROOT}/.ci/python 3.11"), ("highest", sys.executable)],
+    ids=["lowest", "highest"],
 )
 def test_all_extras_install_together_and_a_run_exports(tmp_path, corpus, resolution, python):
     """By uv, as pip cannot ask for the lowest."""
