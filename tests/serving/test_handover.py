@@ -31,7 +31,8 @@ def test_a_checkpoint_answers_a_chat_through_vllm(tmp_path, corpus, scratch):
     )
     found, prompt, loaded = json.loads(out.splitlines()[-1]), [*b"u:Hi", 256], api.load(model)
     (expected,) = loaded.generate([prompt], max_new_tokens=9)
-    (logprobs,) = loaded.score([prompt + expected.token_ids])
+    answer = expected.token_ids + [loaded.tokenizer.eos_token_id] * expected.ended
+    (logprobs,) = loaded.score([prompt + answer])
     assert (found["name"], found["needs_key"]) == (str(model), True)
-    assert found["logprobs"] == pytest.approx(logprobs[-9:], abs=1e-4)
+    assert found["logprobs"] == pytest.approx(logprobs[-len(answer) :], abs=1e-4)
     assert not list(scratch.glob("hdtrain-serve-*"))

@@ -9,8 +9,17 @@ from vllm.model_executor.layers.mamba.mamba_utils import (
     MambaStateShapeCalculator,
 )
 from vllm.model_executor.models.interfaces import HasInnerState, IsHybrid
+from vllm.platforms import current_platform
+from vllm.v1.kv_cache_interface import AttentionSpec
 
 from hdtrain_vllm.model import HiddenDecodingForCausalLM
+
+if current_platform.is_cpu():
+    from vllm.v1.worker import cpu_model_runner
+
+    # A page may have held a state, whose bytes are NaN as K and V. On a GPU vLLM clears the pages of all attention
+    # layers; on a CPU it would pass over those with a window.
+    cpu_model_runner.FullAttentionSpec = AttentionSpec
 
 
 class HiddenDecodingHybridForCausalLM(HiddenDecodingForCausalLM, HasInnerState, IsHybrid):
