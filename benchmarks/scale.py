@@ -21,7 +21,7 @@ from hdtrain.checkpoint.reader import EXP_AVG, EXP_AVG_SQ, MASTER, WEIGHTS
 from hdtrain.checkpoint.writer import write_indexes
 from hdtrain.config.compose import compose
 from hdtrain.config.sweep import path_override
-from hdtrain.data.blend import Blend
+from hdtrain.data.blend import Blend, SampleStream
 from hdtrain.data.corpus import Corpus
 from hdtrain.data.indexed import HEADER
 from hdtrain.data.packing import Split
@@ -62,7 +62,7 @@ def measured(label: str) -> Iterator[None]:
     )
 
 
-def start_up(folder: Path, sources: Path) -> Blend:
+def start_up(folder: Path, sources: Path) -> SampleStream:
     """What a rank does with the data of a stage, up to its first batch."""
     paths = path_override("run.dir", folder / "run"), path_override("data.train", sources)
     config = resolve_chain(["+stage=hd1", "model.vocab=4096", "data.seq_len=4096", *paths]).stages[-1]
@@ -74,7 +74,7 @@ def start_up(folder: Path, sources: Path) -> Blend:
     return blend
 
 
-def draw(blend: Blend, sequences: int) -> None:
+def draw(blend: SampleStream, sequences: int) -> None:
     for _ in range(sequences // 8):
         blend.take(8)
 

@@ -6,9 +6,12 @@ from contextlib import contextmanager
 
 @contextmanager
 def replaced(owner: object, name: str, value: object) -> Iterator[None]:
-    original = getattr(owner, name)
+    original, was_inherited = getattr(owner, name), name not in vars(owner)
     setattr(owner, name, value)
     try:
         yield
     finally:
-        setattr(owner, name, original)
+        if was_inherited:
+            delattr(owner, name)
+        else:
+            setattr(owner, name, original)

@@ -5,13 +5,17 @@ from hdtrain.config.model import ModelConfig
 
 
 class GroupedQueryAttention(Mixer):
-    name = "attention"
+    name = title = "attention"
 
     def __init__(self, model: ModelConfig) -> None:
         super().__init__(model)
         self.q_width, self.kv_width = model.heads * model.head_dim, model.kv_heads * model.head_dim
         self.gate_width = model.output_gate * (self.q_width if model.elementwise_gate else model.heads)
         self.pair_flops = 4 * self.q_width
+
+    @classmethod
+    def claims(cls, model: ModelConfig, layer: int) -> bool:
+        return True
 
     def describe(self) -> Specs:
         model = self.model

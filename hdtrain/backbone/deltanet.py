@@ -1,5 +1,7 @@
 """Gated DeltaNet: a short convolution, then a matrix of state for each value head in place of K and V."""
 
+from dataclasses import replace
+
 from hdtrain.backbone.part import FLOAT32, Mixer, Side, Specs, TensorSpec, linear
 from hdtrain.config.model import ModelConfig
 
@@ -8,6 +10,7 @@ CHUNK = 64  # tokens between the states that a kernel's backward pass holds
 
 class GatedDeltaNet(Mixer):
     name = "deltanet"
+    title = "DeltaNet"
     softmax = False
 
     def __init__(self, model: ModelConfig) -> None:
@@ -17,6 +20,14 @@ class GatedDeltaNet(Mixer):
         self.convolved = {"q": keys, "k": keys, "v": values}
         self.projected = self.convolved | {"output_gate": values, "beta": sizes.value_heads, "dt": sizes.value_heads}
         self.state_size = values * sizes.key_dim
+
+    @classmethod
+    def claims(cls, model: ModelConfig, layer: int) -> bool:
+        return model.is_deltanet(layer)
+
+    @property
+    def settings(self) -> object:
+        return replace(self.model.deltanet, layers=[])
 
     def describe(self) -> Specs:
         hidden, sizes = self.model.hidden, self.model.deltanet

@@ -9,7 +9,7 @@ NORM_EPS = 1e-6  # of the latents, whatever the model's other norms have
 class LatentAttention(Mixer):
     """A head of Q or K is its plain dimensions, then its rotated ones. All heads share K's rotated dimensions."""
 
-    name = "latent attention"
+    name = title = "latent attention"
 
     def __init__(self, model: ModelConfig) -> None:
         super().__init__(model)
@@ -17,6 +17,10 @@ class LatentAttention(Mixer):
         self.q_width, self.v_width = model.heads * model.head_dim, model.heads * model.latent.value_dim
         self.up_width = model.heads * self.plain_dims + self.v_width
         self.pair_flops = 2 * (self.q_width + self.v_width)
+
+    @classmethod
+    def claims(cls, model: ModelConfig, layer: int) -> bool:
+        return model.latent.kv_rank > 0
 
     def describe(self) -> Specs:
         model, latent = self.model, self.model.latent

@@ -10,6 +10,9 @@ from hdtrain.backbone.latent_attention import LatentAttention
 from hdtrain.backbone.part import Mixer, Specs, norm
 from hdtrain.config.model import ModelConfig
 
+# A layer has the first that claims it. `model.layer.MIXERS` has the module that runs each.
+MIXERS: list[type[Mixer]] = [GatedDeltaNet, LatentAttention, GroupedQueryAttention]
+
 
 @dataclass(frozen=True)
 class LayerParts:
@@ -27,17 +30,20 @@ class LayerParts:
         return dict.fromkeys(names, norm(model, model.hidden)) | self.mixer.tensors | self.feed_forward.tensors
 
 
+def mixer_of(model: ModelConfig, layer: int) -> type[Mixer]:
+    return next(mixer for mixer in MIXERS if mixer.claims(model, layer))
+
+
 def layer_parts(model: ModelConfig) -> tuple[LayerParts, ...]:
     """For each layer. Layers of one kind share one object."""
-    kinds = [(model.is_deltanet(layer), model.is_moe(layer)) for layer in range(model.layers)]
-    attention = LatentAttention if model.latent.kv_rank else GroupedQueryAttention
+    kinds = [(mixer_of(model, layer), model.is_moe(layer)) for layer in range(model.layers)]
     parts = {
-        (deltanet, moe): LayerParts(
-            GatedDeltaNet(model) if deltanet else attention(model),
+        (mixer, moe): LayerParts(
+            mixer(model),
             MixtureOfExperts(model) if moe else DenseMLP(model),
             pre_norm=model.norm_position != "post",
             post_norm=model.norm_position != "pre",
         )
-        for deltanet, moe in set(kinds)
+        for mixer, moe in set(kinds)
     }
     return tuple(parts[kind] for kind in kinds)

@@ -10,8 +10,8 @@ from hdtrain.config.model import ModelConfig
 
 FLOAT32 = 4  # bytes
 
-# The rows that a tensor works on, and where: those that ask; those that give K and V; or those that give K and V, in
-# the layer whose input they are. Only for a mirror layer is that another layer.
+# The rows that a tensor works on, and where: the query rows; the key and value rows; or those same rows in the layer
+# whose input K and V are projected from. Only for a mirror layer is that another layer.
 Side = Literal["query", "key", "source"]
 Shape = tuple[int, ...]
 
@@ -23,6 +23,7 @@ class TensorSpec:
     init: Literal["normal", "residual", "zeros", "ones", "decay"] = "normal"
     side: Side = "query"
     trained: bool = True
+    is_linear: bool = False  # the weight of a linear layer
 
     @property
     def size(self) -> int:
@@ -42,7 +43,7 @@ Specs = dict[str, TensorSpec]
 
 def linear(name: str, shape: Shape, *, split: int | None = 0, bias: bool = False, side: Side = "query") -> Specs:
     """`shape` is [outputs, inputs]. One that is split by its inputs ends a part, and writes to the residual."""
-    specs = {name: TensorSpec(shape, split, "residual" if split == 1 else "normal", side)}
+    specs = {name: TensorSpec(shape, split, "residual" if split == 1 else "normal", side, is_linear=True)}
     if bias:
         specs[f"{name}_bias"] = TensorSpec(shape[:1], 0 if split == 0 else None, "zeros", side)
     return specs
@@ -86,9 +87,20 @@ class Part(ABC):
 class Mixer(Part):
     """The part through which a token sees earlier ones."""
 
-    name: str
+    name: str  # its key in the model's and an export's registries
+    title: str  # for messages
     softmax = True  # only then has it K and V, which other streams or a mirror could read
     pair_flops = 0  # for each query and each key that it sees, forward
+
+    @classmethod
+    @abstractmethod
+    def claims(cls, model: ModelConfig, layer: int) -> bool:
+        """Whether the configuration gives this layer this mixer."""
+
+    @property
+    def settings(self) -> object:
+        """The keys that count only in a layer with this mixer."""
+        return None
 
     def kv_shapes(self, tokens: int, streams: int, tp: int) -> tuple[Shape, ...]:
         """What one rank of the source layer hands to a mirror layer."""

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 
 from hdkernels import Documents, available_backends, stream_attention
-from hdtrain.config.model import DeltaNetConfig
 from hdtrain.config.schema import Config
 from hdtrain.engine import speed, world
 from hdtrain.engine.settings import execution_of
@@ -27,8 +26,8 @@ class Timing:
 
 def _layers(config: Config) -> dict[str, LayerPlan]:
     n, window = config.stage.streams, config.hd.window or config.model.window or max(1, config.data.seq_len // 8)
-    hd = replace(config.hd, layout="full", skip=False, kv="separate")
-    full = make_plan(replace(config.model, deltanet=DeltaNetConfig()), hd, n).layers[0]
+    first = make_plan(config.model, replace(config.hd, layout="full", skip=False, kv="separate"), n).layers[0]
+    full = replace(first, kind="full", window=None)  # the first layer may be recurrent
     return {
         "intra": replace(full, kind="intra"),
         f"local, W={window}": replace(full, kind="local", window=window),

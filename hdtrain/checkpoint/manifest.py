@@ -3,7 +3,7 @@
 import json
 import re
 import zlib
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +34,10 @@ class Progress:
     recent_norms: list[float] = field(default_factory=list)  # of the stage's gradients, to tell spikes by
     missed_steps: dict[str, int] | None = None  # of optimizer_steps, by the part that was frozen; None is unrecorded
     changes: list[str] = field(default_factory=list)  # of the settings that steer training, within the stage
+    frozen_model: str | None = None  # the fingerprint of the stage's teacher or reference
+
+    def at_new_stage(self) -> "Progress":
+        return replace(self, step=0, tokens=0, recent_norms=[], changes=[], frozen_model=None)
 
 
 @dataclass(frozen=True)
@@ -130,7 +134,11 @@ def checkpoint_name(step: int) -> str:
     return f"step_{step:07d}"
 
 
+def checkpoint_step(folder: Path) -> int:
+    return int(folder.name.removeprefix("step_"))
+
+
 def checkpoints(stage_folder: Path) -> list[Path]:
     """Oldest first. A checkpoint takes such a name only when it is whole."""
     found = [path for path in stage_folder.glob("step_*") if re.fullmatch(r"step_\d+", path.name)]
-    return sorted(found, key=lambda path: int(path.name.removeprefix("step_")))
+    return sorted(found, key=checkpoint_step)

@@ -1,13 +1,9 @@
 """The index that Megatron and torch read: one pickle of all tensors. We read it only where ours is missing."""
 
-import io
 import json
 import pickle
-import shutil
-import tempfile
 from collections.abc import Iterator
-from functools import cache, lru_cache
-from itertools import islice
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -18,8 +14,6 @@ from torch.distributed.checkpoint.filesystem import _StorageInfo
 from hdtrain.checkpoint.index import Chunk, Index
 from hdtrain.errors import UserError
 
-_PROTOCOL = 3  # the last without frames, and whose back references carry their own numbers
-_BATCH = 128  # tensors
 _BACKENDS = {
     "sharded_backend": "torch_dist",
     "sharded_backend_version": 1,
@@ -27,6 +21,7 @@ _BACKENDS = {
     "common_backend_version": 1,
 }
 _CLASSES = {
+    "builtins": {"dict"},
     "torch": {"Size", "float32", "bfloat16"},
     "torch.serialization": {"_get_layout"},
     "torch.distributed.checkpoint.filesystem": {"_StorageInfo"},
@@ -68,50 +63,40 @@ class MegatronIndex:
         return found
 
 
-_size = lru_cache(maxsize=2**12)(torch.Size)  # so that a batch pickles each once
-
-
 @cache
 def _properties(dtype: str) -> metadata.TensorProperties:
     return metadata.TensorProperties(getattr(torch, dtype))
 
 
 def _tensor(chunks: list[Chunk]) -> metadata.TensorStorageMetadata:
-    boxes = [metadata.ChunkStorageMetadata(_size(tuple(each.offsets)), _size(tuple(each.sizes))) for each in chunks]
-    return metadata.TensorStorageMetadata(_properties(chunks[0].dtype), _size(tuple(chunks[0].shape)), boxes)
+    boxes = [metadata.ChunkStorageMetadata(torch.Size(each.offsets), torch.Size(each.sizes)) for each in chunks]
+    return metadata.TensorStorageMetadata(_properties(chunks[0].dtype), torch.Size(chunks[0].shape), boxes)
 
 
-def _places(tensors: list[list[Chunk]]) -> Iterator[tuple[metadata.MetadataIndex, _StorageInfo]]:
-    for chunks in tensors:
+def _places(index: Index) -> Iterator[tuple[metadata.MetadataIndex, _StorageInfo]]:
+    for chunks in index.tensors():
         for at, chunk in enumerate(chunks):
             yield metadata.MetadataIndex(chunk.key, chunk.offsets, at), _StorageInfo(*chunk[-3:])
 
 
-def _pickled_items(items: dict[Any, Any]) -> bytes:
-    """What adds these items to the dict that is being read."""
-    empty = pickle.dumps({}, _PROTOCOL).removesuffix(pickle.STOP)
-    return pickle.dumps(items, _PROTOCOL).removeprefix(empty).removesuffix(pickle.STOP)
+class _StreamedDict:
+    """Pickles as a dict of `items`, without holding them."""
+
+    def __init__(self, items: Iterator[tuple[Any, Any]]) -> None:
+        self._items = items
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (), None, None, self._items
 
 
 def write_megatron_index(folder: Path, index: Index) -> None:
-    """Its two dicts would take gigabytes for a large model, so their items are pickled in batches and spliced in."""
-    gap: Any = "a dict goes here"
-    whole = metadata.Metadata(gap, storage_data=gap)
-    whole.version = "1.0.0"  # of torch's format
-    pickler = pickle.Pickler(frame := io.BytesIO(), _PROTOCOL)
-    pickler.fast = True  # no back references, whose numbers the batches would use again
-    pickler.dump(whole)
-    start, middle, end = frame.getvalue().split(pickle.BINUNICODE + len(gap).to_bytes(4, "little") + gap.encode())
-
-    tensors = index.tensors()
-    with open(folder / ".metadata", "wb") as file, tempfile.TemporaryFile(dir=folder) as places:
-        file.write(start + pickle.EMPTY_DICT)
-        while batch := list(islice(tensors, _BATCH)):
-            file.write(_pickled_items({chunks[0].key: _tensor(chunks) for chunks in batch}))
-            places.write(_pickled_items(dict(_places(batch))))
-        file.write(middle + pickle.EMPTY_DICT)
-        places.seek(0)
-        shutil.copyfileobj(places, file)
-        file.write(end)
+    """Its two dicts would take gigabytes for a large model, so they never exist here."""
+    tensors: Any = _StreamedDict((chunks[0].key, _tensor(chunks)) for chunks in index.tensors())
+    everything = metadata.Metadata(tensors, storage_data=_StreamedDict(_places(index)))
+    everything.version = "1.0.0"  # of torch's format
+    with open(folder / ".metadata", "wb") as file:
+        pickler = pickle.Pickler(file, protocol=4)
+        pickler.fast = True  # else it would keep every object, to refer back to it
+        pickler.dump(everything)
     torch.save({}, folder / "common.pt")
     (folder / "metadata.json").write_text(json.dumps(_BACKENDS))

@@ -10,15 +10,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hdtrain.backbone.tensors import EVERY_TENSOR, is_trained, pattern_of
+from hdtrain.backbone.tensors import EVERY_TENSOR, pattern_of
 from hdtrain.checkpoint.index import INDEX, Chunk, Index
 from hdtrain.checkpoint.manifest import Manifest
 from hdtrain.checkpoint.megatron_index import MegatronIndex
 from hdtrain.errors import UserError, require
 from hdtrain.model.placement import Box
 
-# Key prefixes. Master weights are stored only where the model's are not float32.
-WEIGHTS, MASTER, EXP_AVG, EXP_AVG_SQ = "model.", "optimizer.master.", "optimizer.exp_avg.", "optimizer.exp_avg_sq."
+
+def state_prefix(name: str) -> str:
+    return f"optimizer.{name}."
+
+
+# Key prefixes. Master weights are stored only for weights that an optimizer owns, and that are not float32.
+WEIGHTS = "model."
+MASTER, EXP_AVG, EXP_AVG_SQ = map(state_prefix, ("master", "exp_avg", "exp_avg_sq"))
 
 
 class Checkpoint:
@@ -30,7 +36,10 @@ class Checkpoint:
         return Index(self.folder) if INDEX in self.manifest.files else MegatronIndex(self.folder)
 
     def section(self, prefix: str) -> "Section":
-        return Section(self, WEIGHTS if prefix == MASTER and self.manifest.precision == "fp32" else prefix)
+        return Section(self, prefix)
+
+    def has(self, key: str) -> bool:
+        return bool(self._index.chunks(key))
 
     def read(self, key: str, box: Box) -> Tensor:
         chunks = self._index.chunks(key)
@@ -72,7 +81,7 @@ class Section:
 
     def read(self, key: str, box: Box) -> Tensor:
         manifest, prefix = self.checkpoint.manifest, self.prefix
-        was_float32 = is_trained(key) and not {EVERY_TENSOR, pattern_of(key)}.isdisjoint(manifest.float32)
-        if prefix == WEIGHTS and was_float32 and manifest.precision != "fp32":
-            prefix = MASTER
+        was_float32 = not {EVERY_TENSOR, pattern_of(key)}.isdisjoint(manifest.float32)
+        if prefix == MASTER or (prefix == WEIGHTS and was_float32):
+            prefix = MASTER if manifest.precision != "fp32" and self.checkpoint.has(MASTER + key) else WEIGHTS
         return self.checkpoint.read(prefix + key, box)

@@ -11,31 +11,40 @@ import torch
 from megatron.core import parallel_state
 from torch import Tensor, nn
 
-from hdtrain.checkpoint.reader import EXP_AVG, EXP_AVG_SQ, MASTER, WEIGHTS, Checkpoint
-from hdtrain.engine.optimizer import Optimizer, OwnedState
+from hdtrain.checkpoint.reader import MASTER, WEIGHTS, Checkpoint, state_prefix
+from hdtrain.engine.optimizer import Optimizer
+from hdtrain.method.growth import source_key
 from hdtrain.model.placement import Block, TensorSource, pieces_of, placed_buffers, placement_of
 from hdtrain.model.sources import Replicated
 
 
-def _sections(state: OwnedState) -> dict[str, Tensor]:
-    return {MASTER: state.master.detach(), EXP_AVG: state.exp_avg, EXP_AVG_SQ: state.exp_avg_sq}
+def _unowned(chunks: Sequence[nn.Module]) -> Iterator[Tensor]:
+    """What no optimizer has: buffers, and weights that take no gradient."""
+    for chunk in chunks:
+        yield from placed_buffers(chunk)
+        yield from (parameter for parameter in chunk.parameters() if not parameter.requires_grad)
+
+
+def _is_first_replica(tensor: Tensor) -> bool:
+    if getattr(tensor, "allreduce", True):
+        return parallel_state.get_data_parallel_rank(with_context_parallel=True) == 0
+    return parallel_state.get_expert_data_parallel_rank() == 0
 
 
 def owned_pieces(chunks: Sequence[nn.Module], optimizer: Optimizer) -> Iterator[tuple[str, Block, Tensor]]:
     """Key prefix, block and values of all that this rank must save."""
     dtype: Any = chunks[0].config.params_dtype  # type: ignore[union-attr]
-    for state in optimizer.owned():
-        placement, sections = placement_of(state.parameter), _sections(state)
+    for shard in optimizer.owned():
+        placement, master = placement_of(shard.parameter), shard.master.detach()
         if placement.duplicate:
             continue
-        master = sections.pop(MASTER) if dtype == torch.float32 else sections[MASTER]
-        sections[WEIGHTS] = master.to(dtype)
-        for prefix, flat in sections.items():
-            yield from ((prefix, *piece) for piece in placement.pieces(flat, state.start))
-    if parallel_state.get_data_parallel_rank(with_context_parallel=True) == 0:
-        for buffer in (buffer for chunk in chunks for buffer in placed_buffers(chunk)):
-            if not placement_of(buffer).duplicate:
-                yield from ((WEIGHTS, *piece) for piece in pieces_of(buffer))
+        sections = {} if dtype == torch.float32 else {MASTER: master}
+        sections |= {state_prefix(name): values for name, values in shard.state.items()}
+        for prefix, flat in (sections | {WEIGHTS: master.to(dtype)}).items():
+            yield from ((prefix, *piece) for piece in placement.pieces(flat, shard.start))
+    for tensor in _unowned(chunks):
+        if _is_first_replica(tensor) and not placement_of(tensor).duplicate:
+            yield from ((WEIGHTS, *piece) for piece in pieces_of(tensor))
 
 
 @torch.no_grad()
@@ -48,16 +57,29 @@ def set_masters(optimizer: Optimizer, source: TensorSource, is_wanted: Callable[
 
 
 @torch.no_grad()
-def restore(chunks: Sequence[nn.Module], optimizer: Optimizer, checkpoint: Checkpoint, masters: TensorSource) -> None:
-    """Loads the weights from `masters`, and all else from `checkpoint`. New tables take their source's moments."""
+def restore(
+    chunks: Sequence[nn.Module],
+    optimizer: Optimizer,
+    checkpoint: Checkpoint,
+    masters: TensorSource,
+    *,
+    with_state: bool = True,
+) -> None:
+    """Loads the weights from `masters`, and the optimizer's state from `checkpoint`.
+
+    A new embedding table takes its source's state. A weight that no optimizer owned there starts with none.
+    """
     streams = checkpoint.manifest.config.stage.streams
-    for state in optimizer.owned():
-        for prefix, flat in _sections(state).items():
-            source = masters if prefix == MASTER else Replicated(checkpoint.section(prefix), streams)
-            for block, view in placement_of(state.parameter).pieces(flat, state.start):
-                view.copy_(source.read(block.key, block.box))
-    for buffer in (buffer for chunk in chunks for buffer in placed_buffers(chunk)):
-        for block, view in pieces_of(buffer):
-            view.copy_(checkpoint.section(WEIGHTS).read(block.key, block.box))
-    optimizer.set_steps_taken(checkpoint.manifest.progress.optimizer_steps)
+    set_masters(optimizer, masters, lambda key: True)
+    for shard in optimizer.owned() if with_state else ():
+        placement = placement_of(shard.parameter)
+        for name, flat in shard.state.items():
+            if checkpoint.has(state_prefix(name) + source_key(placement.blocks[0].key, streams)):
+                source = Replicated(checkpoint.section(state_prefix(name)), streams)
+                for block, view in placement.pieces(flat, shard.start):
+                    view.copy_(source.read(block.key, block.box))
+    for tensor in _unowned(chunks):
+        for block, view in pieces_of(tensor):
+            view.copy_(masters.read(block.key, block.box))
+    optimizer.set_steps_taken(checkpoint.manifest.progress.optimizer_steps if with_state else 0)
     optimizer.publish_masters()

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from hdtrain.background import Background
 from hdtrain.checkpoint.index import Chunk, Index, packed, unpacked, write_index
-from hdtrain.checkpoint.manifest import TOKENIZER, Manifest, checkpoint_name, checkpoints, checksum
+from hdtrain.checkpoint.manifest import TOKENIZER, Manifest, checkpoint_name, checkpoint_step, checkpoints, checksum
 from hdtrain.checkpoint.megatron_index import write_megatron_index
 from hdtrain.config.durability import CheckpointConfig
 from hdtrain.data.tokenizer import Tokenizer
@@ -61,6 +61,7 @@ class CheckpointWriter:
         self._group = world.background_group()
         self._thread = Background("checkpoint")
         self._pruned = False
+        self.is_writing = False
 
     @property
     def failed(self) -> bool:
@@ -78,6 +79,7 @@ class CheckpointWriter:
             world.on_first_rank(lambda: self._begin(manifest))
         except OSError as error:
             raise self._failure(error) from None
+        self.is_writing = True
         self._thread.submit(lambda: self._write(copies, manifest))
         self._pruned = False
 
@@ -113,6 +115,7 @@ class CheckpointWriter:
 
         written = world.together(write_own, self._group)
         world.on_first_rank(lambda: self._publish(manifest, written), self._group)
+        self.is_writing = False
 
     def _publish(self, manifest: Manifest, written: list[tuple[str, str, bytes]]) -> None:
         files = {name: value for name, value, _ in written}
@@ -145,7 +148,7 @@ class CheckpointWriter:
         try:
             saved = Manifest.read(folder)
         except (UserError, OSError):
-            return self._policy.is_milestone(int(folder.name.removeprefix("step_")))
+            return self._policy.is_milestone(checkpoint_step(folder))
         return saved.finished or any(
             each.is_milestone(saved.progress.step) for each in (self._policy, saved.config.checkpoint)
         )

@@ -1,7 +1,6 @@
 """What the user sees on stderr."""
 
 import json
-import logging
 import os
 import socket
 import sys
@@ -11,22 +10,13 @@ from contextlib import suppress
 from pathlib import Path
 from types import TracebackType
 
-from tqdm import tqdm
-
-
-class _AboveTheBar(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        prefix = "" if sys.stderr.isatty() else time.strftime("%Y-%m-%d %H:%M:%S ")
-        label = {logging.WARNING: "Warning: ", logging.ERROR: "Error: "}.get(record.levelno, "")
-        with suppress(OSError):  # a log on a full disk, or a closed terminal, must not cost a save
-            tqdm.write(f"{prefix}{label}{record.getMessage()}", file=sys.stderr)
+from hdtrain import process
+from hdtrain.logs import show_log
 
 
 def set_up() -> None:
-    """Rank 0 speaks for all."""
-    logger = logging.getLogger("hdtrain")
-    logger.handlers, logger.propagate = [_AboveTheBar()], False
-    logger.setLevel(logging.INFO if int(os.environ.get("RANK", 0)) == 0 else logging.ERROR)
+    process.is_ours = True
+    show_log()
     if int(os.environ.get("WORLD_SIZE", 1)) > 1:
         sys.excepthook = _report_crash
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")

@@ -53,11 +53,12 @@ def run(options: argparse.Namespace) -> None:
 
     from hdtrain.training.budget import toy_budget_warnings
     from hdtrain.training.chain import resolve_chain
+    from hdtrain.training.plugins import frozen_plan
 
     stages = resolve_chain(options.overrides, options.config_dir).stages
     for warning in toy_budget_warnings(stages, stages):
         log.warning("%s", warning)
-    proposal = propose(stages, hardware, gpus, options.document_length, options.mfu)
+    proposal = propose(stages, hardware, gpus, options.document_length, options.mfu, frozen_plan)
     print(json.dumps(proposal, indent=1) if options.json else as_text(proposal, options.top))
 
 

@@ -64,7 +64,7 @@ def _layers(proposal: Proposal) -> Iterator[str]:
     )
     rows = [
         (
-            *(layer["index"], "deltanet" if layer["mixer"] == "deltanet" else layer["kind"]),
+            *(layer["index"], layer["mixer"] if layer["recurrent"] else layer["kind"]),
             *(layer["window"] or "", "MoE" if layer["moe"] else "dense"),
             *(layer["query_streams"], layer["key_streams"], layer["kv_source"] if layer in mirrored else ""),
             _flops(layer["flops_per_token"]),
@@ -86,6 +86,11 @@ def _sizes(proposal: Proposal) -> Iterator[str]:
     names = {"one_stream": "n=1", "planned": "this plan", "without_skip": "without the skip", "all_full": "all full"}
     rows = [(name, _flops(flops[key]), f"{flops[key] / flops['one_stream']:.2f}×") for key, name in names.items()]
     yield from _table(("", "FLOPs", "over n=1"), rows)
+    if frozen := proposal["frozen_model"]:
+        yield (
+            f"{frozen['key']} runs frozen beside it: {_count(frozen['parameters'])} parameters at "
+            f"n={frozen['streams']}, and {_flops(frozen['flops_per_token'])}FLOPs per token. All below includes it."
+        )
 
 
 def _stages(proposal: Proposal) -> Iterator[str]:

@@ -29,13 +29,15 @@ def run(options: argparse.Namespace) -> None:
 
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # for a locale that lacks a character
-    stages, position = upcoming_data(resolve_chain(options.overrides, options.config_dir))
+    chain = resolve_chain(options.overrides, options.config_dir)
+    stages, position = upcoming_data(chain)
     for name, data in stages.items():
         print("\n".join(f"{name}: {line}" for line in data.describe(most=None)))
     name, data = next(iter(stages.items()))
     if count:
         print(f"\nThe next sequences of {name}. {LEGEND}\n")
-    blend = data.blend(position)
+    blend, most = data.blend(position), None if options.full else SHOWN_TOKENS
+    pairs = any(config.data.pairs for config in chain.stages if config.stage.name == name)
     for number in range(1, count + 1):
         (sample,) = blend.take(1)
-        print("\n".join(sequence_lines(number, sample, data.tokenizer, None if options.full else SHOWN_TOKENS)))
+        print("\n".join(sequence_lines(number, sample, data.tokenizer, most, pairs=pairs)))

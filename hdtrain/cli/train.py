@@ -2,6 +2,7 @@
 
 import argparse
 
+import hdtrain
 from hdtrain.cli.arguments import add_config_arguments
 from hdtrain.config.compose import compose
 from hdtrain.config.sweep import expand_sweep
@@ -18,16 +19,10 @@ def run(options: argparse.Namespace) -> None:
     # A mistyped key need not wait for torch.
     if options.multirun:
         commands = expand_sweep(options.overrides, options.config_dir)
-    else:
-        compose(options.overrides, config_dir=options.config_dir)
 
-    from hdtrain.engine import world
-    from hdtrain.training.chain import resolve_chain
-    from hdtrain.training.run import train
-    from hdtrain.training.sweep import train_sweep
+        from hdtrain.training.sweep import train_sweep
 
-    if options.multirun:
         train_sweep(commands, options.config_dir)
     else:
-        train(resolve_chain(options.overrides, options.config_dir))
-    world.stop()
+        compose(options.overrides, config_dir=options.config_dir)
+        hdtrain.train(options.overrides, config_dir=options.config_dir)

@@ -33,7 +33,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> None:
     root = Path(compose(options.overrides, config_dir=options.config_dir).run.dir).expanduser()
 
-    from hdtrain.engine import world
     from hdtrain.report.page import render
     from hdtrain.report.runs import read_runs
     from hdtrain.training.guard import recorded_divergence
@@ -61,7 +60,6 @@ def run(options: argparse.Namespace) -> None:
         return
     # All runs, so that every rank takes the same ones, whatever it has seen of the folders.
     finished = train_runs([run.overrides for run in runs], options.config_dir, past_divergence=True)
-    world.stop()
     if finished and int(os.environ.get("RANK", 0)) == 0:
         result = judge(arms)
         verdict = "\n".join(in_words(result))

@@ -15,6 +15,7 @@ from hdtrain.planner.traffic import GIB, Hardware
 from hdtrain.training.agenda import make_agenda
 from hdtrain.training.chain import resolve_chain
 from hdtrain.training.changes import listed
+from hdtrain.training.plugins import frozen_plan
 from hdtrain.training.run import check_stage
 
 
@@ -57,7 +58,8 @@ def _too_large(config: Config) -> str | None:
     cluster = config.cluster
     if not cluster.gpus_per_node:
         return None
-    estimator = Estimator(config, Hardware(cluster.gpu_memory, cluster.gpus_per_node), [config.data.seq_len])
+    hardware = Hardware(cluster.gpu_memory, cluster.gpus_per_node)
+    estimator = Estimator(config, hardware, [config.data.seq_len], frozen_plan(config))
     estimate = estimator.estimate(config, cluster.ranks)
     if estimate.fits:
         return None

@@ -9,7 +9,8 @@ from hdtrain.config.model import ModelConfig
 from hdtrain.config.schema import Config
 from hdtrain.errors import require
 
-PARTS = ("tables", "head", "backbone", "attention", "mlp", "experts", "router", "norms")  # that can be frozen
+# That can be frozen. The first two are one part.
+PARTS = ("embeddings", "tables", "head", "backbone", "attention", "mlp", "experts", "router", "norms")
 
 
 def check_config(config: Config) -> None:
@@ -23,6 +24,7 @@ def check_config(config: Config) -> None:
     require(config.data.seq_len > 1, "data.seq_len is 1, but a sequence needs at least 2 tokens.")
     check_model(config.model)
     _check_frozen(config)
+    require(not (config.data.chat and config.data.pairs), "data.chat and data.pairs are both true. Choose one.")
     for name in config.data.valid_sets:
         require(re.fullmatch(r"[\w-]+", name), f"data.valid_sets has the name {name!r}. Use letters, digits, - and _.")
     require(
@@ -38,10 +40,8 @@ def _check_frozen(config: Config) -> None:
         require(
             model.moe.experts or part not in ("experts", "router"), f"optim.frozen has {part}, but the model is dense."
         )
-    require(
-        not {"backbone", "tables", *["head"] * (not model.tied_head)} <= set(frozen),
-        "optim.frozen leaves nothing to train.",
-    )
+    ends_are_frozen = {"embeddings", "tables"} & set(frozen) and (model.tied_head or "head" in frozen)
+    require(not (ends_are_frozen and "backbone" in frozen), "optim.frozen leaves nothing to train.")
     require(frozen or not config.optim.frozen_steps, "optim.frozen_steps is set, but optim.frozen names no part.")
 
 

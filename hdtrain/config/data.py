@@ -20,3 +20,5 @@ class DataConfig:
     valid_fraction: float = fraction(0.01, below_one=True)  # of the documents, held out when `valid` is not set
     valid_sequences: int = from_zero(32)  # sequences in a validation; 0 is none
     cache_dir: str | None = verbatim()  # for tokenised data; None is .cache in run.dir
+    pairs: bool = False  # records are preference pairs, with `prompt`, `chosen` and `rejected`
+    source: str | None = verbatim()  # a DataSource in place of data.train, as FILE.py:CLASS or MODULE:CLASS

@@ -17,6 +17,7 @@ KEYS = frozenset(key for key, _, _ in settings(Config()))
 DEFAULT_GROUPS = ("model", "data", "optim", "parallel")  # in the defaults list, so chosen without a plus
 OPTIONAL_GROUPS = ("stage", "cluster", "experiment", "recipe")  # each wins over those before it
 NAMED_SET = "data.valid_sets."
+CUSTOM = "custom."
 VERBATIM_KEYS = frozenset(key for key, _, rule in settings(Config()) if rule.verbatim)
 
 
@@ -39,7 +40,8 @@ def did_you_mean(word: str, choices: Collection[str]) -> str:
 
 
 def check_key(key: str, known: Collection[str] = KEYS) -> None:
-    if not (key in known or key.startswith(NAMED_SET) or any(choice.startswith(key + ".") for choice in known)):
+    is_open = key.startswith((NAMED_SET, CUSTOM))
+    if not (key in known or is_open or any(choice.startswith(key + ".") for choice in known)):
         raise UserError(f"There is no key {key}.{did_you_mean(key, known)}")
 
 
@@ -59,6 +61,8 @@ def _normalize(override: str) -> str:
         check_key(key, KEYS | {*DEFAULT_GROUPS, *OPTIONAL_GROUPS})
     check_key(setting)
     is_path = setting in VERBATIM_KEYS or setting.startswith(NAMED_SET)
+    if setting == "train.callbacks" and (listed := re.fullmatch(r"\[([^'\"]+)\]", value)):
+        value = f"[{','.join(quoted(name.strip()) for name in listed[1].split(','))}]"
     if is_path and value != "null" and not value.startswith(("[", "{", "'", '"')):
         value = quoted(value)
     try:
@@ -67,4 +71,4 @@ def _normalize(override: str) -> str:
         raise UserError(f"Cannot read the value of {key}: {value}. Put text in quotes: \"{key}='…'\".") from error
     require(not parsed.is_sweep_override(), f"{key}={value} has several values. Write a list as '{key}=[{value}]'.")
     check_shape(setting, parsed.value())
-    return f"{'++' if key.startswith(('stages.', 'data.valid_sets')) else ''}{key}={value}"
+    return f"{'++' if key.startswith(('stages.', 'data.valid_sets', 'custom')) else ''}{key}={value}"

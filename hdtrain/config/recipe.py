@@ -5,7 +5,7 @@ from typing import Any
 
 from hdtrain.config.schema import Config
 
-_OPTIM = ("schedule", "final_lr_factor", "beta1", "beta2", "eps", "weight_decay", "clip")
+_OPTIM = ("name", "schedule", "final_lr_factor", "beta1", "beta2", "eps", "weight_decay", "clip")
 
 
 def recipe(config: Config) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from hdtrain.config.durability import CheckpointConfig, FailuresConfig
 from hdtrain.config.fields import choice, fraction, from_zero, verbatim
 from hdtrain.config.kernels import ATTENTION, SWITCH
 from hdtrain.config.model import HDConfig, ModelConfig
+from hdtrain.config.objectives import DistillConfig, DPOConfig
 from hdtrain.config.tracking import TensorBoardConfig, WandbConfig
 
 
@@ -42,6 +43,9 @@ class TrainConfig:
     valid_every: int = from_zero(200)  # steps; 0 validates only at a stage's end
     log_every: int = 10  # steps between log lines
     tokens: float | None = None  # a budget for the whole chain, shared out in proportion to each stage.tokens
+    objective: str = verbatim("next_token")  # or distill, dpo, or your own as FILE.py:CLASS or MODULE:CLASS
+    reference: str | None = verbatim()  # the frozen model of DPO and the like; None is init.checkpoint
+    callbacks: list[str] = field(default_factory=list)  # each as FILE.py:CLASS or MODULE:CLASS
 
 
 @dataclass
@@ -61,8 +65,11 @@ class OptimConfig:
     z_loss: float = from_zero(0.0)  # coefficient of the squared log of the softmax's normaliser
     table_lr_factor: float = from_zero(1.0)  # on the rate of the embedding tables
     table_weight_decay: float | None = from_zero(None)  # None is optim.weight_decay
-    frozen: list[str] = field(default_factory=list)  # of tables, head, backbone, attention, mlp, experts, router, norms
+    frozen: list[str] = field(default_factory=list)  # parts such as embeddings or backbone: see training.md
     frozen_steps: int | None = from_zero(None)  # they thaw after so many steps of the stage; None is never
+    name: str = verbatim("adamw")  # or muon for the layers' matrices, or your own as FILE.py:CLASS or MODULE:CLASS
+    muon_momentum: float = fraction(0.95, below_one=True)  # with Nesterov's look-ahead
+    muon_scale: str = choice("match_rms_adamw", "original")  # torch's adjust_lr_fn; the first suits AdamW's optim.lr
 
 
 @dataclass
@@ -114,6 +121,9 @@ class Config:
     tensorboard: TensorBoardConfig = field(default_factory=TensorBoardConfig)
     cluster: ClusterConfig = field(default_factory=ClusterConfig)
     stages: dict[str, Any] = field(default_factory=dict)  # stage name → keys that hold for that stage alone
+    distill: DistillConfig = field(default_factory=DistillConfig)
+    dpo: DPOConfig = field(default_factory=DPOConfig)
+    custom: dict[str, Any] = field(default_factory=dict)  # name → value, for your own classes to read
 
     @property
     def step_tokens(self) -> int:

@@ -5,7 +5,7 @@ from bisect import bisect
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from itertools import accumulate
-from typing import Any
+from typing import Any, Protocol
 
 from hdtrain.data.packing import Packed, Sequences, Split, Stretch
 from hdtrain.data.sample import Sample
@@ -17,6 +17,11 @@ _GOLDEN_64 = 0x9E3779B97F4A7C15
 # Spans of text that are kept ready: for all sources, by their shares, and for any one. A source that has used its own
 # shuffles its shard again.
 SPANS_READY, MOST_OF_ONE, FEWEST_OF_ONE = 2**22, 2**18, 2**8
+
+
+class SampleStream(Protocol):
+    def position(self) -> dict[str, Any]: ...
+    def take(self, count: int, rank: int = 0, ranks: int = 1) -> list[Sample]: ...
 
 
 @dataclass(frozen=True)
@@ -39,7 +44,7 @@ class Blend:
     ) -> None:
         """`position` is what an earlier blend's `position()` gave, or empty."""
         self._splits, self._bounds, self._seed = splits, list(accumulate(shares))[:-1], seed
-        self._drawn = position.get("drawn", 0)
+        self._drawn, self._start = position.get("drawn", 0), position
         # Sources that this stage leaves out keep their place for a later one.
         self._cursors = {name: _Cursor(**cursor) for name, cursor in position.get("sources", {}).items()}
         self._shares, self._ready = shares, dict[str, _Ready]()
@@ -53,7 +58,8 @@ class Blend:
                 self._cursors[name] = _Cursor(seq_len, cursor.shard + (cursor.sequence > 0))
 
     def position(self) -> dict[str, Any]:
-        return {"drawn": self._drawn, "sources": {name: asdict(cursor) for name, cursor in self._cursors.items()}}
+        cursors = {name: asdict(cursor) for name, cursor in self._cursors.items()}
+        return self._start | {"drawn": self._drawn, "sources": cursors}
 
     def take(self, count: int, rank: int = 0, ranks: int = 1) -> list[Sample]:
         """Moves on by `count` sequences, and reads this data-parallel rank's share of them."""

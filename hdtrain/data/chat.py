@@ -20,7 +20,7 @@ from hdtrain.data.indexed import Tokens
 from hdtrain.data.marks import is_rejected, loss_marks, marked_documents
 from hdtrain.data.opening import NOT_TEXT
 from hdtrain.data.records import Reader, checked_ids
-from hdtrain.data.schemas import FIELDS, conversation, message
+from hdtrain.data.schemas import FIELDS, Message, conversation, message
 from hdtrain.data.tokenizer import Tokenizer
 from hdtrain.data.unwritten import unwritten, unwritten_in_prompt
 from hdtrain.data.values import BadRecord
@@ -70,8 +70,17 @@ class ChatEncoder:
             }
         if lost:
             raise BadRecord(f"the chat template drops the {' and the '.join(sorted(lost))}.")
-        text = self._aliased(self._template.prompt(checked))
-        return self._real_ids[self._backend.encode(text, add_special_tokens=False).ids].tolist()
+        return self.ids_of(self._aliased(self._template.prompt(checked)))
+
+    def rendered(self, messages: Sequence[Message], tools: Any, variables: dict[str, Any]) -> str:
+        """The template's whole text, for `ids_of`. Raises BadRecord."""
+        template = self._tool_template if tools else self._template
+        return self._aliased(
+            template.text(self._marked(list(messages)), self._marked(tools), **self._marked(variables))
+        )
+
+    def ids_of(self, rendered: str) -> list[int]:
+        return self._real_ids[self._backend.encode(rendered, add_special_tokens=False).ids].tolist()
 
     def _parse(self, reader: Reader, path: Path, record: Any) -> list[_Record]:
         dropped = reader.dropped

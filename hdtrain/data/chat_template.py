@@ -70,6 +70,9 @@ class ChatTemplate:
         """The text that asks for the next answer."""
         return self._render(messages, tools, add_generation_prompt=True)[0]
 
+    def text(self, messages: Sequence[Message], tools: Any, **variables: Any) -> str:
+        return self._render(messages, tools, **variables)[0]
+
     def examples(self, conversation: Conversation) -> list[Example]:
         """Each answer is learnt after the very text that prompts it in a live chat.
 

@@ -14,7 +14,9 @@ LEGEND = "⟦…⟧ encloses the tokens that have a loss. No document sees anoth
 _ESCAPED = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069⟦⟧]")
 
 
-def sequence_lines(number: int, sample: Sample, tokenizer: Tokenizer | None, most: int | None) -> Iterator[str]:
+def sequence_lines(
+    number: int, sample: Sample, tokenizer: Tokenizer | None, most: int | None, *, pairs: bool = False
+) -> Iterator[str]:
     """Of a run of more than `most` tokens, the middle is left out."""
     for index, (start, end) in enumerate(pairwise(accumulate(sample.lengths, initial=0)), 1):
         if not sample.real[start]:
@@ -23,7 +25,8 @@ def sequence_lines(number: int, sample: Sample, tokenizer: Tokenizer | None, mos
         targets = sample.targets[start:end]
         learnt = np.append(False, targets != NO_TARGET)
         ids = np.append(sample.tokens[start:end], targets[-1:][learnt[-1:]])  # a last target has no place of its own
-        yield f"── sequence {number}, document {index}: {end - start:,} tokens, {learnt.sum():,} targets"
+        name = f"pair {(index + 1) // 2}, {'chosen' if index % 2 else 'rejected'}" if pairs else f"document {index}"
+        yield f"── sequence {number}, {name}: {end - start:,} tokens, {learnt.sum():,} targets"
         pieces = []
         for has_loss, run in groupby(zip(ids.tolist(), learnt, strict=False), lambda pair: pair[1]):
             text = _shortened([token for token, _ in run], tokenizer, most)

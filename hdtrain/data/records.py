@@ -121,6 +121,8 @@ class DocumentParser:
 
     def _missing(self, record: dict[str, Any]) -> str:
         missing = f'no "{self.text_field}" field'
+        if "chosen" in record and "rejected" in record:
+            return f'{missing} (found "chosen" and "rejected"); preference pairs are read by +stage=dpo.'
         if name := conversation_field(record):
             return f'{missing} (found "{name}"); conversations are read by +stage=sft.'
         if texts := [name for name, value in record.items() if isinstance(value, str)]:

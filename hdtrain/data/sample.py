@@ -1,7 +1,8 @@
 """One packed sequence."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from itertools import accumulate
 
 import numpy as np
 
@@ -14,6 +15,17 @@ class Sample:
     targets: np.ndarray  # [length] int64, or NO_TARGET
     real: np.ndarray  # [length] bool: false for padding
     lengths: tuple[int, ...]  # of the documents, the padding as one more
+    fields: dict[str, np.ndarray] = field(default_factory=dict)  # further values for an objective, each [length]
+
+    @property
+    def document_lengths(self) -> list[int]:
+        """Without the padding."""
+        starts = accumulate(self.lengths, initial=0)
+        return [length for length, start in zip(self.lengths, starts, strict=False) if self.real[start]]
+
+
+def count_targets(sample: Sample) -> int:
+    return int((sample.targets != NO_TARGET).sum())
 
 
 def pack(pieces: Iterable[np.ndarray], length: int) -> Sample:
@@ -39,4 +51,12 @@ def padded(sample: Sample, length: int) -> Sample:
     if not added:
         return sample
     tokens, real = np.pad(sample.tokens, (0, added)), np.pad(sample.real, (0, added))
-    return Sample(tokens, np.pad(sample.targets, (0, added), constant_values=NO_TARGET), real, (*sample.lengths, added))
+    targets = np.pad(sample.targets, (0, added), constant_values=NO_TARGET)
+    fields = {name: np.pad(values, (0, added)) for name, values in sample.fields.items()}
+    return Sample(tokens, targets, real, (*sample.lengths, added), fields)
+
+
+def blank_like(sample: Sample) -> Sample:
+    """Padding alone."""
+    fields = {name: np.zeros_like(values) for name, values in sample.fields.items()}
+    return replace(pack([], len(sample.tokens)), fields=fields)

@@ -70,7 +70,7 @@ def conversation(record: Any, dropped: Counter[str]) -> Conversation:
             messages, wanted = [message(0, {"role": "system", "content": record[name]}), *messages], [False, *wanted]
         else:
             dropped[f'"{name}" fields left out for a system message'] += record[name] != messages[0]["content"]
-    return Conversation(messages, _tools(record), [at for at, learnt in enumerate(wanted) if learnt], unlearnt)
+    return Conversation(messages, tools_of(record), [at for at, learnt in enumerate(wanted) if learnt], unlearnt)
 
 
 def _is_from_a_table(record: dict[str, Any]) -> bool:
@@ -104,12 +104,12 @@ def _pair(record: dict[str, Any], field: str) -> tuple[list[Any], int]:
         raise BadRecord(f'"history" is {excerpt(history)}, not a list of [question, answer].')
     earlier = [{"role": role, "content": text} for pair in history for role, text in zip(ROLES[2:], pair, strict=False)]
     reasoning = {name: record[name] for name in REASONING if record.get(name)}
-    prompt = _as_turns(question, {"role": "user"})
-    turns = [*earlier, *prompt, *_as_turns(answer, {"role": "assistant", **reasoning})]
+    prompt = as_turns(question, {"role": "user"})
+    turns = [*earlier, *prompt, *as_turns(answer, {"role": "assistant", **reasoning})]
     return turns, 0 if earlier else len(prompt)
 
 
-def _as_turns(value: Any, turn: Message) -> list[Any]:
+def as_turns(value: Any, turn: Message) -> list[Any]:
     """TRL's prompts and completions may be lists of messages."""
     turns = objects(value)
     if isinstance(turns, list) and turns and all(isinstance(each, dict) and "role" in each for each in turns):
@@ -173,7 +173,7 @@ def _with_decoded(entry: dict[str, Any], name: str) -> dict[str, Any]:
     return entry | {name: decoded(entry[name])} if name in entry else entry
 
 
-def _tools(record: dict[str, Any]) -> list[dict[str, Any]] | None:
+def tools_of(record: dict[str, Any]) -> list[dict[str, Any]] | None:
     tools = objects(record.get("tools") or record.get("functions")) or []
     if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
         raise BadRecord(f'"tools" is {excerpt(tools)}, not a list of objects.')

@@ -12,13 +12,14 @@ from typing import Any
 import numpy as np
 
 from hdtrain.config.schema import Config
-from hdtrain.data.blend import Blend
+from hdtrain.data.blend import Blend, SampleStream
 from hdtrain.data.cache import cached_prefix
 from hdtrain.data.chat import ChatEncoder
 from hdtrain.data.chat_template import with_template
-from hdtrain.data.conversations import Conversations
+from hdtrain.data.conversations import Conversations, Pairs, without_rejected
 from hdtrain.data.corpus import Corpus
 from hdtrain.data.packing import HeldOut, Sequences, Split, sequences
+from hdtrain.data.preferences import PairEncoder
 from hdtrain.data.prepare import Encoder, TextEncoder
 from hdtrain.data.records import BUILTIN, DocumentParser
 from hdtrain.data.sample import NO_TARGET, Sample
@@ -38,14 +39,20 @@ def stage_sources(config: Config) -> tuple[list[Source], list[Source], dict[str,
     held_out = partial(parse_sources, run_dir=run_dir, training=False)
     valid = held_out("data.valid", data.valid) if data.valid else []
     named = {name: held_out(f"data.valid_sets.{name}", value) for name, value in data.valid_sets.items()}
-    train = parse_sources("data.train", data.train, run_dir, held_out=_real_paths(chain(valid, *named.values())))
-    for source in chain(train, valid, *named.values()):
+    kept_apart = _real_paths(chain(valid, *named.values()))
+    train = [] if data.source else parse_sources("data.train", data.train, run_dir, held_out=kept_apart)
+    kind = "preference pairs" if data.pairs else "conversations"
+    form = '"prompt": …, "chosen": …, "rejected": …' if data.pairs else '"messages": […]'
+    for source in chain(train, valid, *named.values()) if data.chat or data.pairs else ():
         require(
-            not data.chat or (source.name != BUILTIN and source.indexed_prefix is None),
-            f"{config.stage.name} reads conversations, but {source.name} holds plain text or tokens. "
-            'Set data.train, and data.valid if you use it, to JSONL files of {"messages": […]}.',
+            source.name != BUILTIN and source.indexed_prefix is None,
+            f"{config.stage.name} reads {kind}, but {source.name} holds plain text or tokens. "
+            f"Set data.train, and data.valid if you use it, to JSONL files of {{{form}}}.",
         )
-    require(data.chat or not data.chat_template, "data.chat_template is set, but only +stage=sft reads conversations.")
+    require(
+        data.chat or data.pairs or not data.chat_template,
+        "data.chat_template is set, but only +stage=sft and +stage=dpo read conversations.",
+    )
     return train, valid, named
 
 
@@ -78,17 +85,29 @@ def apportion(total: int, shares: Sequence[float], limits: Sequence[int]) -> lis
     return [won[at] for at in range(len(shares))]
 
 
+def cache_folder(config: Config) -> Path:
+    return Path(config.data.cache_dir or Path(config.run.dir) / ".cache").expanduser()
+
+
+def _reading(config: Config, tokenizer: Tokenizer | None) -> tuple[Encoder, type[Corpus]]:
+    """What tokenises the stage's records, and what reads those tokens."""
+    data, vocab = config.data, config.model.vocab
+    if data.chat:
+        return ChatEncoder(with_template(tokenizer, data.chat_template), vocab), Conversations
+    if data.pairs:
+        if tokenizer is None or data.chat_template:  # pairs of plain text need no template
+            tokenizer = with_template(tokenizer, data.chat_template)
+        return PairEncoder(tokenizer, vocab), Pairs
+    return TextEncoder(tokenizer, DocumentParser(data.text_field, vocab, "data.text_field=")), Corpus
+
+
 class StageData:
     """Tokenises what is not yet cached. `tokenizer` is the one to save with the model: it has the chat template."""
 
     def __init__(self, config: Config, tokenizer: Tokenizer | None) -> None:
-        data, vocab = config.data, config.model.vocab
+        data = config.data
         train, valid, named = stage_sources(config)
-        self._encoder: Encoder
-        if data.chat:
-            self._encoder = ChatEncoder(with_template(tokenizer, data.chat_template), vocab)
-        else:
-            self._encoder = TextEncoder(tokenizer, DocumentParser(data.text_field, vocab, "data.text_field="))
+        self._encoder, self._corpus_type = _reading(config, tokenizer)
         self._config, self.tokenizer = config, self._encoder.tokenizer
         self._splits = self._surveyed(train, 0 if valid else data.valid_fraction)
         self._epochs = [self._epoch_tokens(split) for split in self._splits]
@@ -122,9 +141,9 @@ class StageData:
             if Path(prefix).is_dir():
                 log.info("Reading %s.bin. For the folder of the same name, write %s/", prefix, source.name)
             return Corpus(prefix, source.name, vocab)
-        cache = Path(data.cache_dir or Path(self._config.run.dir) / ".cache").expanduser()
+        cache = cache_folder(self._config)
         prefix = cached_prefix(source, self._encoder, cache, skip_bad_records=data.skip_bad_records)
-        return (Conversations if data.chat else Corpus)(prefix, source.name, vocab)
+        return self._corpus_type(prefix, source.name, vocab)
 
     def _epoch_tokens(self, split: Split) -> int:
         """What one pass takes of the budget. For conversations that includes the padding."""
@@ -142,13 +161,18 @@ class StageData:
         def packed(split: Split) -> Sequences:
             return sequences(split.corpus, split.held_spans, data.seq_len, seed=[0])
 
-        limits = [len(packed(split)) if data.chat else -(-split.held_tokens // data.seq_len) for split in held]
+        is_whole = data.chat or data.pairs
+        limits = [len(packed(split)) if is_whole else -(-split.held_tokens // data.seq_len) for split in held]
         samples: list[Sample] = []
         for split, count in zip(held, apportion(data.valid_sequences, shares, limits), strict=True):
             samples += map(packed(split).__getitem__, range(count)) if count else ()
         return samples
 
-    def blend(self, position: dict[str, Any]) -> Blend:
+    def as_text(self, samples: list[Sample]) -> list[Sample]:
+        """With the targets that the validation loss is of."""
+        return list(map(without_rejected, samples)) if self._config.data.pairs else samples
+
+    def blend(self, position: dict[str, Any]) -> SampleStream:
         return Blend(self._splits, self._shares, self._config.data.seq_len, self._config.train.seed, position)
 
     def check_size(self) -> None:
@@ -191,7 +215,7 @@ class StageData:
             corpus, units = split.corpus, f"{split.corpus.documents:,} documents"
             if isinstance(corpus, Conversations):
                 count = len(corpus.bounds) - 1
-                units = f"{count:,} conversations" + f" ({corpus.documents:,} examples)" * (count < corpus.documents)
+                units = f"{count:,} {corpus.unit}" + f" ({corpus.documents:,} examples)" * (count < corpus.documents)
             yield (
                 f"{corpus.name}: {split.training_tokens:,} tokens in {units}, "
                 f"{share:.1%} of the stage, {share * budget / epoch:.3g} epochs"
@@ -210,10 +234,10 @@ class StageData:
         cut, unanswered = corpus.overlong(length)
         if cut or unanswered:
             yield (
-                f"{corpus.name}: longer than data.seq_len={length}, {cut:,} conversations lose their end, "
+                f"{corpus.name}: longer than data.seq_len={length}, {cut:,} {corpus.unit} lose their end, "
                 f"and {unanswered:,} are left out as no answer begins by then"
             )
         end = int(corpus.spans(np.array([0]))[0, 1])
         last, eos = corpus.read([(end - 1, end)])[0].item(), self.tokenizer and self.tokenizer.eos_id
-        if last != eos:
+        if last != eos and self._config.data.chat:
             yield f"{corpus.name}: answers end with the id {last}, so stop generation there: eos_token is {eos}"

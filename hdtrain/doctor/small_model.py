@@ -7,9 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hdtrain.config.model import DeltaNetConfig, HDConfig, ModelConfig, MoEConfig, RopeConfig
+from hdtrain.backbone.layer import layer_parts
+from hdtrain.config.model import HDConfig, ModelConfig, MoEConfig, RopeConfig
 from hdtrain.config.schema import ParallelConfig
 from hdtrain.data.sample import Sample, pack
+from hdtrain.doctor.mixers import KERNELS
 from hdtrain.method.plan import Plan, make_plan
 from hdtrain.model.placement import Box
 from hdtrain.model.sources import RandomWeights
@@ -46,15 +48,13 @@ def small_plan(parallel: ParallelConfig, like: ModelConfig | None = None) -> Pla
         rope=RopeConfig(theta=100.0, dims=32),
         moe=moe,
     )
-    layout = ["intra"] * (layers - 3) + ["local", "full", "full"]
     if like is not None:
         for name in ("activation", "zero_centered_norms", "attention_sinks"):
             setattr(model, name, getattr(like, name))
         moe.linear_bias = like.moe.linear_bias
-        if any(map(like.is_deltanet, range(like.layers))):
-            model.layers, layout = layers + 1, ["intra", *layout]
-            second = [layer == 1 for layer in range(model.layers)]
-            model.deltanet = DeltaNetConfig(second, key_heads=tp, value_heads=2 * tp, key_dim=64, value_dim=64)
+        for mixer in dict.fromkeys(parts.mixer.name for parts in layer_parts(like)):
+            model = KERNELS[mixer].added_to(model, tp)
+    layout = ["intra"] * (model.layers - 3) + ["local", "full", "full"]
     return make_plan(model, HDConfig(layout=layout, window=5), STREAMS)
 
 

@@ -2,19 +2,17 @@
 
 import logging
 from collections import ChainMap, Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import chain
 
 import torch.distributed as dist
 
-from hdkernels.stream_delta_rule import fla_obstacle
 from hdtrain.config.schema import Config
-from hdtrain.doctor.attention import Form, examine_attention
-from hdtrain.doctor.deltanet import examine_deltanet
 from hdtrain.doctor.finding import Finding, failures
 from hdtrain.doctor.isolation import Examiner
+from hdtrain.doctor.mixers import KERNELS, MixerKernels
 from hdtrain.doctor.small_model import small_plan
 from hdtrain.doctor.training import check_training, examine_training
 from hdtrain.engine import world
@@ -22,8 +20,6 @@ from hdtrain.engine.compiler import compiler_obstacle
 from hdtrain.engine.settings import Execution, execution_of
 from hdtrain.errors import UserError, require
 from hdtrain.method.plan import Plan, make_plan
-from hdtrain.model.core_attention import choose_backend, is_staircase
-from hdtrain.model.deltanet import choose_delta_backend
 
 log = logging.getLogger(__name__)
 
@@ -62,10 +58,10 @@ check_kernels = checked_execution  # its released name
 
 def log_choices(title: str, plan: Plan, execution: Execution) -> None:
     counts = Counter(_uses(plan, execution))
-    choices = ", ".join(f"{name} for {count} {form}" for (name, form), count in counts.items())
+    choices = ", ".join(f"{name} for {count} {form}" for (_, name, form), count in counts.items())
     log.info("%s: %s; attention: %s", title, execution.summary, choices)
-    if ("torch", "DeltaNet") in counts and world.device().type == "cuda" and (reason := fla_obstacle(world.device())):
-        log.warning("DeltaNet runs in plain torch, which is slow: %s. Install hdtrain's deltanet extra.", reason)
+    for advice in filter(None, (kernels.advice(name) for kernels, name, _ in counts)):
+        log.warning("%s", advice)
 
 
 def verify(plan: Plan, execution: Execution, *, may_unfuse: bool = False) -> Execution:
@@ -84,14 +80,11 @@ def failed_check(findings: Sequence[Finding]) -> UserError:
     return UserError(f"The start-up check failed on {world.device()}: {'; '.join(map(str, findings))}. {REMEDY}")
 
 
-def _uses(plan: Plan, execution: Execution) -> Iterator[tuple[str, Form | str]]:
-    """For each layer: its backend's name, and what that is asked for."""
+def _uses(plan: Plan, execution: Execution) -> Iterator[tuple[MixerKernels, str, Hashable]]:
+    """For each layer: its kind of kernel, its backend's name, and the form in which it calls that."""
     for layer, parts in zip(plan.layers, plan.parts, strict=True):
-        if parts.mixer.softmax:
-            form = Form(layer.cross_stream, layer.window is not None, is_staircase(layer))
-            yield choose_backend(plan, layer, execution)[0], form
-        else:
-            yield choose_delta_backend(execution)[0], "DeltaNet"
+        kernels = KERNELS[parts.mixer.name]
+        yield kernels, *kernels.choice(plan, layer, execution)
 
 
 def pass_over(name: str, findings: Sequence[Finding], asked: str) -> None:
@@ -111,19 +104,10 @@ def _with_sound_mixers(examiner: Examiner, plans: Sequence[Plan], execution: Exe
 
 def _failed_backends(examiner: Examiner, plans: Sequence[Plan], execution: Execution) -> dict[str, list[Finding]]:
     failed: dict[str, list[Finding]] = {}
-    dtype, split = execution.dtype, execution.parallel.cp > 1
     for plan in plans:
-        model = plan.model
-        for name, form in dict.fromkeys(_uses(plan, execution)):
-            if name in failed:
-                continue
-            if isinstance(form, Form):
-                group = model.heads // model.kv_heads
-                findings = examine_attention(examiner, name, form, dtype, model.head_dim, group, split=split)
-            else:
-                findings = examine_deltanet(examiner, name, dtype, model.deltanet)
-            if failures(findings):
-                failed[name] = failures(findings)
+        for kernels, name, form in dict.fromkeys(_uses(plan, execution)):
+            if name not in failed and (found := failures(kernels.examine(examiner, name, form, plan.model, execution))):
+                failed[name] = found
     return failed
 
 

@@ -102,12 +102,9 @@ def _check_adam(optimizer: Optimizer) -> Finding:
     states, expected = list(optimizer.owned()), [nothing]
     for state in states:
         assert state.master.grad is not None
-        state.exp_avg.fill_(0.01)
-        state.exp_avg_sq.fill_(0.001)
-        mean = torch.lerp(state.master.grad, state.exp_avg, OPTIM.beta1) / (1 - OPTIM.beta1 ** (STEPS_BEFORE + 1))
-        square = torch.lerp(state.master.grad**2, state.exp_avg_sq, OPTIM.beta2) / (
-            1 - OPTIM.beta2 ** (STEPS_BEFORE + 1)
-        )
+        first, second = state.state["exp_avg"].fill_(0.01), state.state["exp_avg_sq"].fill_(0.001)
+        mean = torch.lerp(state.master.grad, first, OPTIM.beta1) / (1 - OPTIM.beta1 ** (STEPS_BEFORE + 1))
+        square = torch.lerp(state.master.grad**2, second, OPTIM.beta2) / (1 - OPTIM.beta2 ** (STEPS_BEFORE + 1))
         decay = OPTIM.weight_decay if state.parameter.dim() > 1 else 0.0
         expected.append(mean / (square.sqrt() + OPTIM.eps) + decay * state.master)
     masters = [nothing, *(state.master for state in states)]

@@ -20,7 +20,7 @@ def accumulate_in_place(model: nn.Module) -> None:
             if hasattr(module, switch):
                 setattr(module, switch, True)
     for parameter in model.parameters():
-        parameter.accumulates_in_place = True  # type: ignore[attr-defined]
+        parameter.accumulates_in_place = parameter.requires_grad  # type: ignore[attr-defined]
 
 
 class WeightGradient:

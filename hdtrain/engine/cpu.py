@@ -1,20 +1,23 @@
-"""Lets Megatron-core run on a CPU over gloo, so CPU runs use the code that a cluster does. Never loaded on CUDA."""
+"""Lets Megatron-core run on a CPU over gloo, so CPU runs use the code that a cluster does.
+
+Megatron's modules get a `torch` of their own, in which CUDA is the CPU. torch itself stays as it is.
+"""
 
 import contextlib
 import ctypes
 import functools
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
+from types import ModuleType
 from typing import Any
 
 import torch
 import torch.distributed as dist
-
-# Imported before anything is patched: Megatron names torch.cuda.Stream in annotations.
-from megatron.core import parallel_state
+from megatron.core import optimizer, parallel_state  # noqa: F401  (the optimizer chooses its Adam at import)
 from megatron.core.distributed import param_and_grad_buffer
 from megatron.core.tensor_parallel import random
-from torch.utils._device import _device_constructors
 
+from hdtrain import process
 from hdtrain.patching import replaced
 
 _CPU = torch.device("cpu")
@@ -55,31 +58,38 @@ def _on_cpu(factory: Callable[..., Any]) -> Callable[..., Any]:
     return create
 
 
-def _adapt_device() -> None:
-    stream = _Inert()
-    replacements = {
-        "current_device": lambda: _CPU,
-        "synchronize": _nothing,
-        "Stream": _Inert,
-        "Event": _Inert,
-        "current_stream": lambda *args: stream,
-        "default_stream": lambda *args: stream,
-        "stream": lambda *args: contextlib.nullcontext(),
-        "is_current_stream_capturing": lambda: False,
-    }
-    for name, replacement in replacements.items():
-        setattr(torch.cuda, name, replacement)
-    # torch caches which functions `with torch.device(…)` applies to, and must find the originals.
-    _device_constructors()
-    for name in ("tensor", "zeros", "ones", "empty", "empty_like"):
-        setattr(torch, name, _on_cpu(getattr(torch, name)))
+class _Proxy(ModuleType):
+    def __init__(self, module: ModuleType, **replacements: Any) -> None:
+        super().__init__(module.__name__)
+        vars(self).update(replacements, __getattr__=functools.partial(getattr, module))
 
+
+_STREAM = _Inert()
+_CUDA = _Proxy(
+    torch.cuda,
+    current_device=lambda: _CPU,
+    synchronize=_nothing,
+    Stream=_Inert,
+    Event=_Inert,
+    current_stream=lambda *args: _STREAM,
+    default_stream=lambda *args: _STREAM,
+    stream=lambda *args: contextlib.nullcontext(),
+    is_current_stream_capturing=lambda: False,
+)
+_FACTORIES = {name: _on_cpu(getattr(torch, name)) for name in ("tensor", "zeros", "ones", "empty", "empty_like")}
+_TORCH = _Proxy(torch, cuda=_CUDA, **_FACTORIES)
+
+
+@contextlib.contextmanager
+def cuda_type_names() -> Iterator[None]:
+    """For while Megatron builds its optimizer."""
     type_of = torch.Tensor.type
 
     def tensor_type(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         return type_of(tensor, *args, **kwargs) if args or kwargs else _TypeName(type_of(tensor))
 
-    torch.Tensor.type = tensor_type  # type: ignore[method-assign,assignment]
+    with contextlib.nullcontext() if torch.cuda.is_available() else replaced(torch.Tensor, "type", tensor_type):
+        yield
 
 
 def _share_groups_of_one() -> None:
@@ -126,10 +136,21 @@ def _keep_freed_memory() -> None:
         libc.mallopt(mmap_threshold, 2**28)
 
 
-def adapt() -> None:
-    _adapt_device()
+@functools.cache
+def _patch_megatron() -> None:
     _share_groups_of_one()
     _spare_lone_ranks()
-    _keep_freed_memory()
     random._get_cuda_rng_state = lambda *args, **kwargs: torch.get_rng_state()
     random._set_cuda_rng_state = lambda state, *args, **kwargs: torch.set_rng_state(state)
+
+
+def adapt() -> None:
+    """Call again after importing more of Megatron. On CUDA it does nothing."""
+    if torch.cuda.is_available():
+        return
+    _patch_megatron()
+    for name, module in list(sys.modules.items()):
+        if name.startswith("megatron.") and module and vars(module).get("torch") is torch:
+            vars(module)["torch"] = _TORCH
+    if process.is_ours:  # there is no way back
+        _keep_freed_memory()

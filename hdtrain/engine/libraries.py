@@ -1,6 +1,7 @@
 """Whether NVIDIA's optional libraries can run here. It imports nothing of Megatron, so that it can go first."""
 
 import sys
+from collections.abc import Iterator
 from functools import cache
 from importlib import import_module
 
@@ -12,16 +13,15 @@ from hdtrain.errors import UserError
 OLDEST_TRANSFORMER_ENGINE = (2, 9)
 
 
-def hide_unusable() -> None:
+def unusable_modules() -> Iterator[str]:
     """Megatron imports these if it finds them. It takes Adam from them even on a CPU, and fails with a broken one."""
     if not torch.cuda.is_available():
-        for name in ("transformer_engine", "apex", "amp_C", "flash_attn.cute", "fla"):
-            sys.modules.setdefault(name, None)  # type: ignore[arg-type]
+        yield from {"transformer_engine", "apex", "amp_C", "flash_attn.cute", "fla"} - sys.modules.keys()
         return
-    if import_failure("flash4"):  # first, as Transformer Engine imports it too
-        sys.modules["flash_attn.cute"] = None  # type: ignore[assignment]
+    if import_failure("flash4"):
+        yield "flash_attn.cute"  # hidden first, as Transformer Engine imports it too
     if _import_failure():
-        sys.modules["transformer_engine"] = None  # type: ignore[assignment]
+        yield "transformer_engine"
 
 
 def check_attention(

@@ -1,6 +1,5 @@
-"""Megatron's DDP and distributed AdamW, with the state that each rank owns laid open."""
+"""Megatron's DDP and distributed AdamW, with the shards that each rank owns laid open."""
 
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
@@ -14,26 +13,45 @@ from megatron.core.transformer.module import param_is_not_shared
 from torch import Tensor, nn
 
 from hdtrain.config.schema import OptimConfig
-from hdtrain.engine import world
+from hdtrain.engine import cpu, world
 from hdtrain.engine.accumulation import accumulate_in_place
+from hdtrain.errors import require
 
 Label = TypeVar("Label")
 
 BUCKET_ELEMENTS: int | None = None  # of one overlapped collective; None is Megatron's choice, 40 million or more
 
-# In float32 a master copy is a view of its weight, and torch warns whenever a frozen one is found without a gradient.
-warnings.filterwarnings("ignore", r"The \.grad attribute of a Tensor that is not a leaf")
+ADAM_STATE = ("exp_avg", "exp_avg_sq")
 
 
 @dataclass(frozen=True)
 class OwnedState:
-    """The elements from `start` on of a flattened parameter, which this rank alone updates. All float32."""
+    """A shard of a flattened parameter, from element `start` on, which this rank alone updates. All float32."""
 
     parameter: nn.Parameter
     start: int
-    master: Tensor
-    exp_avg: Tensor
-    exp_avg_sq: Tensor
+    master: Tensor  # its `grad` is the reduced and clipped gradient, or None while it is frozen
+    state: dict[str, Tensor]  # by name, each like `master`
+
+
+class UpdateRule:
+    """Updates some parameters in AdamW's place. Its state is sharded, saved and resharded like AdamW's."""
+
+    state_names: Sequence[str] = ()  # each starts at zero
+
+    def __init__(self, optim: OptimConfig) -> None:
+        self.optim = optim
+
+    def takes(self, parameter: Tensor) -> bool:
+        """By default all matrices, embedding tables included. The rule applies their weight decay itself."""
+        return parameter.dim() > 1
+
+    def prepare(self, shards: Sequence[OwnedState]) -> None:
+        """Every rank calls this once, with the shards that `step` will get."""
+
+    def step(self, shards: Sequence[OwnedState], lr: float) -> None:
+        """Changes each shard's `master` in place. Every rank calls this, even one without shards."""
+        raise NotImplementedError(f"{type(self).__name__} must define step(self, shards, lr).")
 
 
 def _is_a_copy(parameter: Tensor) -> bool:
@@ -47,7 +65,7 @@ class Optimizer:
     With overlap, the model's weights lag behind a step until each module next runs. The master copies never lag.
     """
 
-    def __init__(self, chunks: Sequence[nn.Module], optim: OptimConfig) -> None:
+    def __init__(self, chunks: Sequence[nn.Module], optim: OptimConfig, rule: UpdateRule | None = None) -> None:
         config: Any = chunks[0].config
         ddp = DistributedDataParallelConfig(
             grad_reduce_in_fp32=True,
@@ -67,34 +85,53 @@ class Optimizer:
             for chunk in chunks:
                 accumulate_in_place(chunk)
         self._clip = optim.clip
-        self._megatron = get_megatron_optimizer(
-            OptimizerConfig(
-                lr=0.0,
-                weight_decay=optim.weight_decay,
-                adam_beta1=optim.beta1,
-                adam_beta2=optim.beta2,
-                adam_eps=optim.eps,
-                bf16=config.bf16,
-                params_dtype=config.params_dtype,
-                use_distributed_optimizer=True,
-            ),
-            self.wrapped,
-            use_gloo_process_groups=False,
+        settings = OptimizerConfig(
+            lr=0.0,
+            weight_decay=optim.weight_decay,
+            adam_beta1=optim.beta1,
+            adam_beta2=optim.beta2,
+            adam_eps=optim.eps,
+            bf16=config.bf16,
+            params_dtype=config.params_dtype,
+            use_distributed_optimizer=True,
         )
+        with cpu.cuda_type_names():
+            self._megatron = get_megatron_optimizer(settings, self.wrapped, use_gloo_process_groups=False)
         # One for the dense weights, and one for experts that have a data-parallel group of their own.
         self._parts = [part for part in self._megatron.chained_optimizers if not part.is_stub_optimizer]
-        for part in self._parts:
-            part.init_state_fn(part.optimizer)
+        self._rule, self._owned = rule, list(self._find_owned())
+        self._ruled = [shard for shard in self._owned if rule and rule.takes(shard.parameter)]
+        self._allocate_state()
         for group in self._megatron.param_groups:
             group["weight_decay"] = optim.weight_decay * group["wd_mult"]  # none on norms and biases
             group["lr_factor"] = 1.0
-        self._owned = list(self._find_owned())
         self._in_the_norm = [state.master for state in self._owned if not _is_a_copy(state.parameter)]
         self.missed_steps: Callable[[Tensor], int] = lambda parameter: 0  # of `steps_taken`, while it was frozen
         self.set_steps_taken(0)
 
-    def set_apart(self, is_wanted: Callable[[Tensor], bool], lr_factor: float, weight_decay: float) -> None:
-        """Gives some parameters a rate and a decay of their own."""
+    def _allocate_state(self) -> None:
+        ruled = {id(shard.master) for shard in self._ruled}
+        adam_states: dict[int, dict[str, Tensor]] = {}
+        for part in self._parts:
+            # Megatron still hands the rule's shards their gradients, and gathers their weights.
+            for group in part.optimizer.param_groups:
+                group["params"] = [master for master in group["params"] if id(master) not in ruled]
+            part.init_state_fn(part.optimizer)
+            adam_states |= {id(master): state for master, state in part.optimizer.state.items()}
+        for shard in self._owned:
+            if self._rule and id(shard.master) in ruled:
+                shard.state.update({name: torch.zeros_like(shard.master) for name in self._rule.state_names})
+            else:
+                shard.state.update({name: adam_states[id(shard.master)][name] for name in ADAM_STATE})
+        if self._rule:
+            self._rule.prepare(self._ruled)
+
+    def add_parameter_group(self, is_wanted: Callable[[Tensor], bool], lr_factor: float, weight_decay: float) -> None:
+        """Gives some of AdamW's parameters a learning rate and a weight decay of their own."""
+        require(
+            not any(is_wanted(shard.parameter) for shard in self._ruled),
+            "optim.table_lr_factor and optim.table_weight_decay act on AdamW, but optim.name takes the embeddings.",
+        )
         for group, wanted in self._regrouped(is_wanted):
             if wanted:
                 group.update(lr_factor=lr_factor, weight_decay=weight_decay)
@@ -140,8 +177,7 @@ class Optimizer:
             parameters = chain(*part.model_float16_groups, *part.model_fp32_groups)
             masters = chain(*part.shard_fp32_from_float16_groups, *part.shard_fp32_groups)
             for parameter, master in zip(parameters, masters, strict=True):
-                state, start = part.optimizer.state[master], part._get_model_param_range_map(parameter)["param"].start
-                yield OwnedState(parameter, start, master, state["exp_avg"], state["exp_avg_sq"])
+                yield OwnedState(parameter, part._get_model_param_range_map(parameter)["param"].start, master, {})
 
     @torch.no_grad()
     def publish_masters(self) -> None:
@@ -178,6 +214,8 @@ class Optimizer:
                 torch._foreach_mul_(grads, self._clip / (gradient_norm + 1e-6))
         for group in self._megatron.param_groups:
             group["lr"] = lr * group["lr_factor"]
+        if self._rule:
+            self._rule.step(self._ruled, lr)
         self._megatron.step_with_ready_grads()
         self.steps_taken += 1
         if any(state.master.grad is None for state in self._owned):

@@ -16,10 +16,10 @@ from hdtrain.engine import world
 
 
 def seconds(action: Callable[[], object]) -> float:
-    torch.cuda.synchronize()
+    world.synchronize()
     started = time.perf_counter()
     action()
-    torch.cuda.synchronize()
+    world.synchronize()
     return time.perf_counter() - started
 
 
@@ -28,8 +28,9 @@ def matmul_rate(dtype: torch.dtype) -> float:
     """FLOP/s of a large matrix product on this rank: the best of a few tries, within about half a second."""
     on_cuda = world.device().type == "cuda"
     size, best, spent = 8192 if on_cuda else 256, 0.0, 0.0
+    generator = torch.Generator(world.device())
     for _ in range(8):
-        matrix = torch.randn(size, size, dtype=dtype, device=world.device())
+        matrix = torch.randn(size, size, dtype=dtype, device=world.device(), generator=generator)
         took = seconds(partial(torch.mm, matrix, matrix))
         best, spent = max(best, 2 * size**3 / took), spent + took
         if spent > 0.3 and not on_cuda:

@@ -11,7 +11,7 @@ VERSION = tuple(int(part) for part in megatron.core.__version__.split(".")[:2])
 WAITS_FOR_SENDS = VERSION >= (0, 19)
 
 
-def mend() -> None:
+def patch() -> None:
     # Without Transformer Engine, 0.16 leaves this name undefined and its router fails on it.
     if not hasattr(moe_utils, "te_general_gemm"):
         moe_utils.te_general_gemm = None

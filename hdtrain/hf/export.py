@@ -13,6 +13,7 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
+from hdtrain.backbone.layer import layer_parts
 from hdtrain.backbone.tensors import is_trained, pattern_of
 from hdtrain.config.model import HDConfig, ModelConfig
 from hdtrain.data.tokenizer import Tokenizer
@@ -58,7 +59,7 @@ def export_config(model: ModelConfig, hd: HDConfig, streams: int) -> dict[str, A
     classes = {"AutoConfig": "HiddenDecodingConfig", "AutoModelForCausalLM": "HiddenDecodingForCausalLM"}
     values = stream_config(model, hd, streams)
     # vLLM tells by this name whether a model keeps running states.
-    hybrid = "deltanet" in values["hd_mixers"]
+    hybrid = not all(parts.mixer.softmax for parts in layer_parts(model))
     return values | {
         "architectures": ["HiddenDecodingHybridForCausalLM" if hybrid else classes["AutoModelForCausalLM"]],
         "auto_map": {auto: f"{MODULE}.{name}" for auto, name in classes.items()},

@@ -65,7 +65,7 @@ def _function(plan: Plan) -> list[Any]:
             layer.window,
             (rope := model.rope_of(layer.index)) and (model.rotary_dims, _rotation(rope)),
             moe if layer.moe else model.ffn_hidden,
-            model.is_deltanet(layer.index) and replace(model.deltanet, layers=[]),
+            plan.parts[layer.index].mixer.settings,
         )
         for layer in plan.layers
     ]

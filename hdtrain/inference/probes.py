@@ -54,7 +54,7 @@ def measure(model: HiddenDecodingModel, documents: Sequence[list[int]]) -> dict[
             hooks.enter_context(layer.register_forward_hook(partial(after_layer, sums)))
             if (core := getattr(layer.attention, "core", None)) is not None:
                 hooks.enter_context(core.register_forward_pre_hook(partial(before_attention, sums)))
-            else:  # in DeltaNet the final stream reads only itself
+            else:  # in a recurrent layer the final stream reads only itself
                 sums["attention"] = tokens * torch.eye(plan.streams, dtype=torch.float64)[-1]
         for _ in tqdm(score(model, documents), total=len(documents), unit="document", disable=None, leave=False):
             pass

@@ -4,6 +4,7 @@ import re
 from itertools import cycle
 from typing import Any
 
+from hdtrain.backbone.layer import mixer_of
 from hdtrain.config.model import ModelConfig
 from hdtrain.errors import UserError, require
 
@@ -15,10 +16,10 @@ def layer_kinds(layout: Any, model: ModelConfig) -> list[str]:
 
     every:K           windowed layers are local; every Kth of the others is full, counted from the last
     count:K           the same, with K full layers spread evenly
-    auto              every:4, or every:1 where DeltaNet layers already make attention rare
+    auto              every:4, or every:1 where recurrent layers already make attention rare
     intra-local-full  these kinds in turn; a single kind holds for all layers
 
-    A rule speaks of the attention layers. DeltaNet layers are intra.
+    A rule speaks of the attention layers. Recurrent layers are intra.
     """
     if isinstance(layout, list):
         require(
@@ -27,13 +28,14 @@ def layer_kinds(layout: Any, model: ModelConfig) -> list[str]:
         )
         for layer, kind in enumerate(layout):
             require(kind in KINDS, f"hd.layout has the entry {kind!r}. Choose from: {', '.join(KINDS)}.")
+            mixer = mixer_of(model, layer)
             require(
-                kind == "intra" or not model.is_deltanet(layer),
-                f"hd.layout makes layer {layer} {kind}, but that is a DeltaNet layer. It has a state for each stream, "
-                "and no K and V that another stream could read. Make it intra.",
+                kind == "intra" or mixer.softmax,
+                f"hd.layout makes layer {layer} {kind}, but that is a {mixer.title} layer. It has a state for each "
+                "stream, and no K and V that another stream could read. Make it intra.",
             )
         return list(layout)
-    attending = [layer for layer in range(model.layers) if not model.is_deltanet(layer)]
+    attending = [layer for layer in range(model.layers) if mixer_of(model, layer).softmax]
     auto = "every:4" if len(attending) == model.layers else "every:1"
     kinds = _by_rule(auto if layout == "auto" else str(layout), attending, model)
     return [kinds.get(layer, "intra") for layer in range(model.layers)]

@@ -100,18 +100,20 @@ def make_plan(model: ModelConfig, hd: HDConfig, streams: int) -> Plan:
 
 
 def _check_keys_and_values(plan: Plan) -> None:
-    """The mirror and shared KV both move K and V, which a DeltaNet layer does not keep."""
+    """The mirror and shared KV both move K and V, which a recurrent layer does not keep."""
     for layer in plan.layers:
         for index in (layer.index, layer.kv_source):
+            mixer = plan.parts[index].mixer
             require(
-                plan.parts[index].mixer.softmax or not layer.mirrored,
+                mixer.softmax or not layer.mirrored,
                 f"model.mirror_layers={plan.model.mirror_layers} has layer {layer.index} mirror layer "
-                f"{layer.kv_source}, but layer {index} is a DeltaNet layer. It keeps a running state in place of "
+                f"{layer.kv_source}, but layer {index} is a {mixer.title} layer. It keeps a running state in place of "
                 "K and V, so only attention layers can mirror each other. Set model.mirror_layers=0.",
             )
+        mixer = plan.parts[layer.index].mixer
         require(
-            plan.parts[layer.index].mixer.softmax or not layer.shared_kv,
-            f"hd.kv=shared has all streams read stream 0's K and V, but layer {layer.index} is a DeltaNet layer, "
+            mixer.softmax or not layer.shared_kv,
+            f"hd.kv=shared has all streams read stream 0's K and V, but layer {layer.index} is a {mixer.title} layer, "
             "which keeps a running state in their place. Set hd.kv=separate.",
         )
 

@@ -1,10 +1,12 @@
 """A micro-batch on the device, with what all layers share."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from megatron.core import parallel_state
 from torch import Tensor
 
@@ -12,21 +14,28 @@ from hdkernels import Documents
 from hdkernels.context import ContextShard
 from hdkernels.documents import to_device
 from hdtrain.config.schema import ParallelConfig
-from hdtrain.data.sample import NO_TARGET, Sample, padded
+from hdtrain.data.sample import NO_TARGET, Sample, count_targets, padded
 from hdtrain.engine import world
+
+Count = Callable[[Sample], int]
 
 
 class Batch:
-    """Sequences of equal length, laid end to end as `tokens` tokens."""
+    """Sequences of equal length, laid end to end as `tokens` tokens. `count` is the objective's."""
 
-    def __init__(self, samples: Sequence[Sample], own: slice | np.ndarray = slice(None)) -> None:
+    is_first_shard = True  # among the context-parallel ranks
+
+    def __init__(
+        self, samples: Sequence[Sample], count: Count = count_targets, own: slice | np.ndarray = slice(None)
+    ) -> None:
         def joined(name: str) -> Tensor:
-            return _on_device(np.concatenate([getattr(sample, name) for sample in samples])[own])
+            return on_device(np.concatenate([getattr(sample, name) for sample in samples])[own])
 
-        self.sequences, self._samples = len(samples), samples
+        self.sequences, self.samples, self.counts = len(samples), samples, list(map(count, samples))
         self.tokens, self.targets, self.real = joined("tokens"), joined("targets"), joined("real")
         self.documents = Documents((length for sample in samples for length in sample.lengths), world.device())
         self.rotations: dict[tuple[str, str, int], tuple[Tensor, ...]] = {}
+        self.of_frozen_model: Any = None  # see `Objective.keep`
 
     @cached_property
     def positions(self) -> Tensor:
@@ -39,32 +48,49 @@ class Batch:
         return self.targets != NO_TARGET
 
     @cached_property
-    def targets_by_sequence(self) -> Tensor:
-        """[sequences, 1]: how many each has, on all ranks together."""
-        return _on_device(np.array([[(sample.targets != NO_TARGET).sum()] for sample in self._samples]))
+    def sequence_weights(self) -> Tensor:
+        """[sequences, 1]: what each adds to the count that divides the step's loss."""
+        return on_device(np.array(self.counts)[:, None])
 
     @cached_property
     def sequence_index(self) -> Tensor:
         """[tokens]: the sequence that a token belongs to."""
         return torch.arange(len(self.tokens), device=self.tokens.device) // (len(self.tokens) // self.sequences)
 
+    def unsharded(self, values: Tensor) -> Tensor:
+        """A value for each of this rank's tokens → [sequences, length]."""
+        return values.view(self.sequences, -1)
+
+    def own_shard(self, values: Tensor) -> Tensor:
+        """The inverse of `unsharded`."""
+        return values.flatten()
+
 
 class ContextBatch(Batch):
-    """A context-parallel rank's tokens. They take their targets and positions from the whole sequences."""
+    """A context-parallel rank's tokens. They take their targets and positions from the unsharded sequences."""
 
-    def __init__(self, samples: Sequence[Sample]) -> None:
+    def __init__(self, samples: Sequence[Sample], count: Count = count_targets) -> None:
         group = parallel_state.get_context_parallel_group()
         parallel = ParallelConfig(tp=parallel_state.get_tensor_model_parallel_world_size(), cp=group.size())
         per_rank = parallel.tokens_per_rank(len(samples[0].tokens))
         samples = [padded(sample, per_rank * parallel.cp) for sample in samples]
-        whole = Documents((length for sample in samples for length in sample.lengths), world.device())
-        self.shard = ContextShard(whole, per_rank // 2, group)
-        super().__init__(samples, self.shard.own)
+        documents = Documents((length for sample in samples for length in sample.lengths), world.device())
+        self.shard, self.is_first_shard = ContextShard(documents, per_rank // 2, group), group.rank() == 0
+        super().__init__(samples, count, self.shard.own)
 
     @cached_property
     def positions(self) -> Tensor:
-        return _on_device(self.shard.positions)
+        return on_device(self.shard.positions)
+
+    def unsharded(self, values: Tensor) -> Tensor:
+        by_rank = values.new_empty(self.shard.group.size(), len(values))
+        dist.all_gather(list(by_rank), values.contiguous(), self.shard.group)
+        _, in_order = self.shard.orders
+        return by_rank.flatten()[in_order].view(self.sequences, -1)
+
+    def own_shard(self, values: Tensor) -> Tensor:
+        return values.flatten()[on_device(self.shard.own)]
 
 
-def _on_device(values: np.ndarray) -> Tensor:
+def on_device(values: np.ndarray) -> Tensor:
     return to_device(torch.from_numpy(values), world.device())

@@ -45,8 +45,8 @@ class Builder:
         return block(key, spec.shape, spec.split, group.rank(), group.size())
 
     def place(self, tensor: Tensor, *keys: str) -> None:
-        split = self.specs[keys[0]].split is not None
-        place(tensor, [self.block(key) for key in keys], split=split, tp_rank=self.tp_rank)
+        spec, blocks = self.specs[keys[0]], [self.block(key) for key in keys]
+        place(tensor, blocks, split=spec.split is not None, tp_rank=self.tp_rank, is_linear=spec.is_linear)
 
     def parameter(self, *keys: str) -> nn.Parameter:
         """This rank's blocks, one below the other. All but matrices are flat, which spares them weight decay."""

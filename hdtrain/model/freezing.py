@@ -8,6 +8,7 @@ from torch import Tensor
 from hdtrain.config.model import ModelConfig
 from hdtrain.model.placement import placement_of
 
+_EMBEDDINGS = ("embeddings", "tables")  # two names of one part
 # By the start of a tensor's name within its layer. Any other is the mixer's.
 _IN_A_LAYER = {
     "experts": ("experts.", "down_biases"),
@@ -19,7 +20,7 @@ _IN_A_LAYER = {
 
 def parts_of(key: str, model: ModelConfig) -> set[str]:
     if key.startswith("embedding."):
-        return {"tables", "head"} if key == "embedding.0" and model.tied_head else {"tables"}
+        return {*_EMBEDDINGS, "head"} if key == "embedding.0" and model.tied_head else set(_EMBEDDINGS)
     if not key.startswith("layers."):
         return {"head"} if key == "head" else {"backbone", "norms"}
     name = key.split(".", 2)[2]

@@ -1,5 +1,6 @@
-"""Vocabulary-parallel cross-entropy that takes each chunk's gradient at once, so no logits are kept."""
+"""Vocabulary-parallel losses that take each chunk's gradient at once, so no logits are kept."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +16,10 @@ from hdtrain.engine.compiler import fused
 # Logits exist for this many (row, id) pairs at a time.
 CHUNK_ELEMENTS = {"cpu": 2**24, "cuda": 2**28}
 
+# From this rank's logits of some rows, those rows, and whether a gradient is wanted:
+# [rows, any] values, and the gradient of the loss with respect to these logits.
+OfChunk = Callable[[Tensor, slice, bool], tuple[Tensor, Tensor | None]]
+
 
 @dataclass(frozen=True)
 class CrossEntropy:
@@ -24,23 +29,43 @@ class CrossEntropy:
     tied_here: bool  # a lookup on this rank reads the same weight
     z_loss: float = 0.0  # times the squared log-sum-exp. It is in the gradient, and not in the returned loss
 
-    def __call__(self, x: Tensor, weight: Tensor, targets: Tensor, scale: float) -> tuple[Tensor, Tensor]:
-        """`scale` times the summed loss of the rows `x`, and each row's log-probability of its target (or 0)."""
-        return _ChunkedLoss.apply(x, weight, targets, scale, self, torch.is_grad_enabled())
+    def __call__(self, x: Tensor, weight: Tensor, targets: Tensor, scale: float | Tensor) -> tuple[Tensor, Tensor]:
+        """The summed loss of the rows `x`, each times `scale`, and each row's log-probability of its target (or 0)."""
+        supervised = targets != NO_TARGET
+        shares = scale * supervised
+
+        def of_chunk(logits: Tensor, rows: slice, with_grad: bool) -> tuple[Tensor, Tensor | None]:
+            return self.of_chunk(logits, targets[rows, None], shares[rows, None] if with_grad else None)
+
+        zero, logprobs = self.chunked(x, weight, of_chunk)
+        logprobs = torch.where(supervised, logprobs.flatten(), 0)
+        return zero - (shares * logprobs).sum(), logprobs
+
+    def chunked(self, x: Tensor, weight: Tensor, of_chunk: OfChunk, copies: int = 1) -> tuple[Tensor, Tensor]:
+        """A zero whose backward pass gives the gradients of `of_chunk`, and its values of all rows.
+
+        A loss that needs several `copies` of its logits gets smaller chunks.
+        """
+        rows = max(1, CHUNK_ELEMENTS[x.device.type] // (copies * len(weight)))
+        return _ChunkedLoss.apply(x, weight, of_chunk, rows, self.tied_here, torch.is_grad_enabled())
+
+    @property
+    def width(self) -> int:
+        return self.vocab_range.stop - self.vocab_range.start
 
     def of_chunk(self, logits: Tensor, targets: Tensor, shares: Tensor | None) -> tuple[Tensor, Tensor | None]:
         """The targets' log-probabilities. With each row's share of the loss, also the gradient of the logits."""
-        width, columns = self.vocab_range.stop - self.vocab_range.start, targets - self.vocab_range.start
-        return (self._fused if self.fuse else self._in_place)(logits, columns, width, shares)
+        columns = targets - self.vocab_range.start
+        return (self._fused if self.fuse else self._in_place)(logits, columns, self.width, shares)
 
     def _in_place(self, logits: Tensor, columns: Tensor, width: int, shares: Tensor | None) -> tuple[Tensor, Any]:
         dtype, logits = logits.dtype, logits.float()
         is_mine = (columns >= 0) & (columns < width)
         logits[:, width:] = -torch.inf
-        peak = self._over_ranks(logits.amax(1, keepdim=True), dist.ReduceOp.MAX)
+        peak = self.over_ranks(logits.amax(1, keepdim=True), dist.ReduceOp.MAX)
         logits -= peak
         target = torch.where(is_mine, logits.gather(1, columns * is_mine), 0)
-        target, total = self._over_ranks(torch.stack([target, logits.exp_().sum(1, keepdim=True)]))
+        target, total = self.over_ranks(torch.stack([target, logits.exp_().sum(1, keepdim=True)]))
         if shares is None:
             return target - total.log(), None
         dlogits = logits.mul_(shares / self._divisor(peak, total)).scatter_add_(1, columns * is_mine, -shares * is_mine)
@@ -48,8 +73,8 @@ class CrossEntropy:
 
     def _fused(self, logits: Tensor, columns: Tensor, width: int, shares: Tensor | None) -> tuple[Tensor, Any]:
         own_peak, own_total, target = fused(_softmax_statistics)(logits, columns, width)
-        peak = self._over_ranks(own_peak.clone(), dist.ReduceOp.MAX)
-        target, total = self._over_ranks(torch.stack([target, own_total * (own_peak - peak).exp()]))
+        peak = self.over_ranks(own_peak.clone(), dist.ReduceOp.MAX)
+        target, total = self.over_ranks(torch.stack([target, own_total * (own_peak - peak).exp()]))
         if shares is None:
             return target - peak - total.log(), None
         dlogits = fused(_logit_gradient)(logits, columns, width, peak, self._divisor(peak, total), shares)
@@ -59,7 +84,7 @@ class CrossEntropy:
         """Of exp(logit − peak) in the gradient. The z-loss adds a multiple of the probabilities."""
         return total / (1 + 2 * self.z_loss * (peak + total.log())) if self.z_loss else total
 
-    def _over_ranks(self, tensor: Tensor, op: Any = dist.ReduceOp.SUM) -> Tensor:
+    def over_ranks(self, tensor: Tensor, op: Any = dist.ReduceOp.SUM) -> Tensor:
         if self.group.size() > 1:
             dist.all_reduce(tensor, op, self.group)
         return tensor
@@ -88,24 +113,22 @@ def _logit_gradient(logits: Tensor, columns: Tensor, width: int, peak: Tensor, t
 class _ChunkedLoss(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor, targets: Tensor, scale: float, loss: CrossEntropy, with_grad: bool
+        ctx: Any, x: Tensor, weight: Tensor, of_chunk: OfChunk, step: int, tied_here: bool, with_grad: bool
     ) -> tuple[Tensor, Tensor]:
-        targets = targets[:, None]
-        supervised, logprobs = targets != NO_TARGET, x.new_empty(len(x), 1, dtype=torch.float32)
         if with_grad:
-            dx, ctx.dweight, ctx.tied_here = torch.empty_like(x), WeightGradient(weight), loss.tied_here
+            dx, ctx.dweight, ctx.tied_here = torch.empty_like(x), WeightGradient(weight), tied_here
             ctx.save_for_backward(dx)
-        step = max(1, CHUNK_ELEMENTS[x.device.type] // len(weight))
+        of_chunks = []
         for rows in (slice(first, first + step) for first in range(0, len(x), step)):
-            shares = scale * supervised[rows] if with_grad else None
-            logprobs[rows], dlogits = loss.of_chunk(x[rows] @ weight.T, targets[rows], shares)
+            values, dlogits = of_chunk(x[rows] @ weight.T, rows, with_grad)
+            of_chunks.append(values)
             if dlogits is not None:
                 torch.mm(dlogits, weight, out=dx[rows])
                 add_weight_gradient(x[rows], dlogits, ctx.dweight.total)
             del dlogits
-        logprobs = torch.where(supervised, logprobs, 0).flatten()
-        ctx.mark_non_differentiable(logprobs)
-        return -scale * logprobs.sum(), logprobs
+        values = torch.cat(of_chunks)
+        ctx.mark_non_differentiable(values)
+        return values.new_zeros(()), values
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor, unused: Tensor) -> tuple[Tensor | None, ...]:
@@ -116,3 +139,33 @@ class _ChunkedLoss(torch.autograd.Function):
         torch._assert_async(grad == 1, "The loss was scaled after the head had accumulated its gradient.")
         # Autograd would add up two placeholders for one weight.
         return dx, None if ctx.tied_here else ctx.dweight.for_autograd(), None, None, None, None
+
+
+@dataclass(frozen=True)
+class Logits:
+    """`hidden @ weight.T`, which is never computed in full."""
+
+    hidden: Tensor  # [tokens, supervised streams, hidden], after the final norm
+    weight: Tensor  # this rank's shard of the head
+    targets: Tensor  # [tokens]
+    cross_entropy: CrossEntropy
+
+    @property
+    def final(self) -> Tensor:
+        return self.hidden[:, -1]
+
+    def next_token_loss(self) -> tuple[Tensor, Tensor]:
+        """The summed loss, as the mean over the streams, and the final stream's log-probability of each target."""
+        streams = self.hidden.shape[1]
+        targets = self.targets[:, None].expand(-1, streams).flatten()
+        loss, logprobs = self.cross_entropy(self.hidden.flatten(0, 1), self.weight, targets, scale=1 / streams)
+        return loss, logprobs[streams - 1 :: streams]
+
+    def weighted_loss(self, weights: Tensor) -> Tensor:
+        """Minus the sum of the final stream's log-probabilities, each times its weight."""
+        return self.cross_entropy(self.final, self.weight, self.targets, weights)[0]
+
+    @torch.no_grad()
+    def logprobs(self) -> Tensor:
+        """[tokens]: the final stream's, of each target, or 0."""
+        return self.cross_entropy(self.final, self.weight, self.targets, 1.0)[1]

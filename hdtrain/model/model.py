@@ -1,7 +1,9 @@
 """The model, or the run of layers that one pipeline rank holds of it."""
 
 import math
+from collections.abc import Callable
 from itertools import chain
+from typing import Any
 
 import torch
 from megatron.core.enums import ModelType
@@ -11,6 +13,7 @@ from hdtrain.model.attention import KeysValues
 from hdtrain.model.batch import Batch
 from hdtrain.model.builder import Builder
 from hdtrain.model.layer import Layer
+from hdtrain.model.loss import Logits
 from hdtrain.model.vocabulary import Head, StreamEmbedding
 
 
@@ -35,14 +38,14 @@ class HiddenDecodingModel(nn.Module):
             tied = self.pre_process and plan.model.tied_head
             self.head = Head(builder, self.shared_embedding_or_output_weight() if tied else None)
 
-    def forward(self, batch: Batch) -> Tensor | tuple[Tensor, Tensor]:
-        """The summed loss and the targets' log-probabilities, or what the next pipeline rank needs."""
+    def forward(self, batch: Batch, at_head: Callable[[Logits], Any] = Logits.next_token_loss) -> Any:
+        """What `at_head` makes of the logits, or else what the next pipeline rank needs."""
         x, waiting = (self.embedding(batch.tokens), {}) if self.pre_process else self._unpack(batch)
         for index, layer in zip(self.span, self.layers, strict=True):
             run = layer.recomputed if self.recompute and torch.is_grad_enabled() else layer
             x, offered = run(x, batch, {index: waiting.pop(index)} if index in waiting else {})  # type: ignore[operator]
             waiting |= offered
-        return self.head(x, batch) if self.post_process else self._pack(x, waiting)
+        return at_head(self.head(x, batch)) if self.post_process else self._pack(x, waiting)
 
     def _pack(self, x: Tensor, waiting: KeysValues) -> Tensor:
         """One tensor, as the schedules send one, with three dimensions, as they exchange three sizes."""

@@ -49,6 +49,7 @@ class Placement:
 
     blocks: tuple[Block, ...]
     duplicate: bool  # another tensor- or pipeline-parallel rank holds the same blocks, and saves them
+    is_linear: bool = False  # the weight of one or more linear layers, the head aside
 
     def pieces(self, flat: Tensor, start: int = 0) -> Iterator[tuple[Block, Tensor]]:
         """Views of `flat`, which holds the local tensor from element `start` on, with the block that each is.
@@ -71,14 +72,17 @@ class Placement:
             first += size
 
 
-def place(tensor: Tensor, blocks: Sequence[Block], *, split: bool, tp_rank: int, shared: bool = False) -> None:
+def place(
+    tensor: Tensor, blocks: Sequence[Block], *, split: bool, tp_rank: int, shared: bool = False, is_linear: bool = False
+) -> None:
     """Records what `tensor` holds, for us and, through its attributes, for Megatron.
 
     `split`: no other tensor-parallel rank holds these values. Otherwise each holds a copy and sees only its own
     rows or heads, so the copies' gradients must be summed. `shared`: it copies a tensor of another pipeline rank.
     """
+    duplicate = shared or (not split and tp_rank > 0)
     attributes = {
-        "placement": Placement(tuple(blocks), duplicate=shared or (not split and tp_rank > 0)),
+        "placement": Placement(tuple(blocks), duplicate, is_linear),
         "tensor_model_parallel": split,
         "sequence_parallel": not split,
         "shared": shared,

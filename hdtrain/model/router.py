@@ -85,7 +85,7 @@ class Router(nn.Module):
     def _account(self, weights: Tensor, scores: Tensor, top: Tensor, batch: Batch) -> Tensor:
         """Counts the load, and attaches the balance loss: experts · Σ share of choices · mean score.
 
-        It is taken for each sequence and weighted by the sequence's targets, like the next-token loss.
+        It is taken for each sequence and weighted by the sequence's count, like the objective.
         """
         moe = self.moe
         mine = slice(self.tp_group.rank() * len(scores), (self.tp_group.rank() + 1) * len(scores))
@@ -100,7 +100,7 @@ class Router(nn.Module):
         if self.sequence_group.size() > 1:
             dist.all_reduce(counts, group=self.sequence_group)
         rows = (counts.sum(1, keepdim=True) / moe.top_k).clamp(min=1)
-        balance_weights = counts * (moe.experts * batch.targets_by_sequence / (moe.top_k * rows * rows))
+        balance_weights = counts * (moe.experts * batch.sequence_weights / (moe.top_k * rows * rows))
         if moe.router == "sigmoid":
             scores = scores / scores.sum(-1, keepdim=True).clamp(min=1e-20)
         imbalance = ((scores * counted).sum(1) * balance_weights[sequence]).sum()

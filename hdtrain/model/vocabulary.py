@@ -13,7 +13,7 @@ from hdtrain.engine import world
 from hdtrain.engine.accumulation import WeightGradient
 from hdtrain.model.batch import Batch
 from hdtrain.model.builder import Builder, final_streams
-from hdtrain.model.loss import CrossEntropy
+from hdtrain.model.loss import CrossEntropy, Logits
 from hdtrain.model.placement import Block, place
 from hdtrain.planner.parameters import vocab_per_rank
 
@@ -97,16 +97,11 @@ class Head(nn.Module):
             tied_weight = _table_weight(builder, "embedding.0" if tied else "head", shared=tied)
         self.weight = tied_weight
 
-    def forward(self, x: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
-        """[tokens / tp, streams, hidden] → the summed loss, and each token's log-probability of its target (or 0).
-
-        Where all streams are supervised the loss is their mean, and the log-probabilities are the final stream's.
-        """
+    def forward(self, x: Tensor, batch: Batch) -> Logits:
+        """`x` is [tokens / tp, streams, hidden]."""
         if self.supervise == "sum":
             x = x.sum(1, keepdim=True)  # before the norm, so that replicated streams leave the logits as they were
         elif self.supervise == "final" or not self.training:
             x = final_streams(x, 1)
-        x, streams = gather_from_sequence_parallel_region(self.norm(x), group=self.tp_group), x.shape[1]
-        targets = batch.targets[:, None].expand(-1, streams).flatten()
-        loss, logprobs = self.cross_entropy(x.flatten(0, 1), self.weight, targets, scale=1 / streams)
-        return loss, logprobs[streams - 1 :: streams]
+        hidden = gather_from_sequence_parallel_region(self.norm(x), group=self.tp_group)
+        return Logits(hidden, self.weight, batch.targets, self.cross_entropy)

@@ -10,9 +10,10 @@ from hdtrain.method.plan import make_plan
 from hdtrain.planner import activations, traffic
 from hdtrain.planner.activations import FLOAT32, MicroBatch
 from hdtrain.planner.flops import TRAINING_PASSES
-from hdtrain.planner.parameters import Held, end_parameters, layer_parameters
+from hdtrain.planner.frozen import FrozenPlan
+from hdtrain.planner.parameters import Held, end_parameters, layer_parameters, muon_workspace
 from hdtrain.planner.pipeline import capped_counts, layer_costs, split_layers
-from hdtrain.planner.ranks import data_parallel_size, larger_micro_batches, micro_batch_size, workable_layouts
+from hdtrain.planner.ranks import clashes, data_parallel_size, larger_micro_batches, micro_batch_size, workable_layouts
 from hdtrain.planner.timeline import most_held, rank_loads, step_length
 from hdtrain.planner.traffic import GIB, Hardware
 
@@ -75,9 +76,12 @@ class _Layer:
 class Estimator:
     """Estimates layouts of one stage. Many layouts share a split or their layers' sizes, so it remembers both."""
 
-    def __init__(self, config: Config, hardware: Hardware, lengths: list[int]) -> None:
+    def __init__(
+        self, config: Config, hardware: Hardware, lengths: list[int], frozen: FrozenPlan | None = None
+    ) -> None:
         """`lengths` are the documents of one sequence."""
-        self.config, self.hardware = config, hardware
+        self.config, self.hardware, self.frozen = config, hardware, frozen
+        self._frozen_flops = frozen.flops(lengths) if frozen else 0
         self.plan = make_plan(config.model, config.hd, config.stage.streams)
         self._usable = USABLE_MEMORY * hardware.memory_gib * GIB
         self.width = FLOAT32 if config.train.precision == "fp32" else 2
@@ -97,6 +101,8 @@ class Estimator:
     def candidates(self, gpus: int) -> Iterator[Estimate]:
         """For each layout that works, the fastest way to make it fit, or else the smallest."""
         for parallel in workable_layouts(self.config, gpus, INTERLEAVINGS):
+            if self.frozen and any(clashes(self.frozen.config(replace(self.config, parallel=parallel)), gpus)):
+                continue
             ways = []
             for recompute in (False, True):
                 config = replace(self.config, parallel=parallel, train=replace(self.config.train, recompute=recompute))
@@ -138,7 +144,7 @@ class Estimator:
         return estimate
 
     def _compute_seconds(self, config: Config, sequences: int) -> float:
-        flops = (TRAINING_PASSES + config.train.recompute) * sequences * sum(self._costs)
+        flops = sequences * ((TRAINING_PASSES + config.train.recompute) * sum(self._costs) + self._frozen_flops)
         return flops / (config.parallel.tp * config.parallel.cp * self.hardware.tflops * 1e12)
 
     def _with_micro_batch(self, config: Config, gpus: int, size: int) -> Estimate:
@@ -150,6 +156,7 @@ class Estimator:
         costs = [sum(self._costs[span.start : span.stop]) for span in spans]
         received = [layers[span.start].received for span in spans] + [0]
         kept = [self._kept(batch, span, layers) for span in spans]
+        frozen_weights = self.frozen.weight_bytes(batch, config.data.seq_len) if self.frozen else [0] * pp
 
         ranks, updates, copies = [], [], dp * parallel.cp
         for rank, load in enumerate(rank_loads(costs, pp)):
@@ -161,14 +168,20 @@ class Estimator:
                 (rank == 0) * activations.table_workspace(batch),
                 (rank == pp - 1) * activations.head_workspace(batch),
             )
+            held_activations = most_held(kept, rank, pp, count)
+            # What runs while no activations are held counts only where it needs more than those.
+            workspace = max(workspace, self._workspace_between_passes(batch) - held_activations)
+            if self.frozen and rank == pp - 1:
+                held_activations += self.frozen.kept_bytes(batch, count)
+            # Two moments, and a master copy of weights that are not float32 already. Muon has one moment.
+            optimizer = (2 + (self.width < FLOAT32)) * (held.dense / copies + held.experts / expert_dp)
+            if config.optim.name == "muon":
+                optimizer -= sum(layer.held.dense / copies + layer.held.experts / expert_dp for layer in own)
             memory = Memory(
-                weights=held.total * self.width,
+                weights=held.total * self.width + frozen_weights[rank],
                 gradients=held.total * FLOAT32,
-                # Two moments, and a master copy of weights that are not float32 already.
-                optimizer=round(
-                    (2 + (self.width < FLOAT32)) * FLOAT32 * (held.dense / copies + held.experts / expert_dp)
-                ),
-                activations=round(most_held(kept, rank, pp, count)),
+                optimizer=round(FLOAT32 * optimizer),
+                activations=round(held_activations),
                 workspace=round(workspace + max(received[rank + 1 :: pp]) + self._on_cuda * activations.LIBRARY_BYTES),
             )
             sent = sum(received[rank + 1 :: pp]), sum(received[rank::pp])
@@ -184,6 +197,10 @@ class Estimator:
         seconds = count * (computing + sending) / (pp * busy) + max(updates)
         fits = all(rank.memory.total <= self._usable for rank in ranks)
         return Estimate(config, gpus, size, count, ranks, busy, seconds, fits)
+
+    def _workspace_between_passes(self, batch: MicroBatch) -> float:
+        muon = muon_workspace(self.plan) if self.config.optim.name == "muon" else 0
+        return max(muon, self.frozen.workspace_bytes(batch) if self.frozen else 0)
 
     def _micro_batch(self, config: Config, sequences: int) -> MicroBatch:
         """Under `auto` it allows for Transformer Engine: the planner cannot know what the cluster has."""

@@ -6,6 +6,8 @@ from hdtrain.config.model import ModelConfig
 from hdtrain.config.schema import ParallelConfig
 from hdtrain.method.plan import LayerPlan, Plan
 
+MUON_ELEMENTS_AT_ONCE = 2**26  # of the matrices that a rank orthogonalises together
+
 
 @dataclass(frozen=True)
 class Held:
@@ -55,3 +57,10 @@ def active_parameters(plan: Plan) -> int:
 
 def vocabulary_parameters(plan: Plan) -> int:
     return (plan.streams + (not plan.model.tied_head)) * plan.model.vocab * plan.model.hidden
+
+
+def muon_workspace(plan: Plan) -> int:
+    """Bytes, at most: about eight bf16 copies of the matrices that a rank has at once."""
+    specs = (spec for parts in set(plan.parts) for spec in (parts.tensors | parts.feed_forward.expert_tensors).values())
+    at_once = max(MUON_ELEMENTS_AT_ONCE, *(spec.size for spec in specs))
+    return 8 * 2 * min(at_once, backbone_parameters(plan))

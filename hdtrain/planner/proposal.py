@@ -1,7 +1,7 @@
 """Everything that `hdtrain plan` says, as plain data."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -9,6 +9,7 @@ from hdtrain.config.schema import Config, ParallelConfig
 from hdtrain.method.plan import Plan, make_plan
 from hdtrain.planner.estimate import USABLE_MEMORY, Estimate, Estimator
 from hdtrain.planner.flops import TRAINING_PASSES, layer_flops, training_flops
+from hdtrain.planner.frozen import FrozenPlan, step_flops
 from hdtrain.planner.parameters import active_parameters, backbone_parameters, vocabulary_parameters
 from hdtrain.planner.pipeline import split_layers
 from hdtrain.planner.ranks import as_overrides, check_layout, clashes, data_parallel_size
@@ -19,7 +20,12 @@ MOST_GPUS = 16384  # where the search for a count that fits gives up
 
 
 def propose(
-    stages: Sequence[Config], hardware: Hardware, gpus: int | None, document: int | None, mfu: float | None = None
+    stages: Sequence[Config],
+    hardware: Hardware,
+    gpus: int | None,
+    document: int | None,
+    mfu: float | None = None,
+    frozen_of: Callable[[Config], FrozenPlan | None] = lambda config: None,
 ) -> dict[str, Any]:
     """The plan of the last stage. `document` is the length of a document; None fills a sequence with one.
 
@@ -27,17 +33,20 @@ def propose(
     """
     config = stages[-1]
     lengths = _lengths(config, document)
-    estimator = Estimator(config, hardware, lengths)
+    frozen = frozen_of(config)
+    estimator = Estimator(config, hardware, lengths, frozen)
     plan, counted = estimator.plan, gpus is not None
     gpus = gpus or _fewest_gpus(estimator)
     for stage in stages:
         if _is_chosen(stage.parallel):
             check_layout(stage, gpus)
+            if beside := frozen_of(stage):
+                beside.check_layout(stage, gpus)
             split_layers(make_plan(stage.model, stage.hd, stage.stage.streams), stage.parallel, stage.data.seq_len)
     fitting = estimator.fitting(gpus)
     shown, why = _shown_layout(estimator, gpus, fitting)
     peak_rate = gpus * hardware.peak_tflops * 1e12
-    mfu = mfu or config.train.global_batch * training_flops(plan, lengths) / (shown.seconds * peak_rate)
+    mfu = mfu or config.train.global_batch * step_flops(plan, frozen, lengths) / (shown.seconds * peak_rate)
     even = replace(shown.config, parallel=replace(shown.config.parallel, split="even"))
     return {
         "version": VERSION,
@@ -48,7 +57,7 @@ def propose(
         "global_batch": config.train.global_batch,
         "layers": [
             asdict(layer)
-            | {"mixer": parts.mixer.name}
+            | {"mixer": parts.mixer.name, "recurrent": not parts.mixer.softmax}
             | {"flops_per_token": TRAINING_PASSES * layer_flops(plan, layer, lengths) / sum(lengths)}
             for layer, parts in zip(plan.layers, plan.parts, strict=True)
         ],
@@ -58,7 +67,8 @@ def propose(
             "active_without_embeddings": active_parameters(plan),
         },
         "flops_per_token": _compared_flops(plan, lengths),
-        "stages": [_budget(stage, document, gpus, mfu * peak_rate) for stage in stages],
+        "frozen_model": frozen and _frozen_model(frozen, lengths),
+        "stages": [_budget(stage, frozen_of(stage), document, gpus, mfu * peak_rate) for stage in stages],
         "mfu": mfu,
         "gpus": gpus,
         "gpus_given": counted,
@@ -118,8 +128,20 @@ def _compared_flops(plan: Plan, lengths: list[int]) -> dict[str, float]:
     return {name: training_flops(other, lengths) / sum(lengths) for name, other in plans.items()}
 
 
-def _budget(config: Config, document: int | None, gpus: int, flops_per_second: float) -> dict[str, Any]:
-    per_sequence = training_flops(make_plan(config.model, config.hd, config.stage.streams), _lengths(config, document))
+def _frozen_model(frozen: FrozenPlan, lengths: list[int]) -> dict[str, Any]:
+    return {
+        "key": frozen.key,
+        "streams": frozen.plan.streams,
+        "parameters": backbone_parameters(frozen.plan) + vocabulary_parameters(frozen.plan),
+        "flops_per_token": frozen.flops(lengths) / sum(lengths),
+    }
+
+
+def _budget(
+    config: Config, frozen: FrozenPlan | None, document: int | None, gpus: int, flops_per_second: float
+) -> dict[str, Any]:
+    plan = make_plan(config.model, config.hd, config.stage.streams)
+    per_sequence = step_flops(plan, frozen, _lengths(config, document))
     flops = float(config.steps * config.train.global_batch * per_sequence)
     return {
         "name": config.stage.name,

@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 
 from hdtrain.config.recipe import listed_values, recipe_differences
 from hdtrain.report import run_figures, tables
-from hdtrain.report.runs import NAMED_SET, Run
+from hdtrain.report.runs import NAMED_SET, OBJECTIVE, Run
 
 _PALETTE = [to_hex(colormaps["tab20"](index)) for index in (*range(0, 20, 2), *range(1, 20, 2))]
 
@@ -31,8 +31,12 @@ def render(runs: Sequence[Run], title: str, verdict: str = "") -> str:
         figures["validation"] = run_figures.validation_loss(coloured)
     if gaps := run_figures.gaps(coloured):
         figures["gaps"] = gaps
-    columns = dict.fromkeys(name for stage in stages for name in stage.columns if name.startswith(NAMED_SET))
-    named_sets = {name.removeprefix(NAMED_SET): _as_address(run_figures.named_set(coloured, name)) for name in columns}
+    columns = dict.fromkeys(name for stage in stages for name in stage.columns)
+
+    def curves_of(prefix: str, label: str) -> dict[str, str]:
+        found = {name.partition("/")[2] or "loss": name for name in columns if name.startswith(prefix)}
+        return {title: _as_address(run_figures.named_set(coloured, name, label)) for title, name in found.items()}
+
     if any(len(stage.known("expert_load_max")) for stage in stages):
         figures["experts"] = run_figures.expert_extremes(coloured)
     expert_maps = [
@@ -56,7 +60,9 @@ def render(runs: Sequence[Run], title: str, verdict: str = "") -> str:
         stages=tables.stages(runs),
         validation_differences=tables.validation_differences(runs),
         recipe_differences=listed_values(recipe_differences([run.config for run in runs if run.config])),
-        named_sets=named_sets,
+        named_sets=curves_of(NAMED_SET, "validation loss"),
+        objective_curves=curves_of(OBJECTIVE, "on held-out data"),
+        objectives=sorted({stage.manifest.config.train.objective for stage in stages if stage.manifest}),
         figures={name: _as_address(figure) for name, figure in figures.items()},
         expert_maps=expert_maps,
         most_points=run_figures.MOST_POINTS,

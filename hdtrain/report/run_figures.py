@@ -39,6 +39,8 @@ def _curves(panel: Any, runs: Coloured, name: str, unit: str, **style: Any) -> N
 
 
 def _label(config: Config) -> str:
+    if config.train.objective in ("distill", "dpo"):
+        return config.train.objective
     return "sft" if config.data.chat else "long" if config.stage.extend_context else f"n={config.stage.streams}"
 
 
@@ -95,12 +97,12 @@ def validation_loss(runs: Coloured) -> Figure:
     return figure
 
 
-def named_set(runs: Coloured, column: str) -> Figure:
+def named_set(runs: Coloured, column: str, label: str = "validation loss") -> Figure:
     figure, axes = panels(2)
     for panel, unit in zip(axes, _AXES, strict=True):
         _curves(panel, runs, column, unit, marker="o", ms=3.5)
         _boundaries(panel, runs, unit)
-        panel.set_ylabel("validation loss")
+        panel.set_ylabel(label)
     return figure
 
 

@@ -16,7 +16,7 @@ from hdtrain.config.schema import Config
 from hdtrain.errors import UserError, require
 
 METRICS = "metrics.jsonl"
-NAMED_SET = "valid_loss/"
+NAMED_SET, OBJECTIVE = "valid_loss/", "valid_objective"
 COLUMNS = (
     *("step", "tokens", "total_tokens", "flops", "total_flops", "loss", "valid_loss", "valid_bpb", "skipped"),
     *("tokens_per_second", "mfu", "memory_gib", "expert_load_max", "expert_load_min"),
@@ -110,7 +110,7 @@ def _read_columns(path: Path) -> dict[str, np.ndarray]:
             try:
                 values = json.loads(line)
                 for name in values.keys() - columns.keys():
-                    if name.startswith(NAMED_SET):
+                    if name.startswith((NAMED_SET, OBJECTIVE)):
                         columns[name] = array("d", [math.nan] * (number - 1))
                 for name, column in columns.items():
                     column.append(math.nan if values.get(name) is None else values[name])

@@ -10,6 +10,7 @@ from hdtrain.config.model import ModelConfig
 from hdtrain.config.recipe import recipe
 from hdtrain.config.schema import Config
 from hdtrain.errors import UserError
+from hdtrain.extensions import is_same_class
 from hdtrain.stored import StoredModel
 from hdtrain.training.schedule import learning_rate
 
@@ -29,9 +30,10 @@ _INCIDENTAL = (
     *("run.", "parallel.", "checkpoint.", "hd.skip", "data.cache_dir", "data.valid_sequences", "data.valid_sets"),
     *("train.micro_batch", "train.fuse", "train.recompute", "train.valid_every", "train.log_every"),
     *("train.attention", "train.transformer_engine", "train.startup_check", "train.peak_tflops", "train.profile_step"),
-    *("cluster.", "wandb.", "tensorboard.", "failures."),
+    *("train.callbacks", "cluster.", "wandb.", "tensorboard.", "failures."),
     *("model.rope.mscale", "train.tokens"),  # they act through other keys
 )
+_CLASSES = ("train.objective", "data.source", "optim.name")  # fixed within a stage
 _OPTIONAL = ("optim.z_loss", "optim.table_lr_factor", "optim.table_weight_decay", "optim.frozen")
 
 
@@ -53,7 +55,7 @@ def changed_keys(old: Config, new: Config) -> Changes:
     before, after = old.init.checkpoint, new.init.checkpoint
     if before and after and Path(before).expanduser().resolve() == Path(after).expanduser().resolve():
         changes.pop("init.checkpoint", None)
-    return changes
+    return {key: change for key, change in changes.items() if not (key in _CLASSES and is_same_class(*change))}
 
 
 def changed_training(old: Config, new: Config) -> Changes:
@@ -77,6 +79,11 @@ def check_same_run(old: Config, new: Config, *, same_stage: bool) -> None:
         raise UserError(
             f"{new.run.dir} holds a {old.stage.name} that is another model: {listed(fixed)}. "
             "Leave these keys as they were, or choose a new run.dir."
+        )
+    if same_stage and (classes := _only(changes, _CLASSES)):
+        raise UserError(
+            f"{new.run.dir} holds a {old.stage.name} that trains in another way: {listed(classes)}. "
+            "Give the same again. To change it, start a new run.dir with that stage as init.checkpoint."
         )
 
 

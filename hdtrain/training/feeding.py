@@ -5,6 +5,7 @@ from typing import Any
 
 from hdtrain.checkpoint.manifest import checkpoints
 from hdtrain.config.schema import Config
+from hdtrain.data.custom import CustomData
 from hdtrain.data.records import BUILTIN
 from hdtrain.data.stage import StageData
 from hdtrain.data.tokenizer import BYTES, Tokenizer, load_tokenizer
@@ -13,16 +14,24 @@ from hdtrain.hf.tokens import carry_generation_config, with_settings_of
 from hdtrain.stored import StoredModel, open_checkpoint
 from hdtrain.training.agenda import make_agenda
 from hdtrain.training.chain import Chain, stage_folder
+from hdtrain.training.plugins import BY_KEYS, Plugins
 
 log = logging.getLogger(__name__)
 
 
-def stage_data(config: Config, source: StoredModel | None) -> StageData | None:
+def stage_data(config: Config, source: StoredModel | None, plugins: Plugins = BY_KEYS) -> StageData | None:
     tokenizer = _tokenizer(config, source)
+    if frozen := plugins.frozen_model(config):
+        frozen.check_tokenizer(tokenizer)
     if tokenizer is None and config.steps == 0 and config.data.train == BUILTIN and not config.data.valid:
         log.info("%s: the model has no tokenizer, so it is expanded without validation.", config.stage.name)
         return None
-    data = StageData(config, tokenizer)
+    return _checked_data(config, tokenizer, plugins)
+
+
+def _checked_data(config: Config, tokenizer: Tokenizer | None, plugins: Plugins) -> StageData:
+    custom = plugins.source(config)
+    data = StageData(config, tokenizer) if custom is None else CustomData(config, tokenizer, custom)
     data.check_size()
     return data
 
@@ -32,9 +41,7 @@ def upcoming_data(chain: Chain) -> tuple[dict[str, StageData], dict[str, Any]]:
     saved = [path for config in chain.stages for path in checkpoints(stage_folder(config))]
     source = open_checkpoint(saved[-1]) if saved else chain.base
     configs = [config for config in make_agenda(chain.stages).to_run if config.steps] or chain.stages[-1:]
-    stages = {config.stage.name: StageData(config, _tokenizer(config, source)) for config in configs}
-    for data in stages.values():
-        data.check_size()
+    stages = {config.stage.name: _checked_data(config, _tokenizer(config, source), BY_KEYS) for config in configs}
     return stages, source.checkpoint.manifest.progress.data if source and source.checkpoint else {}
 
 

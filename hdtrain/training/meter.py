@@ -13,7 +13,7 @@ from hdtrain.data.sample import Sample
 from hdtrain.engine import speed, world
 from hdtrain.engine.settings import execution_of
 from hdtrain.method.plan import Plan
-from hdtrain.planner.flops import training_flops
+from hdtrain.planner.frozen import FrozenPlan, step_flops
 
 
 def _over_ranks(value: float, op: object = dist.ReduceOp.SUM) -> float:
@@ -23,8 +23,8 @@ def _over_ranks(value: float, op: object = dist.ReduceOp.SUM) -> float:
 
 
 class Meter:
-    def __init__(self, config: Config, plan: Plan) -> None:
-        self._config, self._plan = config, plan
+    def __init__(self, config: Config, plan: Plan, frozen: FrozenPlan | None = None) -> None:
+        self._config, self._plan, self._frozen = config, plan, frozen
 
     @cached_property
     def _peak_rate(self) -> float:
@@ -33,9 +33,9 @@ class Meter:
 
     def measure(self, samples: Sequence[Sample], seconds: float) -> dict[str, float]:
         """`samples` are this data-parallel rank's. Padding counts for nothing."""
-        lengths = [length for sample in samples for length in sample.lengths[: None if sample.real[-1] else -1]]
+        lengths = [length for sample in samples for length in sample.document_lengths]
         ranks_with_these_samples = dist.get_world_size() // parallel_state.get_data_parallel_world_size()
-        own = torch.tensor([float(training_flops(self._plan, lengths)), sum(lengths)], dtype=torch.float64)
+        own = torch.tensor([float(step_flops(self._plan, self._frozen, lengths)), sum(lengths)], dtype=torch.float64)
         dist.all_reduce(own, group=world.host_group())
         flops, tokens = (own / ranks_with_these_samples).tolist()
         return {

@@ -1,21 +1,15 @@
-"""Where a step's numbers go: metrics.jsonl, the trackers, and a progress bar or plain lines."""
+"""A stage's metrics on disk: metrics.jsonl, and the files beside it."""
 
 import json
 import logging
 import math
 import os
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from tqdm import tqdm
-
-from hdtrain.config.schema import Config
 from hdtrain.errors import UserError
-from hdtrain.training.trackers import open_trackers
-from hdtrain.training.validation import describe
 
 log = logging.getLogger(__name__)
 
@@ -66,46 +60,23 @@ def _writing(path: Path) -> Iterator[None]:
         ) from error
 
 
-class Reporter:
-    """Lives on rank 0."""
+def as_written(line: dict[str, Any]) -> dict[str, Any]:
+    """JSON has no NaN."""
+    return {key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in line.items()}
 
-    def __init__(self, config: Config, folder: Path, step: int) -> None:
-        self._config, self._path = config, folder / "metrics.jsonl"
+
+class Reporter:
+    """Lives on rank 0. It is no callback, as checkpoints depend on it."""
+
+    def __init__(self, folder: Path, step: int) -> None:
+        self._path = folder / "metrics.jsonl"
         with _writing(self._path):
             keep_lines_to(self._path, step)
             keep_lines_to(self._path.with_name(DETAILS), step)
-        self._trackers = open_trackers(config, folder, step)
-        self._bar = tqdm(
-            desc=config.stage.name,
-            total=config.steps,
-            initial=step,
-            unit="step",
-            dynamic_ncols=True,
-            disable=not sys.stderr.isatty(),
-        )
 
     def record(self, line: dict[str, Any]) -> None:
-        # JSON has no NaN.
-        finite = {key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in line.items()}
         with _writing(self._path), open(self._path, "a") as file:
-            file.write(json.dumps(finite) + "\n")
-        for tracker in self._trackers:
-            tracker.log(line)
-        self._show(line)
-
-    def _show(self, line: dict[str, Any]) -> None:
-        name, step, steps = self._config.stage.name, line["step"], self._config.steps
-        summary = (
-            f"loss {line['loss']:.4f}, grad norm {line['grad_norm']:.3f}, lr {line['lr']:.2e}, "
-            f"{line['tokens_per_second']:,.0f} tokens/s, MFU {line['mfu']:.1%}"
-        )
-        if not self._bar.disable:
-            self._bar.set_postfix_str(summary, refresh=False)
-            self._bar.update()
-        elif step in (1, steps) or step % self._config.train.log_every == 0:
-            log.info("%s step %d/%d: %s", name, step, steps, summary)
-        if any(key.startswith("valid_loss") for key in line):
-            log.info("%s step %d/%d: validation loss %s", name, step, steps, describe(line))
+            file.write(json.dumps(as_written(line)) + "\n")
 
     def record_validation(self, step: int, detail: dict[str, Any]) -> None:
         path = self._path.with_name(DETAILS)
@@ -124,8 +95,3 @@ class Reporter:
         """Call before a checkpoint, which must never be ahead of the lines on disk."""
         with _writing(self._path), open(self._path, "a") as file:
             os.fsync(file.fileno())
-
-    def close(self, failed: bool) -> None:
-        self._bar.close()
-        for tracker in self._trackers:
-            tracker.close(failed)

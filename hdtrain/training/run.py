@@ -1,16 +1,17 @@
 """Bringing a run folder to the end of a stage."""
 
 import logging
-import os
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import torch.distributed as dist
 
 from hdtrain.checkpoint.lock import RunLock
-from hdtrain.checkpoint.manifest import checkpoints
+from hdtrain.checkpoint.manifest import checkpoint_step, checkpoints
 from hdtrain.checkpoint.recovery import fall_back, find_damage
 from hdtrain.config.schema import Config
 from hdtrain.data.stage import stage_sources
@@ -18,6 +19,7 @@ from hdtrain.doctor.startup import checked_execution, require_compiler
 from hdtrain.engine import world
 from hdtrain.engine.settings import execution_of
 from hdtrain.method.plan import make_plan
+from hdtrain.model.trainer import update_rule
 from hdtrain.planner.pipeline import split_layers
 from hdtrain.planner.ranks import check_layout
 from hdtrain.stored import StoredModel, open_checkpoint
@@ -26,59 +28,79 @@ from hdtrain.training.allocation import check_gpus_found
 from hdtrain.training.chain import Chain, stage_folder
 from hdtrain.training.feeding import stage_data
 from hdtrain.training.lifeline import Lifeline
+from hdtrain.training.metrics import whole_lines
+from hdtrain.training.plugins import BY_KEYS, Plugins
 from hdtrain.training.saver import on_any_rank
 from hdtrain.training.stage import Stage
 from hdtrain.training.stop import StopRequest
-from hdtrain.training.trackers import check_trackers
 
 log = logging.getLogger(__name__)
 
 
-def check_stage(config: Config, ranks: int) -> None:
+@dataclass(frozen=True)
+class TrainResult:
+    finished: bool  # whether the target stage is
+    checkpoint: Path | None  # the run's newest
+    was_asked_to_stop: bool = False  # even if that came too late to cut anything short
+
+    @cached_property
+    def metrics(self) -> list[dict[str, Any]]:
+        """The lines of metrics.jsonl of the checkpoint's stage, up to its step."""
+        if self.checkpoint is None:
+            return []
+        step, lines = checkpoint_step(self.checkpoint), whole_lines(self.checkpoint.with_name("metrics.jsonl"))
+        return [line for line in lines if line["step"] <= step]
+
+
+def check_stage(config: Config, ranks: int, plugins: Plugins = BY_KEYS) -> None:
     """All that can be found wrong without building a model or reading the data."""
     check_layout(config, ranks)
     split_layers(make_plan(config.model, config.hd, config.stage.streams), config.parallel, config.data.seq_len)
     execution_of(config)
+    update_rule(config.optim)
     stage_sources(config)
-    check_trackers(config)
+    plugins.check(config, ranks)
 
 
 def train(chain: Chain) -> bool:
-    """Every rank calls this. It is safe to call again: finished work is not repeated.
+    """`train_chain`, which returns only whether it was asked to stop."""
+    return train_chain(chain).was_asked_to_stop
 
-    Returns whether it was asked to stop, even if that came too late to cut anything short.
-    """
+
+def train_chain(chain: Chain, plugins: Plugins = BY_KEYS) -> TrainResult:
+    """Every rank calls this. It is safe to call again: finished work is not repeated."""
     target = chain.stages[-1]
     with StopRequest() as stop, ExitStack() as held:
-        agenda = _checked_agenda(chain)  # a mistake need not wait for other ranks, or for checksums
+        agenda = _checked_agenda(chain, plugins)  # a mistake need not wait for other ranks, or for checksums
         if agenda.to_run:
             check_gpus_found(target.cluster)
-        world.start(target.parallel.timeout_minutes)
+        held.enter_context(world.joined(target.parallel.timeout_minutes))
         world.together(lambda: require_compiler(agenda.to_run))
         lock = RunLock(stage_folder(target).parent)
         held.callback(lock.release)
         held.enter_context(Lifeline(target.parallel.timeout_minutes))
-        agenda = _claim(chain, agenda, lock)
+        agenda = _claim(chain, agenda, lock, plugins)
         for note in agenda.notes + chain.notes():
             log.info("%s", note)
         for warning in chain.warnings(agenda.to_run):
             log.warning("%s", warning)
-        if _run_stages(chain, agenda.to_run, stop):
+        finished, newest = _run_stages(chain, agenda.to_run, stop, plugins), _newest(chain)
+        if finished:
             log.info("Done: the model is in %s", stage_folder(target))
-            return any(on_any_rank(stop.arrived()))
-        condition = f", once {stop.file} is removed" if stop.file else ""
-        log.info("Stopped. The same command goes on from %s%s.", _newest(chain) or "the start", condition)
-        return True
+        else:
+            condition = f", once {stop.file} is removed" if stop.file else ""
+            log.info("Stopped. The same command goes on from %s%s.", newest or "the start", condition)
+        return TrainResult(finished, newest, not finished or any(on_any_rank(stop.arrived())))
 
 
-def _checked_agenda(chain: Chain) -> Agenda:
+def _checked_agenda(chain: Chain, plugins: Plugins) -> Agenda:
     agenda = make_agenda(chain.stages)
     for config in agenda.to_run:
-        check_stage(config, int(os.environ.get("WORLD_SIZE", 1)))
+        check_stage(config, world.size(), plugins)
     return agenda
 
 
-def _claim(chain: Chain, agenda: Agenda, lock: RunLock) -> Agenda:
+def _claim(chain: Chain, agenda: Agenda, lock: RunLock, plugins: Plugins) -> Agenda:
     """Locks the run folder, and makes sure that its newest checkpoint is whole. A finished run is only read."""
     newest = _newest(chain)
     if not any(on_any_rank(bool(agenda.to_run))) and newest and not find_damage(newest):
@@ -93,19 +115,19 @@ def _claim(chain: Chain, agenda: Agenda, lock: RunLock) -> Agenda:
         if not newest:
             origin = replace(origin, fingerprint=chain.base.fingerprint(world.shared_out))
         world.on_first_rank(lambda: origin.write(stage_folder(chain.stages[-1]).parent))
-    return world.on_first_rank(lambda: _checked_agenda(chain))
+    return world.on_first_rank(lambda: _checked_agenda(chain, plugins))
 
 
-def _run_stages(chain: Chain, to_run: Sequence[Config], stop: StopRequest) -> bool:
+def _run_stages(chain: Chain, to_run: Sequence[Config], stop: StopRequest, plugins: Plugins) -> bool:
     """Returns whether all are finished."""
     source = _source(chain)
     # All stages' data first: a bad line must not surface days into the run.
-    datasets = [stage_data(config, source) for config in to_run]
+    datasets = [stage_data(config, source, plugins) for config in to_run]
     for config, data in zip(to_run, datasets, strict=True):
         if any(on_any_rank(stop.arrived())):
             return False
         with world.layout(config.parallel):
-            if not Stage(config, checked_execution(config), _source(chain), data).run(stop):
+            if not Stage(config, checked_execution(config), _source(chain), data, plugins).run(stop):
                 return False
     return True
 

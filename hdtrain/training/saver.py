@@ -28,25 +28,42 @@ def on_any_rank(*flags: bool) -> list[bool]:
 
 
 class CannotGoOn(UserError):
-    """All ranks raise it alike, with their state whole, so they can still save."""
+    """All ranks raise it alike, with their state intact, so they can still save. Its cause is this rank's own error."""
 
 
 def between_steps(action: Callable[[], Result]) -> Result:
-    """Every rank calls this. Where `action` meets a fault of the user's files on one, all raise CannotGoOn."""
-    results, message = [], ""
+    """Every rank calls this. Where `action` fails on one, in the user's files or code, all raise CannotGoOn."""
+    results, message, cause = [], "", None
     try:
         results.append(action())
     except UserError as error:
         message = str(error)
+    except Exception as error:
+        message, cause = f"Rank {dist.get_rank()} failed with {error!r}.", error
     if any(on_any_rank(not results)):
-        raise CannotGoOn(next(filter(None, world.together(lambda: message))))
+        raise CannotGoOn(next(filter(None, world.together(lambda: message)))) from cause
     return results[0]
 
 
 class Saver:
-    def __init__(self, config: Config, step: int, writer: CheckpointWriter, save: Callable[[], None]) -> None:
-        self._config, self._writer, self._save = config, writer, save
-        self._saved_step, self._saved_at = step, time.monotonic()
+    """`announce` gets the step of each save, once that is complete and before another can replace it."""
+
+    def __init__(
+        self,
+        config: Config,
+        step: int,
+        writer: CheckpointWriter,
+        save: Callable[[], None],
+        announce: Callable[[int], None],
+    ) -> None:
+        self._config, self._writer, self._save, self._announce = config, writer, save, announce
+        self._saved_step, self._saved_at, self._is_announced = step, time.monotonic(), True
+
+    def _complete_save(self) -> None:
+        self._writer.wait()
+        if not self._is_announced:
+            self._is_announced = True
+            between_steps(lambda: self._announce(self._saved_step))
 
     def is_behind(self, progress: Progress) -> bool:
         """Whether finite steps would be lost without a save."""
@@ -56,9 +73,11 @@ class Saver:
         """Saves if it is time, and returns whether to leave the stage: then the save is whole."""
         every, minutes, step = self._config.checkpoint.every, self._config.checkpoint.minutes, progress.step
         overdue = 0 < 60 * minutes <= time.monotonic() - self._saved_at
-        stopping, signalled, overdue, failed = on_any_rank(stop.arrived(), stop.signalled, overdue, self._writer.failed)
-        if failed:
-            self._writer.wait()  # raises
+        stopping, signalled, overdue, failed, writing = on_any_rank(
+            stop.arrived(), stop.signalled, overdue, self._writer.failed, self._writer.is_writing
+        )
+        if failed or not (writing or self._is_announced):
+            self._complete_save()  # raises if it failed
         if stopping:
             hurried = signalled and "TORCHELASTIC_RUN_ID" in os.environ
             hint = " If it got the signal, torchrun waits only --shutdown-timeout (30 s by default)." if hurried else ""
@@ -71,10 +90,11 @@ class Saver:
             self._writer.prune()
         due = overdue or (every and step // every > self._saved_step // every)
         if leaving or self._config.checkpoint.is_milestone(step) or (sound and due):
+            self._complete_save()
             self._save()
-            self._saved_step, self._saved_at = step, time.monotonic()
+            self._saved_step, self._saved_at, self._is_announced = step, time.monotonic(), False
         if leaving:
             if sound:
                 self._writer.prune()
-            self._writer.wait()
+            self._complete_save()
         return leaving

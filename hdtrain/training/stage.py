@@ -5,6 +5,7 @@ import json
 import logging
 import time
 from collections import Counter
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -14,31 +15,34 @@ import torch.distributed as dist
 from megatron.core import parallel_state
 
 from hdtrain.backbone.tensors import parameter_count
-from hdtrain.checkpoint.manifest import Manifest, Progress
+from hdtrain.checkpoint.manifest import Manifest, Progress, checkpoint_name
 from hdtrain.checkpoint.state import owned_pieces
 from hdtrain.checkpoint.writer import CheckpointWriter
 from hdtrain.config.schema import Config
+from hdtrain.data.prefetch import Prefetcher
 from hdtrain.data.stage import StageData
 from hdtrain.engine import speed, world
 from hdtrain.engine.settings import Execution
-from hdtrain.errors import UserError
+from hdtrain.errors import UserError, require
 from hdtrain.files import write_whole
 from hdtrain.method.growth import noisy_streams
 from hdtrain.method.plan import make_plan
 from hdtrain.model.pipeline import build_chunks
+from hdtrain.objectives.frozen import open_frozen_model
 from hdtrain.stored import StoredModel
 from hdtrain.training import guard
 from hdtrain.training.allocation import device_micro_batch
+from hdtrain.training.callbacks import Callbacks, RunningStage
 from hdtrain.training.chain import stage_folder
 from hdtrain.training.changes import changed_training, listed, report_new_function
 from hdtrain.training.meter import Meter, expert_extremes, expert_shares
-from hdtrain.training.metrics import Reporter
-from hdtrain.training.profiling import profiled
+from hdtrain.training.metrics import Reporter, as_written
+from hdtrain.training.plugins import BY_KEYS, Plugins
 from hdtrain.training.saver import CannotGoOn, Saver, between_steps
 from hdtrain.training.schedule import frozen_parts, learning_rate
 from hdtrain.training.start import build_trainer
 from hdtrain.training.stop import StopRequest
-from hdtrain.training.validation import Validation, describe, validate
+from hdtrain.training.validation import Validation, describe, validate, validate_objective
 
 log = logging.getLogger(__name__)
 
@@ -56,31 +60,51 @@ class Stage:
     """
 
     def __init__(
-        self, config: Config, execution: Execution, source: StoredModel | None, data: StageData | None
+        self,
+        config: Config,
+        execution: Execution,
+        source: StoredModel | None,
+        data: StageData | None,
+        plugins: Plugins = BY_KEYS,
     ) -> None:
         _release_memory()
         speed.reset_peak_memory()
         execution = replace(execution, float32=source.float32) if source else execution
         self.config, self.execution, self.data, self.folder = config, execution, data, stage_folder(config)
+        self._plugins, self._objective = plugins, plugins.objective(config)
+        self._frozen = open_frozen_model(config, self._objective)
         self._describe()
-        self.progress = source.checkpoint.manifest.progress if source and source.checkpoint else Progress()
-        if source is None or (source.checkpoint and source.checkpoint.folder.parent == self.folder):
-            self.trainer = build_trainer(config, execution, source)
-            if (
-                source
-                and source.checkpoint
-                and (changes := changed_training(source.checkpoint.manifest.config, config))
-            ):
-                change = f"after step {self.progress.step}, {listed(changes)}"
-                self.progress = replace(self.progress, changes=[*self.progress.changes, change])
-        else:
-            self.progress = replace(self.progress, step=0, tokens=0, recent_norms=[], changes=[])
+        checkpoint = source.checkpoint if source else None
+        resumed = checkpoint.manifest if checkpoint and checkpoint.folder.parent == self.folder else None
+        earlier = checkpoint.manifest.progress if checkpoint else Progress()
+        self.progress = self._resumed_progress(resumed) if resumed else earlier.at_new_stage()
+        self._pin_frozen_model()
+        if source and not resumed:
             self._grow(source)
-        self.blend = data.blend(self.progress.data) if data else None
-        self.meter = Meter(config, self.trainer.chunks[0].plan)
+        else:
+            self.trainer = build_trainer(config, execution, source, self._objective, self._frozen)
+        self.meter = Meter(config, self.trainer.chunks[0].plan, self._frozen.planned if self._frozen else None)
         self.expert_load = torch.empty(0, 0)  # of the last step
+        self.reporter = Reporter(self.folder, self.progress.step) if dist.get_rank() == 0 else None
         self.writer = CheckpointWriter(self.folder, data.tokenizer if data else None, config.checkpoint)
-        self.reporter = Reporter(config, self.folder, self.progress.step) if dist.get_rank() == 0 else None
+        rank, ranks = parallel_state.get_data_parallel_rank(), parallel_state.get_data_parallel_world_size()
+        stream = data.blend(self.progress.data) if data else None
+        self.batches = Prefetcher(stream, config.train.global_batch, rank, ranks) if stream else None
+
+    def _resumed_progress(self, saved: Manifest) -> Progress:
+        progress, changes = saved.progress, changed_training(saved.config, self.config)
+        noted = [f"after step {progress.step}, {listed(changes)}"] if changes else []
+        return replace(progress, changes=progress.changes + noted)
+
+    def _pin_frozen_model(self) -> None:
+        if self._frozen:
+            fingerprint = self._frozen.verified_fingerprint()
+            require(
+                self.progress.frozen_model in (None, fingerprint),
+                f"{self._frozen} has other weights than when {self.folder} began. Name the earlier model, "
+                "or choose a new run.dir.",
+            )
+            self.progress = replace(self.progress, frozen_model=fingerprint)
 
     def _describe(self) -> None:
         config = self.config
@@ -98,6 +122,10 @@ class Stage:
             dist.get_world_size(),
             world.device().type,
         )
+        if self._frozen:
+            log.info(
+                "%s: %s runs frozen beside it, at n=%d", config.stage.name, self._frozen, self._frozen.stored.streams
+            )
         for line in self.data.describe() if self.data else ():
             log.info("%s: %s", config.stage.name, line)
 
@@ -115,7 +143,7 @@ class Stage:
             before = validate(chunks, self.data, device_micro_batch(config)).metrics
             del chunks
             _release_memory()
-        self.trainer = build_trainer(config, self.execution, source)
+        self.trainer = build_trainer(config, self.execution, source, self._objective, self._frozen)
         if before:
             after = self._validate().metrics
             event = f"expansion from n={old} to n={new}" if new > old else f"taking the model over at n={new}"
@@ -127,38 +155,42 @@ class Stage:
     def run(self, stop: StopRequest) -> bool:
         """Returns whether the stage is finished. If it is not, it was asked to stop and has saved."""
         stop.defer_interrupts()
-        failed = True
-        try:
-            self._train(stop)
-            failed = False
-        finally:
-            self.writer.close()
-            if self.reporter:
-                self.reporter.close(failed)
+        with ExitStack() as closing:
+            running = RunningStage(self.config, self.folder, self.progress.step, self.trainer.chunks, stop)
+            callbacks = Callbacks(self._plugins.callbacks(self.config), running)
+            closing.push(lambda kind, *unused: callbacks.end(failed=kind is not None))
+            closing.callback(self.writer.close)
+            if self.batches:
+                closing.callback(self.batches.close)
+            self._train(callbacks, stop)
         return self.progress.step == self.config.steps
 
-    def _train(self, stop: StopRequest) -> None:
-        config, saver = self.config, Saver(self.config, self.progress.step, self.writer, self._save)
+    def _train(self, callbacks: Callbacks, stop: StopRequest) -> None:
+        def announce(step: int) -> None:
+            callbacks.after_save(self.folder / checkpoint_name(step))
+
+        config, saver = self.config, Saver(self.config, self.progress.step, self.writer, self._save, announce)
         try:
+            between_steps(callbacks.start)
             if config.steps == 0:
                 saver.after_step(self.progress, stop)
             for step in range(self.progress.step + 1, config.steps + 1):
-                self._step_and_report(step)
+                self._step_and_report(step, callbacks)
                 if saver.after_step(self.progress, stop):
                     break
-        except CannotGoOn as cause:
+        except CannotGoOn as reason:
             try:
                 if saver.is_behind(self.progress):
                     log.info("The run must stop: saving step %d.", self.progress.step)
                     self._save_state()
                 self.writer.wait()
             except UserError as error:
-                raise UserError(f"{cause} The last save failed too. {error}") from error
-            raise
+                raise UserError(f"{reason} The last save failed too. {error}") from error
+            raise reason.__cause__ or reason from None
 
-    def _step_and_report(self, step: int) -> None:
+    def _step_and_report(self, step: int, callbacks: Callbacks) -> None:
         config, detail = self.config, None
-        with profiled(config, step):
+        with callbacks.during_step(step):
             line = self._train_step(step)
         if step == config.steps or (config.train.valid_every and step % config.train.valid_every == 0):
             validation = self._validate()
@@ -169,6 +201,7 @@ class Stage:
                 if detail:
                     self.reporter.record_validation(step, detail)
                 self.reporter.record(line)
+            callbacks.after_step(as_written(line))
 
         if symptom := guard.divergence(config, self.progress, line.get("valid_loss", 0.0)):
             report()
@@ -178,13 +211,12 @@ class Stage:
         between_steps(report)
 
     def _train_step(self, step: int) -> dict[str, Any]:
-        assert self.blend is not None
+        assert self.batches is not None
         config, before, started = self.config, self.progress, time.perf_counter()
-        rank, ranks = parallel_state.get_data_parallel_rank(), parallel_state.get_data_parallel_world_size()
-        samples = between_steps(partial(self.blend.take, config.train.global_batch, rank, ranks))
+        samples, position = between_steps(partial(self.batches.take, is_last=step == config.steps))
         lr = learning_rate(config, step)
         result = self.trainer.step(samples, lr, guard.largest_norm(config, before), frozen_parts(config, step))
-        torch.cuda.synchronize()
+        world.synchronize()
         cost = self.meter.measure(samples, time.perf_counter() - started)
         after = replace(
             before,
@@ -192,13 +224,13 @@ class Stage:
             tokens=before.tokens + config.step_tokens,
             total_tokens=before.total_tokens + config.step_tokens,
             total_flops=before.total_flops + cost["flops"],
-            optimizer_steps=self.trainer.optimizer.steps_taken,
-            data=self.blend.position(),
+            data=position,
         )
         self.progress, self.expert_load = guard.judge(config, after, result), result.expert_load
         return {
             **{name: getattr(after, name) for name in ("step", "tokens", "total_tokens", "total_flops")},
             "loss": result.loss,
+            **{f"objective/{name}": value for name, value in result.metrics.items()},
             "grad_norm": result.grad_norm,
             "lr": lr,
             **cost,
@@ -208,7 +240,9 @@ class Stage:
         }
 
     def _validate(self) -> Validation:
-        return validate(self.trainer.chunks, self.data, self.trainer.micro_batch)
+        validation = validate(self.trainer.chunks, self.data, self.trainer.micro_batch)
+        validation.metrics |= validate_objective(self.trainer, self.data)
+        return validation
 
     def _save(self) -> None:
         between_steps(self._sync_reports)
@@ -221,6 +255,7 @@ class Stage:
                 self.reporter.record_expert_load(self.progress.step, expert_shares(self.expert_load).tolist())
 
     def _save_state(self) -> None:
-        progress = replace(self.progress, missed_steps=dict(+self.trainer.missed_steps))
+        steps, missed = self.trainer.optimizer.steps_taken, dict(+self.trainer.missed_steps)
+        progress = replace(self.progress, optimizer_steps=steps, missed_steps=missed)
         manifest = Manifest(self.config, self.execution.precision, progress, float32=sorted(self.execution.float32))
         self.writer.save(owned_pieces(self.trainer.chunks, self.trainer.optimizer), manifest)

@@ -1,4 +1,4 @@
-"""Requests to save and stop: a signal to any rank, or the file that HDTRAIN_STOP_FILE names."""
+"""Requests to save and stop: a signal to any rank, a callback's wish, or the file that HDTRAIN_STOP_FILE names."""
 
 import atexit
 import os
@@ -6,6 +6,7 @@ import signal
 import threading
 from typing import Any
 
+from hdtrain import process
 from hdtrain.config.cluster import STOP_FILE
 
 
@@ -14,6 +15,7 @@ class StopRequest:
 
     def __init__(self) -> None:
         self.signalled = False
+        self.requested = False  # by a callback
         self._earlier_handlers: dict[signal.Signals, Any] = {}
         # One rank looks for each machine, which spares a shared file system.
         self._file = os.environ.get(STOP_FILE) if int(os.environ.get("LOCAL_RANK", 0)) == 0 else None
@@ -24,7 +26,7 @@ class StopRequest:
 
     def __exit__(self, *exception: object) -> None:
         for number, handler in self._earlier_handlers.items():
-            if self.signalled:
+            if self.signalled and process.is_ours:
                 # Launchers repeat signals, and Python drops its handlers while it shuts down.
                 atexit.register(signal.signal, number, signal.SIG_IGN)
             else:
@@ -36,7 +38,7 @@ class StopRequest:
         self._catch(signal.SIGTERM)
 
     def arrived(self) -> bool:
-        return self.signalled or self.file is not None
+        return self.signalled or self.requested or self.file is not None
 
     @property
     def file(self) -> str | None:

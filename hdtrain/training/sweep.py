@@ -1,7 +1,6 @@
 """The runs of a sweep, one after another on the same ranks."""
 
 import logging
-import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -50,7 +49,7 @@ def is_finished(config: Config) -> bool:
 def train_runs(commands: Sequence[Sequence[str]], config_dir: Path | None, *, past_divergence: bool = False) -> bool:
     """Every rank calls this. All runs are checked before the first begins. Returns whether none was asked to stop."""
     chains = [_checked(command, config_dir) for command in commands]
-    with StopRequest() as stop:
+    with StopRequest() as stop, world.joined(chains[0].stages[-1].parallel.timeout_minutes):
         for number, chain in enumerate(chains, 1):
             log.info("Run %d of %d: %s", number, len(chains), chain.stages[-1].run.dir)
             with _named(chain.stages[-1].run.dir):
@@ -63,7 +62,6 @@ def train_runs(commands: Sequence[Sequence[str]], config_dir: Path | None, *, pa
 
 def _train_unless_diverged(chain: Chain) -> bool:
     config = chain.stages[-1]
-    world.start(config.parallel.timeout_minutes)
     if not world.on_first_rank(lambda: recorded_divergence(config)):
         with suppress(Diverged):
             return train(chain)
@@ -75,7 +73,7 @@ def _checked(command: Sequence[str], config_dir: Path | None) -> Chain:
     with _named(compose(command, config_dir=config_dir).run.dir):
         chain = resolve_chain(command, config_dir)
         for config in make_agenda(chain.stages).to_run:
-            check_stage(config, int(os.environ.get("WORLD_SIZE", 1)))
+            check_stage(config, world.size())
     return chain
 
 

@@ -2,28 +2,64 @@
 
 import logging
 import secrets
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import asdict
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, Protocol
 
 from hdtrain.background import Background
 from hdtrain.config.schema import Config
 from hdtrain.errors import require
+from hdtrain.training.callbacks import Callback, Metrics, with_nans
 
 log = logging.getLogger(__name__)
 
 UPLOAD_SECONDS = 60.0  # the longest that the end of a stage waits for W&B
 
 
-class _Client(Protocol):
-    def log(self, line: dict[str, Any]) -> None: ...
+class _Tracker(Callback, ABC):
+    """Its three methods run on its thread."""
+
+    name: str
+
+    @abstractmethod
+    def connect(self, config: Config, folder: Path, step: int) -> None: ...
+
+    @abstractmethod
+    def log(self, line: Metrics) -> None: ...
+
+    @abstractmethod
     def finish(self, failed: bool) -> None: ...
 
+    def on_stage_start(self) -> None:
+        self._thread = Background(self.name)
+        self._submit(partial(self.connect, self.stage.config, self.stage.folder, self.stage.step))
 
-class _Wandb:
-    def __init__(self, config: Config, folder: Path) -> None:
+    def on_step(self, metrics: Metrics) -> None:
+        self._submit(partial(self.log, with_nans(metrics)))
+
+    def on_stage_end(self, failed: bool) -> None:
+        self._submit(partial(self.finish, failed))
+        if not self._thread.close(3 if failed else UPLOAD_SECONDS):
+            log.warning("%s did not finish in time. metrics.jsonl has every step.", self.name)
+
+    def _submit(self, action: Callable[[], None]) -> None:
+        def reported() -> None:
+            try:
+                action()
+            except Exception as error:
+                log.warning("%s failed, and training goes on without it: %s", self.name, error)
+                raise
+
+        self._thread.submit(reported)
+
+
+class Wandb(_Tracker):
+    name = "W&B"
+
+    def connect(self, config: Config, folder: Path, step: int) -> None:
         import wandb
 
         options, home = config.wandb, folder / "wandb"
@@ -53,20 +89,22 @@ class _Wandb:
         self._run.define_metric("*", step_metric="step")
         log.info("W&B: %s", f"offline, in {home}" if self._run.offline else self._run.url)
 
-    def log(self, line: dict[str, Any]) -> None:
+    def log(self, line: Metrics) -> None:
         self._run.log(line)
 
     def finish(self, failed: bool) -> None:
         self._run.finish(exit_code=int(failed))
 
 
-class _TensorBoard:
-    def __init__(self, folder: Path, step: int) -> None:
+class TensorBoard(_Tracker):
+    name = "TensorBoard"
+
+    def connect(self, config: Config, folder: Path, step: int) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
         self._writer = SummaryWriter(str(folder / "tensorboard"), purge_step=step + 1, flush_secs=30)
 
-    def log(self, line: dict[str, Any]) -> None:
+    def log(self, line: Metrics) -> None:
         for name, value in line.items():
             if name != "step":
                 self._writer.add_scalar(name, float(value), line["step"])
@@ -75,41 +113,8 @@ class _TensorBoard:
         self._writer.close()
 
 
-class Tracker:
-    def __init__(self, name: str, connect: Callable[[], _Client]) -> None:
-        self._name, self._thread = name, Background(name)
-        self._client: _Client
-        self._submit(lambda: setattr(self, "_client", connect()))
-
-    def log(self, line: dict[str, Any]) -> None:
-        self._submit(lambda: self._client.log(line))
-
-    def close(self, failed: bool) -> None:
-        self._submit(lambda: self._client.finish(failed))
-        if not self._thread.close(3 if failed else UPLOAD_SECONDS):
-            log.warning("%s did not finish in time. metrics.jsonl has every step.", self._name)
-
-    def _submit(self, action: Callable[[], None]) -> None:
-        def reported() -> None:
-            try:
-                action()
-            except Exception as error:
-                log.warning("%s failed, and training goes on without it: %s", self._name, error)
-                raise
-
-        self._thread.submit(reported)
-
-
 def check_trackers(config: Config) -> None:
     require(
         not config.tensorboard.enabled or find_spec("tensorboard"),
         "tensorboard.enabled is true, but TensorBoard is not installed. Run: pip install tensorboard",
     )
-
-
-def open_trackers(config: Config, folder: Path, step: int) -> list[Tracker]:
-    """For the stage in `folder`, which goes on after `step`."""
-    trackers = [Tracker("W&B", lambda: _Wandb(config, folder))] if config.wandb.project else []
-    if config.tensorboard.enabled:
-        trackers.append(Tracker("TensorBoard", lambda: _TensorBoard(folder, step)))
-    return trackers

@@ -14,12 +14,14 @@ import torch.nn.functional as F
 from megatron.core import parallel_state
 from torch import Tensor
 
-from hdtrain.data.sample import NO_TARGET, Sample, pack
+from hdtrain.data.sample import NO_TARGET, Sample, blank_like, count_targets
 from hdtrain.data.stage import StageData
 from hdtrain.data.tokenizer import Tokenizer
 from hdtrain.engine import world
 from hdtrain.model.model import HiddenDecodingModel
+from hdtrain.model.objective import NextToken
 from hdtrain.model.pipeline import run_schedule
+from hdtrain.model.trainer import Trainer
 
 Chunks = Sequence[HiddenDecodingModel]
 DETAIL_VERSION = 1
@@ -36,30 +38,56 @@ def validate(chunks: Chunks, data: StageData | None, micro_batch: int) -> Valida
     result = Validation()
     if data is None:
         return result
-    if samples := data.validation:
+    if samples := data.as_text(data.validation):
         with _stream_similarities(chunks) as similarities:
             losses = _summed_losses(chunks, samples, micro_batch)
         result.metrics = _metrics(losses, samples, data.tokenizer)
         result.detail = {
             "version": DETAIL_VERSION,
             "text": f"{zlib.crc32(np.stack([(each.tokens, each.targets) for each in samples]).tobytes()):08x}",
-            "targets": [int((sample.targets != NO_TARGET).sum()) for sample in samples],
+            "targets": list(map(count_targets, samples)),
             "losses": [loss if math.isfinite(loss) else None for loss in losses],
             "stream_similarity": min(filter(math.isfinite, similarities), default=None),
         }
-    for name, samples in data.validation_sets.items():
+    for name, held_out in data.validation_sets.items():
+        samples = data.as_text(held_out)
         found = _metrics(_summed_losses(chunks, samples, micro_batch), samples, data.tokenizer)
         result.metrics |= {f"{key}/{name}": value for key, value in found.items()}
     return result
 
 
+def validate_objective(trainer: Trainer, data: StageData | None) -> dict[str, float]:
+    """The objective's own loss and metrics on the main set, unless that is the next-token loss."""
+    if data is None or not data.validation or isinstance(trainer.objective, NextToken):
+        return {}
+    rank, ranks = parallel_state.get_data_parallel_rank(), parallel_state.get_data_parallel_world_size()
+    padded, micro_batch = _in_whole_rounds(data.validation, trainer.micro_batch)
+    totals = run_schedule(
+        trainer.chunks,
+        padded[rank::ranks],
+        micro_batch,
+        train=False,
+        objective=trainer.objective,
+        frozen_chunks=trainer.frozen_chunks,
+    )
+    dist.all_reduce(totals)
+    count, *sums = totals.tolist()
+    names = ["valid_objective", *(f"valid_objective/{name}" for name in trainer.objective.metrics)]
+    return {name: value / count for name, value in zip(names, sums, strict=True)} if count else {}
+
+
+def _in_whole_rounds(samples: list[Sample], micro_batch: int) -> tuple[list[Sample], int]:
+    """With blank ones, so that all ranks run as many micro-batches, in whole rounds of the pipeline."""
+    ranks = parallel_state.get_data_parallel_world_size()
+    micro_batch = min(micro_batch, -(-len(samples) // ranks))
+    round_size = ranks * micro_batch * parallel_state.get_pipeline_model_parallel_world_size()
+    return samples + [blank_like(samples[0])] * (-len(samples) % round_size), micro_batch
+
+
 def _summed_losses(chunks: Chunks, samples: list[Sample], micro_batch: int) -> list[float]:
     """Of each sequence."""
     rank, ranks = parallel_state.get_data_parallel_rank(), parallel_state.get_data_parallel_world_size()
-    micro_batch = min(micro_batch, -(-len(samples) // ranks))
-    # All ranks run as many micro-batches, in whole rounds of the pipeline.
-    round_size = ranks * micro_batch * parallel_state.get_pipeline_model_parallel_world_size()
-    padded = samples + [pack([], len(samples[0].tokens))] * (-len(samples) % round_size)
+    padded, micro_batch = _in_whole_rounds(samples, micro_batch)
     own: list[Tensor] = []
     run_schedule(chunks, padded[rank::ranks], micro_batch, train=False, losses_by_sequence=own)
     losses = torch.zeros(len(padded), dtype=torch.float64, device=world.device())
@@ -108,4 +136,7 @@ def describe(metrics: dict[str, float]) -> str:
         return f"{metrics[f'valid_loss{suffix}']:.4f}" + ("" if bits is None else f" ({bits:.4f} bits per byte)")
 
     suffixes = [key.removeprefix("valid_loss") for key in metrics if key.startswith("valid_loss")]
-    return "; ".join(f"{suffix[1:]} {of(suffix)}".strip() for suffix in suffixes)
+    losses = [f"{suffix[1:]} {of(suffix)}".strip() for suffix in suffixes]
+    of_objective = (key for key in metrics if key.startswith("valid_objective"))
+    named = [f"{key.removeprefix('valid_').removeprefix('objective/')} {metrics[key]:.4f}" for key in of_objective]
+    return "; ".join(losses + named)

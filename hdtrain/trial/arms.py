@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 from hdtrain.config.compose import compose
@@ -12,8 +13,9 @@ from hdtrain.config.schema import Config, TrainConfig
 from hdtrain.config.sweep import path_override
 from hdtrain.errors import UserError, require
 from hdtrain.method.plan import make_plan
-from hdtrain.planner.flops import training_flops
+from hdtrain.planner.frozen import step_flops
 from hdtrain.training.chain import resolve_chain
+from hdtrain.training.plugins import frozen_plan
 from hdtrain.trial.matching import check_same_validation
 
 VALIDATIONS = 8  # in a run, unless train.valid_every is given: a verdict needs to see the gap move
@@ -26,12 +28,12 @@ class TrialRun:
     overrides: list[str]
     config: Config
 
-    @property
+    @cached_property
     def flops(self) -> int:
         """If each sequence is one document. Shorter ones cost less."""
         config = self.config
         plan = make_plan(config.model, config.hd, config.stage.streams)
-        return config.steps * config.train.global_batch * training_flops(plan, [config.data.seq_len])
+        return config.steps * config.train.global_batch * step_flops(plan, frozen_plan(config), [config.data.seq_len])
 
 
 @dataclass(frozen=True)
@@ -59,8 +61,12 @@ class Design:
 def make_arms(design: Design) -> list[Arm]:
     """The first is the control. All take one stage file, and so one budget, rate and schedule."""
     shared, template, base_streams = _shared(design)
-    streams = design.streams or [base_streams, template.stage.streams]
+    streams = design.streams or (
+        [base_streams] if template.stage.keep_streams else [base_streams, template.stage.streams]
+    )
     own = [[f"n{n}", f"stage.streams={n}"] for n in streams]
+    if template.stage.keep_streams and template.distill.teacher and not design.named:
+        own.insert(0, ["no-teacher", "train.objective=next_token", "distill.teacher=null"])
     own += [_named(words, streams[-1]) for words in design.named]
     seeds, names = design.seeds or [template.train.seed], [words[0] for words in own]
     require(len(set(names)) == len(names), f"The arms are {', '.join(names)}. Give each n and each name once.")
@@ -80,9 +86,9 @@ def make_arms(design: Design) -> list[Arm]:
         return Arm(name, list(overrides), runs)
 
     arms = [arm(*words) for words in own]
-    for each, n in zip(arms, streams, strict=False):
+    for n in streams:
         require(
-            each.first.config.stage.streams == n,
+            n == base_streams or not template.stage.keep_streams,
             f"{template.stage.name} trains at the n of init.checkpoint, so there can be no arm at n={n}.",
         )
     for each in arms[1:]:

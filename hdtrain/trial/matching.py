@@ -14,7 +14,7 @@ from hdtrain.training.chain import stage_folder
 from hdtrain.training.metrics import whole_lines
 from hdtrain.training.origin import Origin, recorded_origin
 
-_OF_THE_HELD_OUT = ("data.valid", "data.seq_len", "data.text_field", "data.chat", "data.tokenizer")
+_OF_THE_HELD_OUT = ("data.valid", "data.seq_len", "data.text_field", "data.chat", "data.pairs", "data.tokenizer")
 SAME_LOSS = 1e-3  # of one model on one text, whatever the layout and the kernels
 
 
@@ -24,6 +24,10 @@ def check_same_validation(name: str, config: Config, control: Config) -> None:
             not key.startswith(_OF_THE_HELD_OUT),
             f"The arm {name} changes {key}, which all arms must share for their losses to be compared.",
         )
+    require(
+        config.data.valid or config.data.source == control.data.source,
+        f"The arm {name} has another data.source, and so other held-out text. Give all arms one data.valid.",
+    )
     if not config.data.valid and config.data.train != control.data.train:
         mine, theirs = ([source.name for source in stage_sources(each)[0]] for each in (config, control))
         require(

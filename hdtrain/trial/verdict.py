@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -67,6 +68,7 @@ def judge(arms: Sequence[Arm]) -> dict[str, Any]:
         "version": VERSION,
         "control": control.name,
         "seeds": list(control.runs),
+        "pairs": control.first.config.data.pairs,
         "held_out": {"sequences": len(every[0].targets), "tokens": int(every[0].targets.sum())},
         "arms": [_of_arm(arm, curves.get(arm.name), curves.get(control.name)) for arm in arms],
         "comparisons": [_compared(arm, control, curves) for arm in arms[1:]],
@@ -93,9 +95,18 @@ def _of_arm(arm: Arm, curves: list[Curve] | None, control: list[Curve] | None) -
         "flops": curves and _flops(curves),
         "flops_over_control": curves and control and _flops(curves) / _flops(control),
         "valid_loss": curves and float(np.mean([curve.losses[-1].sum() / curve.targets.sum() for curve in curves])),
+        "valid_objective": _objective_metrics(arm) if curves else {},
         "runs": [run.config.run.dir for run in arm.runs.values()],
         "diverged": _divergences(arm),
     }
+
+
+def _objective_metrics(arm: Arm) -> dict[str, float]:
+    """At the last validation, as the mean over the seeds."""
+    lasts = [deque(whole_lines(stage_folder(run.config) / "metrics.jsonl"), 1)[0] for run in arm.runs.values()]
+    finite = (key for key in lasts[0] if all(last.get(key) is not None for last in lasts))
+    keys = [key for key in finite if key.startswith("valid_objective/")]
+    return {key.partition("/")[2]: float(np.mean([last[key] for last in lasts])) for key in keys}
 
 
 def _compared(arm: Arm, other: Arm, curves: dict[str, list[Curve]]) -> dict[str, Any]:

@@ -13,6 +13,8 @@ def in_words(result: dict[str, Any]) -> Iterator[str]:
         f"Validation loss in nats, on the same {held['sequences']:,} held-out sequences ({held['tokens']:,} tokens); "
         f"{seeds} seed{'s' * (seeds > 1)}."
     )
+    if result.get("pairs"):
+        yield "That is the next-token loss of the chosen answers, which DPO may raise. Judge by the accuracy too."
     width = max(len(arm["name"]) for arm in result["arms"])
     for arm in result["arms"]:
         yield f"  {arm['name']:{width}}  {_outcome(arm)}"
@@ -30,7 +32,8 @@ def _outcome(arm: dict[str, Any]) -> str:
     if arm.get("diverged"):
         return f"diverged ({'; '.join(arm['diverged'])})"
     cost = f", {arm['flops_over_control']:.2f}× the FLOPs" if arm["flops_over_control"] else ""
-    return f"{arm['valid_loss']:.4f}  {arm['tokens']:,} tokens{cost}"
+    of_objective = "".join(f"; {name} {value:.4f}" for name, value in arm.get("valid_objective", {}).items())
+    return f"{arm['valid_loss']:.4f}  {arm['tokens']:,} tokens{cost}{of_objective}"
 
 
 def _verdict(each: dict[str, Any], against: str) -> Iterator[str]:

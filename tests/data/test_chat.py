@@ -1,22 +1,20 @@
-import json
 import random
 import re
 
 import numpy as np
 import pytest
-import tokenizers
 import torch
 import transformers
 
 from hdtrain.data.chat import ChatEncoder
 from hdtrain.data.chat_template import with_template
 from hdtrain.data.records import Reader
-from hdtrain.data.tokenizer import Tokenizer, load_tokenizer
+from hdtrain.data.tokenizer import load_tokenizer
 from hdtrain.errors import UserError
 from hdtrain.stored import open_model
 from hdtrain.training.chain import resolve_chain
 from tests.data.support import stage_data
-from tests.support.chats import BYTE_TEMPLATE, conversation, write_chats
+from tests.support.chats import BYTE_TEMPLATE, CONVERSATIONS, conversation, train_tokenizer, write_chats
 from tests.support.commands import hdtrain, metrics, refusal, write_jsonl
 from tests.support.hf import save_random_model
 
@@ -48,33 +46,6 @@ TEMPLATES = {
     "brackets": template(" ⟦{{ m.content }} {{ eos_token }}⟧", "[INST] {{ m.content }} [/INST]", ""),
     "no special token": template("Assistant: ⟦{{ m.content }}\n\n⟧", "User: {{ m.content }}\n\n", ""),
 }
-
-
-CONVERSATIONS = [
-    conversation("the cat", "the cat"),
-    [
-        {"role": "system", "content": "assistant"},
-        *conversation("a?", " 中文 😀  \n", "and then", "assistant\n", "more"),
-    ],
-    conversation("the", "a", "", "the end", "user\n", "the the"),
-]
-
-
-def train_tokenizer(folder, kind):
-    backend = tokenizers.Tokenizer(tokenizers.models.BPE())
-    if kind == "byte-level":
-        backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
-        backend.decoder, alphabet = tokenizers.decoders.ByteLevel(), tokenizers.pre_tokenizers.ByteLevel.alphabet()
-    else:  # as SentencePiece: what it makes of a text depends on whether a special token precedes it
-        backend.pre_tokenizer, alphabet = tokenizers.pre_tokenizers.Metaspace(prepend_scheme="first"), []
-    special = ["<s>", "</s>", "<|start|>", "<|end|>"]
-    trainer = tokenizers.trainers.BpeTrainer(
-        vocab_size=len(alphabet) + 80, special_tokens=special, initial_alphabet=alphabet, show_progress=False
-    )
-    backend.train_from_iterator([json.dumps(CONVERSATIONS, ensure_ascii=False), "\n[/INST] Assistant: User"], trainer)
-    theirs = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<s>", eos_token="</s>")
-    theirs.save_pretrained(folder)
-    return Tokenizer.from_saved(folder), theirs
 
 
 @pytest.fixture(scope="module")

@@ -223,6 +223,5 @@ TWO_RANKS = {
 
 if __name__ == "__main__":
     world.start()
-    stop, world.stop = world.stop, lambda: None  # ranks cannot meet twice through one store
     run_cases(globals()[sys.argv[1]], Path(sys.argv[2]), sys.argv[3])
-    stop()
+    world.stop()

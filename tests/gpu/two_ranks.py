@@ -47,7 +47,6 @@ def main(source, version, folder, corpus):
 
     gc.freeze()  # see `frozen_imports` in conftest.py
     libraries.transformer_engine_obstacle = lambda: None
-    stop, world.stop = world.stop, lambda: None  # ranks cannot meet twice through one store
 
     def check(execution, like=None):
         state.fp8_products = state.fused_accumulations = state.rotations = 0
@@ -74,7 +73,6 @@ def main(source, version, folder, corpus):
             run = small_run(Path(folder) / name, corpus, *common, f"train.transformer_engine={mode}")
             hdtrain("train", f"+stage={stage}", *run)
     hdtrain("train", "+stage=hd2", *small_run(Path(folder) / "fp8", corpus, *common, "train.precision=fp8"))
-    stop()
 
 
 if __name__ == "__main__":

@@ -38,16 +38,13 @@ class Step:
 
 
 class Sequences:
-    """In place of a stage's blend."""
+    """In place of a stage's prefetcher."""
 
     def __init__(self, count, length):
         self.count, self.length, self.lengths = count, length, [length]
 
-    def take(self, *unused):
-        return [pack([np.zeros(size, np.int64) for size in self.lengths], self.length)] * self.count
-
-    def position(self):
-        return None
+    def take(self, **unused):
+        return [pack([np.zeros(size, np.int64) for size in self.lengths], self.length)] * self.count, None
 
 
 class Rank:
@@ -62,15 +59,15 @@ class Rank:
         self.stage = Stage(config, execution, None, None)
         assert self.stage.trainer.micro_batch == self.estimate.micro_batch
         mixers = dict.fromkeys(
-            f"{name} for {form}" for name, form in _uses(self.stage.trainer.chunks[0].plan, execution)
+            f"{name} for {form}" for _, name, form in _uses(self.stage.trainer.chunks[0].plan, execution)
         )
         self.kernels = f"{execution.summary}; {', '.join(mixers)}"
-        self.stage.blend = Sequences(self.micro_batches * self.estimate.micro_batch, config.data.seq_len)
+        self.stage.batches = Sequences(self.micro_batches * self.estimate.micro_batch, config.data.seq_len)
 
     def step(self, lengths=None):
         """All of it, from taking the batch to writing its line of metrics. `lengths` are of a sequence's documents."""
         stage = self.stage
-        stage.blend.lengths = lengths or [self.config.data.seq_len]
+        stage.batches.lengths = lengths or [self.config.data.seq_len]
         torch.cuda.reset_peak_memory_stats()
         before, graphs, started = device.counts(), counters["stats"]["unique_graphs"], time.perf_counter()
         line = stage._train_step(stage.progress.step + 1)

@@ -12,22 +12,25 @@ from functools import cache
 import pytest
 import torch
 
+from hdtrain.config.compose import compose
 from tests.families.cases import CASES as FAMILIES
 from tests.families.cases import NEW_PARTS, model_and_method
-from tests.support.layouts import run_steps
+from tests.support.layouts import MODEL, run_steps
 from tests.support.models import assert_same_tensors
+from tests.support.muon import assert_updated_as_torch_would
 from tests.support.processes import run_module
 from tests.support.selection import selected_parameters
 
 AWKWARD = ("optim.clip=0", "data.seq_len=23", "train.micro_batch=1", "model.heads=3", "model.kv_heads=1")
+SIGMOID = (
+    *("optim.clip=0", "model.moe.router=sigmoid", "model.moe.expert_bias=true", "model.moe.renormalize=false"),
+    *("model.moe.balance_loss=0", "model.moe.shared_hidden=8", "model.tied_head=true", "model.output_gate=true"),
+    *("model.qkv_bias=true", "model.output_bias=true", "model.rope.dims=4"),
+)
 # Clipping is off, so that the gradients are raw.
 MODELS = {
     "softmax": ("optim.clip=0",),
-    "sigmoid": (
-        *("optim.clip=0", "model.moe.router=sigmoid", "model.moe.expert_bias=true", "model.moe.renormalize=false"),
-        *("model.moe.balance_loss=0", "model.moe.shared_hidden=8", "model.tied_head=true", "model.output_gate=true"),
-        *("model.qkv_bias=true", "model.output_bias=true", "model.rope.dims=4"),
-    ),
+    "sigmoid": SIGMOID,
     "clipped": ("optim.clip=0.1", "model.tied_head=true"),
     "bf16": ("optim.clip=0", "train.precision=bf16", "model.moe.top_k=4"),  # all experts: rounding cannot reroute
     "all-shared": ("optim.clip=0", "hd.supervise=all", "hd.kv=shared"),
@@ -42,6 +45,9 @@ MODELS = {
     # For context parallelism: one sequence at a time, of a length that no cp divides, and three heads.
     "awkward": AWKWARD,
     "awkward-shared": (*AWKWARD, "hd.kv=shared", "hd.positions=physical"),
+    "distill": (*SIGMOID, "train.objective=distill", "distill.temperature=2", "distill.next_token=0.25"),
+    "dpo": (*SIGMOID, "model.moe.balance_loss=0.1", "train.objective=dpo", "data.pairs=true", "train.micro_batch=1"),
+    "muon": (*SIGMOID, "optim.name=muon"),
 }
 MODELS |= dict.fromkeys(FAMILIES, ("optim.clip=0",))
 WITH_EXPERTS = [family for family in FAMILIES if model_and_method(family)[0].moe.experts]
@@ -93,10 +99,13 @@ LAYOUTS = {
     ),
 }
 UNFUSED = [(layout, model) for layout, (_, _, models) in LAYOUTS.items() for model in models]
+EXTENDED = ("dp2", "tp2", "pp2-interleaved", "ep2", "cp2", "tp2-cp2-ep4", "tp4", "tp2-pp2-ep2", "everything")
+UNFUSED += [(layout, model) for layout in EXTENDED for model in ("distill", "dpo")]
 # Each rank compiles, and eight add only data parallelism.
 FUSED = [
     (layout, model) for layout, model in UNFUSED if LAYOUTS[layout][0] < 8 and model in (*BOTH, "all-shared", "idle")
 ]
+FUSED += [("tp2", "distill"), ("tp2", "dpo")]
 FUSED += [("cp2", "awkward"), ("cp2", "awkward-shared"), ("cp2", "qwen3_next")]
 FUSED += [("families-tp2" + "-ep2" * (family in WITH_EXPERTS), family) for family in NEW_PARTS]
 
@@ -104,7 +113,7 @@ FUSED += [("families-tp2" + "-ep2" * (family in WITH_EXPERTS), family) for famil
 def case(layout, model, fuse):
     two_ranks = LAYOUTS[layout][0] == 2
     if fuse == "on":  # a model of other widths compiles other kernels
-        mark = pytest.mark.long if model in ("sigmoid", "idle") else pytest.mark.exhaustive
+        mark = pytest.mark.long if model in ("sigmoid", "idle", "distill", "dpo", "muon") else pytest.mark.exhaustive
     elif two_ranks:
         mark = ()
     else:
@@ -157,9 +166,23 @@ def test_loss_norm_and_every_gradient_match_one_process(layout, model, fuse, out
         assert mine["balance_loss"] == theirs["balance_loss"] or mine["balance_loss"] == pytest.approx(
             theirs["balance_loss"], rel=tolerance
         )
+        assert mine["metrics"] == pytest.approx(theirs["metrics"], rel=tolerance, abs=tolerance)
         assert torch.equal(mine["expert_load"], theirs["expert_load"])
         assert_same_tensors(mine["gradients"], theirs["gradients"], tolerance)
     assert_same_tensors(actual["weights"], expected["weights"], tolerance)
+
+
+@pytest.mark.parametrize(
+    ("layout", "model", "fuse"),
+    [*(case(each, "muon", "off") for each in (*EXTENDED, "tp2-ep2-experts-split")), case("tp2", "muon", "on")],
+)
+def test_muon_does_with_a_layouts_gradients_what_torchs_does(layout, model, fuse, outcome_of):
+    """Its bf16 iteration magnifies rounding, so after the first step gradients part from those of one process."""
+    outcome = outcome_of(layout, model, fuse)
+    gradients = [step["gradients"] for step in outcome["steps"]]
+    assert_same_tensors(gradients[0], one_process("sigmoid")["steps"][0]["gradients"], 1e-5)
+    optim = compose([*MODEL, *MODELS[model]]).optim
+    assert_updated_as_torch_would(outcome["initial"], gradients, outcome["weights"], optim, lr=1e-3)
 
 
 @pytest.mark.parametrize(

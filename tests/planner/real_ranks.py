@@ -50,7 +50,7 @@ def check(layout):
         trainer.step(random_samples(0, estimate.micro_batch * estimate.micro_batches, 32, 257), lr=0)
         assert planned.parameters == sum(p.numel() for chunk in trainer.chunks for p in chunk.parameters())
         assert planned.sent_forward * estimate.micro_batches == sum(sent)
-        moments = sum(state.exp_avg.nbytes + state.exp_avg_sq.nbytes for state in trainer.optimizer.owned())
+        moments = sum(each.nbytes for shard in trainer.optimizer.owned() for each in shard.state.values())
         # The optimizer shares out padded buffers.
         torch.testing.assert_close(float(planned.memory.optimizer), float(moments), rtol=0.05, atol=0)
     os.write(1, b"as planned\n")

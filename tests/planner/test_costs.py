@@ -172,7 +172,7 @@ def test_memory_is_that_of_a_real_step(preset, precision, recompute, monkeypatch
     trainer = Trainer(chunks, OptimConfig(), 1)
 
     parameters = list(chunks[0].parameters())
-    states = [(state.master, state.exp_avg, state.exp_avg_sq) for state in trainer.optimizer.owned()]
+    states = [(state.master, *state.state.values()) for state in trainer.optimizer.owned()]
     lasting = [*parameters, *(parameter.main_grad for parameter in parameters), *tree_leaves(states)]
     size = sum({tensor.untyped_storage().data_ptr(): tensor.untyped_storage().nbytes() for tensor in lasting}.values())
     assert memory.weights + memory.gradients + memory.optimizer == pytest.approx(size, rel=0.01)

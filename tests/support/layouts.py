@@ -3,6 +3,7 @@
 import gc
 import json
 import sys
+from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
@@ -18,6 +19,8 @@ from hdtrain.method.plan import make_plan
 from hdtrain.model.pipeline import build_chunks
 from hdtrain.model.placement import pieces_of, placed_buffers
 from hdtrain.model.trainer import Trainer
+from hdtrain.objectives import objective_of
+from hdtrain.planner.frozen import FrozenPlan
 from hdtrain.planner.ranks import check_layout, micro_batch_size
 from hdtrain.training.schedule import frozen_parts
 from tests.families.cases import CASES, model_and_method
@@ -55,6 +58,24 @@ def awkward_samples(seed, count, length, vocab):
     return [pack([text[0]], length), pack([text[1, :3]], length), pack(text[2, :length, None], length), prompted]
 
 
+def pairs_of(samples):
+    """Each sequence as two pairs, with padding."""
+    return [pack(np.split(sample.tokens[:-1], [4, 9, 17]), len(sample.tokens)) for sample in samples]
+
+
+def frozen_chunks(config, variant):
+    """The teacher is dense, of another width and depth, and has another n. The reference is like the model."""
+    if variant not in ("distill", "dpo"):
+        return []
+    changes = ["model.moe.experts=0", "model.hidden=32", "model.layers=6", "hd.layout=intra-full", "stage.streams=2"]
+    other = compose([*MODEL, *changes * (variant == "distill")])
+    plan = make_plan(other.model, other.hd, other.stage.streams)
+    execution = replace(execution_of(config), parallel=FrozenPlan("", plan, True).layout(config.parallel))
+    weights = random_weights(other.model, plan.streams, seed=1)
+    weights.update({key: value / 4 for key, value in weights.items() if value.dim() == 2 and "layers" in key})
+    return build_chunks(plan, execution, config.data.seq_len, weights)
+
+
 def run_steps(overrides, variant=None):
     from megatron.core import parallel_state
 
@@ -77,17 +98,20 @@ def run_steps(overrides, variant=None):
                 bias[:2] += 10  # so no row goes to the other experts
         plan = make_plan(config.model, config.hd, 4)
         chunks = build_chunks(plan, execution_of(config), config.data.seq_len, weights)
-        trainer = Trainer(chunks, config.optim, micro_batch_size(config, dist.get_world_size()))
+        micro_batch, objective = micro_batch_size(config, dist.get_world_size()), objective_of(config)
+        trainer = Trainer(chunks, config.optim, micro_batch, objective, frozen_chunks(config, variant))
         rank, ranks = parallel_state.get_data_parallel_rank(), parallel_state.get_data_parallel_world_size()
         steps = []
         for step in range(1 if balance_loss_alone else 2 if variant in CASES else STEPS):
             draw = awkward_samples if variant in ("awkward", "awkward-shared") else random_samples
             samples = draw(step, config.train.global_batch, config.data.seq_len, config.model.vocab)
+            samples = pairs_of(samples) if variant == "dpo" else samples
             result = trainer.step(samples[rank::ranks], lr=1e-3, frozen=frozen_parts(config, step + 1))
             gradients = from_all_ranks(owned_gradients(trainer.optimizer))
             steps.append({"gradients": gradients, **vars(result)})
         tensors = [tensor for chunk in chunks for tensor in (*chunk.parameters(), *placed_buffers(chunk))]
-        return {"steps": steps, "weights": from_all_ranks(piece for tensor in tensors for piece in pieces_of(tensor))}
+        trained = from_all_ranks(piece for tensor in tensors for piece in pieces_of(tensor))
+        return {"steps": steps, "initial": dict(weights), "weights": trained}
 
 
 def guard_sends():

@@ -1,0 +1,66 @@
+"""A stage's objective, data source and callbacks: the objects that the Python API was given, or what keys name."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from hdtrain.config.schema import Config
+from hdtrain.data.custom import DataSource
+from hdtrain.extensions import named_class
+from hdtrain.model.objective import Objective
+from hdtrain.objectives import objective_of
+from hdtrain.objectives.frozen import FrozenModel, open_frozen_model
+from hdtrain.planner.frozen import FrozenPlan
+from hdtrain.training.callbacks import Callback
+from hdtrain.training.profiling import Profiler
+from hdtrain.training.progress_bar import ProgressBar
+from hdtrain.training.trackers import TensorBoard, Wandb, check_trackers
+
+
+@dataclass(frozen=True)
+class Plugins:
+    given_objective: Objective | None = None
+    given_source: DataSource | None = None
+    given_callbacks: Sequence[Callback] = ()
+
+    def objective(self, config: Config) -> Objective:
+        return objective_of(config, self.given_objective)
+
+    def frozen_model(self, config: Config) -> FrozenModel | None:
+        return open_frozen_model(config, self.objective(config))
+
+    def source(self, config: Config) -> DataSource | None:
+        if self.given_source is not None or config.data.source is None:
+            return self.given_source
+        return named_class("data.source", config.data.source, DataSource).from_config(config)
+
+    def callbacks(self, config: Config) -> list[Callback]:
+        is_on: dict[type[Callback], object] = {
+            ProgressBar: True,
+            Wandb: config.wandb.project,
+            TensorBoard: config.tensorboard.enabled,
+            Profiler: config.train.profile_step,
+        }
+        kinds = [*filter(is_on.get, is_on), *_named_callbacks(config)]
+        return [*(kind.from_config(config) for kind in kinds), *self.given_callbacks]
+
+    def check(self, config: Config, ranks: int) -> None:
+        """It loads a user's classes, and builds only the objective: the others may take long, or open files."""
+        check_trackers(config)
+        _named_callbacks(config)
+        if config.data.source and self.given_source is None:
+            named_class("data.source", config.data.source, DataSource)
+        if frozen := self.frozen_model(config):
+            frozen.planned.check_layout(config, ranks)
+
+
+BY_KEYS = Plugins()
+
+
+def frozen_plan(config: Config) -> FrozenPlan | None:
+    """For the planner."""
+    frozen = BY_KEYS.frozen_model(config)
+    return frozen.planned if frozen else None
+
+
+def _named_callbacks(config: Config) -> list[type[Callback]]:
+    return [named_class("train.callbacks", name, Callback) for name in config.train.callbacks]
