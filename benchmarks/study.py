@@ -89,6 +89,11 @@ class Study:
             (self.root / f"{name}.json").write_text(as_json(verdict))
         return verdicts
 
+    def distillation(self, seed: int) -> Design:
+        """n=1 learns from the finished n=4 of its seed, for as many steps as n=1 trains alone."""
+        teacher = path_override("distill.teacher", self.root / "arms" / f"n4-seed{seed}" / "hd4")
+        return self.design([seed], {"student": ["stage.streams=1", "train.objective=distill", teacher]})
+
     def probe(self, arm: str, seed: int) -> None:
         model, output = self.root / "arms" / f"{arm}-seed{seed}" / "hd4", self.root / "probes" / arm
         # No longer than the sequences that the model has seen.
@@ -106,6 +111,7 @@ class Study:
             streams=self.design(first, {}, "short-arms", streams=(1, 2, 4, 8)),
             ablations=self.design(first, ABLATIONS, "short-arms"),
         )
+        verdicts |= self.trials(distillation=self.distillation(first[0]))
         gaps = {each["arm"]: each["gap"] for each in verdicts["search"]["comparisons"]}
         best = min(RECIPES, key=lambda recipe: gaps[recipe])
         if gaps[best] <= WINNING_GAIN * gaps["n4"]:

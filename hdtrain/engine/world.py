@@ -2,6 +2,7 @@
 
 import os
 import resource
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from datetime import timedelta
@@ -99,6 +100,7 @@ def joined(timeout_minutes: float = 30.0) -> Iterator[None]:
     leave = _destroy_host_groups if dist.is_initialized() else stop
     with ExitStack() as restore:
         restore.enter_context(process.environment_restored(*_VARIABLES))
+        restore.callback(setattr, sys, "excepthook", sys.excepthook)  # torch adds the rank to it
         restore.callback(torch.set_num_threads, torch.get_num_threads())
         restore.callback(resource.setrlimit, resource.RLIMIT_NOFILE, resource.getrlimit(resource.RLIMIT_NOFILE))
         start(timeout_minutes)

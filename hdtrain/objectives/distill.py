@@ -52,7 +52,7 @@ class Distill(Objective):
             if not with_grad:
                 return values, None
             known = *both, peaks, sums, columns[rows], supervised[rows]
-            return values, fused_if(head.fuse, _logit_gradient)(*known, temperature, self.next_token)
+            return values, fused_if(head.fuse, _kl_gradient)(*known, temperature, self.next_token)
 
         zero, values = head.chunked(logits.final, logits.weight, of_chunk, LOGIT_COPIES)
         values = torch.where(supervised, values, 0)
@@ -87,7 +87,7 @@ def _sums(ours: Tensor, theirs: Tensor, width: int, peaks: Tensor, columns: Tens
     return torch.stack([our_total, total(their_odds), weighted_gap, plain_total, target], 1)
 
 
-def _logit_gradient(
+def _kl_gradient(
     ours: Tensor,
     theirs: Tensor,
     width: int,

@@ -2,6 +2,7 @@
 
 import re
 from copy import deepcopy
+from dataclasses import replace
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from hdtrain.engine.settings import execution_of
 from hdtrain.method.plan import make_plan
 from hdtrain.model.batch import Batch
 from hdtrain.model.pipeline import build_chunks
+from hdtrain.objectives import Distill
 from tests.support.commands import ROOT
 from tests.support.models import random_samples, random_weights
 
@@ -54,7 +56,11 @@ def calls_of_a_step(monkeypatch):
     (model,) = build_chunks(
         make_plan(config.model, config.hd, 2), execution_of(config), 8, random_weights(config.model, 2, 0)
     )
-    model(Batch(random_samples(0, 1, 9, config.model.vocab)))[0].backward()
+    batch = Batch(random_samples(0, 1, 9, config.model.vocab))
+    model(batch)[0].backward()
+    logits = model(batch, lambda logits: logits)
+    batch.of_frozen_model = replace(logits, hidden=logits.hidden.detach().roll(1, 0))
+    Distill(temperature=2, next_token=0.25).at_head(logits, batch)
     compiler.fused.cache_clear()
     return list(calls.values())
 
@@ -68,7 +74,7 @@ def with_many_rows(call):
 
 def test_each_region_has_its_values_in_tritons_interpreter(one_rank, null_shell, monkeypatch, tmp_path):
     calls = calls_of_a_step(monkeypatch)
-    source = "".join(path.read_text() for path in ROOT.glob("hdtrain/model/*.py"))
+    source = "".join(path.read_text() for name in ("model", "objectives") for path in ROOT.glob(f"hdtrain/{name}/*.py"))
     assert {function.__name__ for *_, function in calls} == set(re.findall(r"fused(?:_if\(\S+, |\()(\w+)\)", source))
     calls += [with_many_rows(call) for call in calls if call[0].endswith("_add_and_norm_backward")]
     torch.save([call[:2] for call in calls], tmp_path / "calls.pt")

@@ -13,8 +13,9 @@ from unittest import mock
 
 import torch
 
-from hdtrain.checkpoint.reader import EXP_AVG, EXP_AVG_SQ, MASTER
-from tests.support.commands import metrics, saved_tensors
+from hdtrain.checkpoint.index import Index
+from hdtrain.stored import open_model
+from tests.support.commands import metrics
 
 STEP = "hdtrain.training.stage:Stage._train_step"
 BUILD = "hdtrain.training.stage:Stage.__init__"
@@ -109,14 +110,18 @@ def names(stage_folder):
 
 def assert_same_run(folder, undisturbed):
     """To the bit: every line of metrics but its times, and each stage's weights and optimizer state."""
-    stages = sorted(path.name for path in undisturbed.glob("hd*"))
-    assert stages and sorted(path.name for path in folder.glob("hd*")) == stages
+    stages, others = (sorted(path.parent.name for path in run.glob("*/metrics.jsonl")) for run in (undisturbed, folder))
+    assert stages and others == stages
     for stage in stages:
         ours, theirs = (
             [{key: value for key, value in line.items() if key not in _CLOCKED} for line in metrics(run / stage)]
             for run in (folder, undisturbed)
         )
         assert ours == theirs
-        for section in (None, MASTER, EXP_AVG, EXP_AVG_SQ):
-            ours, theirs = (dict(saved_tensors(run / stage, section)) for run in (folder, undisturbed))
-            torch.testing.assert_close(ours, theirs, atol=0, rtol=0)
+        torch.testing.assert_close(*(_all_that_is_saved(run / stage) for run in (folder, undisturbed)), atol=0, rtol=0)
+
+
+def _all_that_is_saved(stage_folder):
+    checkpoint = open_model(str(stage_folder)).checkpoint
+    tensors = (chunks[0] for chunks in Index(checkpoint.folder).tensors())
+    return {each.key: checkpoint.read(each.key, tuple(slice(0, size) for size in each.shape)) for each in tensors}

@@ -1,0 +1,254 @@
+"""`hdtrain.train`, and the classes that extend it."""
+
+import os
+import re
+import shutil
+import threading
+from contextlib import contextmanager
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+import hdtrain as api
+from hdtrain.checkpoint.manifest import damage
+from hdtrain.config.compose import compose
+from hdtrain.data.prefetch import Prefetcher
+from tests.objectives.support import one_step
+from tests.support import reference
+from tests.support.commands import ROOT, SMALL, hdtrain, metrics, python, refusal, saved_tensors, small_run, torchrun
+from tests.support.models import assert_same_tensors, random_samples
+from tests.support.sabotage import assert_same_run, names
+
+QUICK = [*SMALL, "+stage=hd2", "train.progressive=false", "train.steps=4", "model.layers=2", "model.mirror_layers=1"]
+
+
+def test_a_notebooks_process_stays_as_it_was(tmp_path):
+    said = python("-m", "tests.api.programs", "notebook", tmp_path).err
+    assert "hd2: resumes at step 2 of 3" in said and "Warning" not in said
+
+
+def test_it_runs_again_and_again_under_torchrun(tmp_path):
+    torchrun(2, "-m", "tests.api.programs", "twice_on_ranks", tmp_path)
+    assert all((tmp_path / f"{name}-{rank}").exists() for name in ("tp", "pp", "dp") for rank in (0, 1))
+
+
+def test_the_command_line_and_the_api_train_alike(tmp_path, corpus):
+    hdtrain("train", *QUICK, f"run.dir={tmp_path}/command", f"data.train={corpus}")
+    result = api.train([*QUICK, f"run.dir={tmp_path}/api"], data=corpus)
+    assert (result.checkpoint, result.metrics) == (tmp_path / "api/hd2/step_0000004", metrics(tmp_path / "api/hd2"))
+    assert_same_run(tmp_path / "api", tmp_path / "command")
+
+
+class Weighted(api.DataSource):
+    def sample(self, index, context):
+        (sample,) = random_samples(index, 1, context.seq_len, 257)
+        return replace(sample, fields={"weight": context.rng(index).randn(context.seq_len)})
+
+    def validation(self, context):
+        return [self.sample(1000 + index, context) for index in range(3)]
+
+
+class SquaredSums(api.Objective):
+    """Not linear in the log-probabilities, and divided by another count than that of the targets."""
+
+    def count(self, sample):
+        return len(sample.document_lengths)
+
+    def loss(self, logprobs, batch):
+        return batch.document_sums(logprobs * batch.fields["weight"]).square().sum()
+
+
+@pytest.mark.parametrize("keys", [[], ["hd.supervise=all", "model.tied_head=true"]])
+def test_an_objective_of_ones_own_has_the_gradient_of_its_formula(keys, tmp_path):
+    run = [*QUICK[:-3], "model.layers=2", "model.mirror_layers=1", "train.micro_batch=2", *keys]
+    line, gradients = one_step(tmp_path, *run, objective=SquaredSums(), data=Weighted())
+    config, weights = compose(run), saved_tensors(tmp_path / "run/hd2").differentiable()
+    total = balance = documents = 0
+    for sample in (Weighted().sample(index, api.DataContext(config, None)) for index in range(4)):
+        logprobs, imbalance, _ = reference.forward(config.model, config.hd, 2, weights, sample)
+        parts = (logprobs[:, -1] * torch.from_numpy(sample.fields["weight"])).split(sample.lengths)
+        total += sum(part.sum() ** 2 for part in parts)
+        documents += (count := len(sample.lengths) - (not sample.real[-1]))
+        balance += config.model.moe.balance_loss * imbalance * count
+    ((total + balance) / documents).backward()
+    assert line["loss"] == pytest.approx(total.item() / documents, rel=1e-5) and line["valid_objective"] > 0
+    expected = {key: torch.zeros_like(each) if each.grad is None else each.grad for key, each in weights.items()}
+    assert_same_tensors(gradients, expected, 1e-5)
+
+
+def test_own_classes_resume_exactly_and_must_be_given_again(tmp_path):
+    def train(name, **arguments):
+        return api.train([*QUICK, f"run.dir={tmp_path}/{name}", "checkpoint.every=2"], **arguments)
+
+    train("whole", objective=SquaredSums(), data=Weighted())
+    shutil.rmtree(shutil.copytree(tmp_path / "whole", tmp_path / "resumed") / "hd2/step_0000004")
+    for arguments in ({"objective": SquaredSums()}, {"data": Weighted()}):
+        with pytest.raises(api.UserError, match="trains in another way"):
+            train("resumed", **arguments)
+    train("resumed", objective=SquaredSums(), data=Weighted())
+    assert_same_run(tmp_path / "resumed", tmp_path / "whole")
+
+
+class Recorder(api.Callback):
+    def __init__(self, fail_at=None, stop_at=None):
+        self.events, self.lines, self.fail_at, self.stop_at = [], [], fail_at, stop_at
+
+    def on_stage_start(self):
+        self.events.append(f"start {self.stage.config.stage.name} after {self.stage.step}")
+
+    @contextmanager
+    def during_step(self, step):
+        yield
+        self.events.append(f"during {step}")
+
+    def on_step(self, metrics):
+        self.lines.append(dict(metrics))
+        if metrics["step"] == self.stop_at:
+            self.stage.request_stop()
+        if metrics["step"] == self.fail_at:
+            raise KeyError("mine")
+        metrics.clear()  # it is this callback's own
+
+    def on_validation(self, metrics):
+        self.events.append(f"validation {metrics['step']} {sorted(metrics)}")
+
+    def on_save(self, checkpoint):
+        assert damage(checkpoint) is None
+        self.events.append(f"saved {checkpoint.name}")
+
+    def on_stage_end(self, failed):
+        self.events.append(f"end, failed: {failed}")
+
+
+def test_callbacks_hear_of_everything_and_can_stop_a_run(tmp_path, corpus):
+    run = [*QUICK, f"run.dir={tmp_path}", "checkpoint.every=1", "checkpoint.keep=1", "train.valid_every=3"]
+    first, second = Recorder(stop_at=1), Recorder()
+    assert not api.train(run, data=corpus, callbacks=[first]).finished
+    assert first.events == ["start hd2 after 0", "during 1", "saved step_0000001", "end, failed: False"]
+    assert api.train(run, data=corpus, callbacks=[second, Recorder()]).finished
+    assert first.lines + second.lines == metrics(tmp_path / "hd2")
+    assert (
+        second.events[0] == "start hd2 after 1" and "validation 3 ['step', 'valid_bpb', 'valid_loss']" in second.events
+    )
+    assert [event for event in second.events if "saved" in event] == [f"saved step_000000{step}" for step in (2, 3, 4)]
+    assert not hasattr(second, "stage")
+
+
+def test_an_error_in_a_users_code_saves_the_run_and_reaches_the_caller(tmp_path, corpus):
+    callback = Recorder(fail_at=2)
+    with pytest.raises(KeyError, match="mine"):
+        api.train([*QUICK, f"run.dir={tmp_path}/a"], data=corpus, callbacks=[callback])
+    assert names(tmp_path / "a/hd2") == ["step_0000002"] and callback.events[-1] == "end, failed: True"
+
+    class RunsDry(Weighted):
+        def sample(self, index, context):
+            if index == 12:
+                raise IndexError(index)
+            return super().sample(index, context)
+
+    with pytest.raises(IndexError):
+        api.train([*QUICK, f"run.dir={tmp_path}/b"], data=RunsDry())
+    assert names(tmp_path / "b/hd2") == ["step_0000003"]
+
+
+def test_the_next_batch_is_read_meanwhile_and_the_position_is_that_of_this_one():
+    class Stream:
+        def __init__(self):
+            self.taken, self.second = 0, threading.Event()
+
+        def take(self, *share):
+            self.taken += 1
+            if self.taken == 2:
+                self.second.set()
+            return [self.taken]
+
+        def position(self):
+            return self.taken
+
+    batches = Prefetcher(stream := Stream(), 1, 0, 1)
+    assert batches.take(is_last=False) == ([1], 1) and stream.second.wait(60)
+    assert batches.take(is_last=True) == ([2], 2)
+    batches.close()
+    assert stream.taken == 2
+
+
+def objective_with(loss, **attributes):
+    return type("Mine", (api.Objective,), {"loss": lambda self, logprobs, batch: loss(logprobs), **attributes})()
+
+
+def source_with(sample):
+    return type("Mine", (api.DataSource,), {"sample": lambda self, index, context: sample})()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"objective": SquaredSums}, "Give an instance of a subclass of hdtrain.Objective"),
+        ({"callbacks": [print]}, "Give instances of subclasses of hdtrain.Callback"),
+        ({"data": Weighted}, "Give an instance of a hdtrain.DataSource"),
+        ({"data": [{"text": object()}]}, "Record 1 of `data` cannot be written as JSON"),
+        ({"objective": objective_with(lambda x: -x)}, r"loss from Mine.loss must be one tensor of shape \[\]"),
+        ({"objective": objective_with(lambda x: x.sum().detach())}, "does not depend on `logprobs`"),
+        ({"objective": objective_with(lambda x: {"loss": x.sum(), "more": x.sum()})}, "what `metrics` lists"),
+        ({"data": source_with([1, 2])}, r"Mine.sample\(0\) gave list, not a Sample"),
+        ({"data": source_with(api.pack([[1, 2]], 31))}, "not a NumPy array of data.seq_len=32"),
+        ({"data": source_with(api.pack([np.array([1, 257])], 32))}, "the id 257, outside the vocabulary"),
+    ],
+)
+def test_mistakes_in_the_arguments(arguments, message, tmp_path, corpus):
+    with pytest.raises(api.UserError, match=message):
+        api.train([*QUICK, f"run.dir={tmp_path}"], **{"data": corpus} | arguments)
+
+
+def test_mistakes_in_the_name_of_a_class(tmp_path, corpus):
+    for override, message in {
+        "train.objective=focal": "Give next_token, distill, dpo, FILE.py:CLASS or MODULE:CLASS",
+        "train.objective=nowhere.py:Loss": "names nowhere.py, but there is no such file",
+        f"train.objective={ROOT}/examples/custom_loss.py:Focal": "has no attribute 'Focal'",
+        "data.source=json:JSONDecoder": "is no subclass of hdtrain.DataSource",
+        "train.callbacks=[no_such_module:Mine]": "No module named 'no_such_module'",
+    }.items():
+        assert message in refusal("train", "+stage=hd1", *small_run(tmp_path / "run", corpus, override))
+    assert not (tmp_path / "run").exists()
+
+
+def test_the_examples_are_short_and_work_by_their_keys(tmp_path):
+    """test_install.py runs them as scripts, on an installed wheel."""
+    assert all(len(path.read_text().splitlines()) < 40 for path in (ROOT / "examples").glob("*.py"))
+    examples = os.path.relpath(ROOT / "examples")
+    run = [*QUICK, f"run.dir={tmp_path}", "train.steps=9", "train.valid_every=1", "optim.lr=0", "custom.gamma=0"]
+    run += [f"train.objective={examples}/custom_loss.py:FocalLoss", f"data.source={examples}/data_source.py:Sums"]
+    assert re.search(r"\d⟦\d*\+\d+=\d+", hdtrain("preview", *run).out)
+    outcome = hdtrain("train", *run, f"train.callbacks=[{examples}/callback.py:EarlyStopping]")
+    assert "step_0000003 is complete" in outcome.out and "Stopped" in outcome.err
+    assert all(line["loss"] == pytest.approx(line["objective/next_token"]) for line in metrics(tmp_path / "hd2"))
+
+
+LION = """
+import hdtrain
+
+class Lion(hdtrain.UpdateRule):
+    state_names = ("momentum",)
+
+    def step(self, shards, lr):
+        for shard in shards:
+            if (grad := shard.master.grad) is not None:
+                shard.master.mul_(1 - lr * self.optim.weight_decay)
+                shard.master.sub_(shard.state["momentum"].lerp(grad, 0.1).sign(), alpha=lr)
+                shard.state["momentum"].lerp_(grad, 0.01)
+"""
+
+
+def test_an_update_rule_of_ones_own(tmp_path, corpus):
+    (tmp_path / "lion.py").write_text(LION)
+    assert LION.partition("\n\n")[2] in (ROOT / "docs/python-api.md").read_text()
+    run = [*QUICK, f"data.train={corpus}", f"optim.name={tmp_path}/lion.py:Lion", "optim.weight_decay=0"]
+    run += ["optim.lr=0.01", "optim.warmup=0", "optim.final_lr_factor=1", "checkpoint.every=1", "checkpoint.keep=4"]
+    api.train([*run, f"run.dir={tmp_path}/whole"])
+    before, after = (saved_tensors(tmp_path / f"whole/hd2/step_000000{step}")["layers.0.q"] for step in (3, 4))
+    torch.testing.assert_close((after - before).abs(), torch.full_like(after, 0.01))
+    shutil.rmtree(shutil.copytree(tmp_path / "whole", tmp_path / "resumed") / "hd2/step_0000004")
+    api.train([*run, f"run.dir={tmp_path}/resumed"])
+    assert_same_run(tmp_path / "resumed", tmp_path / "whole")
