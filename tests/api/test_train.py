@@ -62,7 +62,8 @@ class SquaredSums(api.Objective):
 
 @pytest.mark.parametrize("keys", [[], ["hd.supervise=all", "model.tied_head=true"]])
 def test_an_objective_of_ones_own_has_the_gradient_of_its_formula(keys, tmp_path):
-    run = [*QUICK[:-3], "model.layers=2", "model.mirror_layers=1", "train.micro_batch=2", *keys]
+    run = [*SMALL, "+stage=hd2", "train.progressive=false", "train.micro_batch=2", *keys]
+    run += ["model.layers=3", "model.mirror_layers=1", "hd.layout=[intra,local,full]"]
     line, gradients = one_step(tmp_path, *run, objective=SquaredSums(), data=Weighted())
     config, weights = compose(run), saved_tensors(tmp_path / "run/hd2").differentiable()
     total = balance = documents = 0
