@@ -16,7 +16,7 @@ def main(overrides: Sequence[str]) -> None:
     print("| GiB | GPUs | TE | Planned | Peak | Reserved | Planned over peak |\n|---|---:|---|---:|---:|---:|---:|")
     for name, (gpus, shape) in SHAPES.items():
         switches = ["off"] * ("train.precision=fp8" not in shape)
-        switches += ["auto"] * (libraries.transformer_engine_obstacle() is None)
+        switches += ["auto"] * (libraries.transformer_engine_unsupported_reason() is None)
         for switch in switches:
             with one_of(gpus, [*shape, f"train.transformer_engine={switch}", *overrides]) as rank:
                 rank.step()

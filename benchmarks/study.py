@@ -40,7 +40,7 @@ RECIPES = {
     "noise-faster-tables-full": [*NOISE, *FASTER_TABLES, "hd.layout=full"],
 }
 WINNING_GAIN = 1.5  # over that of plain n=4
-# What the tables' rate gains without streams.
+# What the embeddings' learning rate gains without streams.
 CONTROLS = {"n1-tables": ["stage.streams=1", *FAST_TABLES], "n1-faster-tables": ["stage.streams=1", *FASTER_TABLES]}
 ABLATIONS = {
     "supervise-all": ["hd.supervise=all"],

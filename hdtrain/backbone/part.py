@@ -19,7 +19,7 @@ Shape = tuple[int, ...]
 @dataclass(frozen=True)
 class TensorSpec:
     shape: Shape
-    split: int | None = None  # the dimension that tensor parallelism divides; None is whole on every rank
+    split: int | None = None  # the dimension that tensor parallelism divides; None is unsharded on every rank
     init: Literal["normal", "residual", "zeros", "ones", "decay"] = "normal"
     side: Side = "query"
     trained: bool = True

@@ -1,4 +1,4 @@
-"""What a user would write otherwise: the model in Transformers, n tables in front, causal attention over all rows."""
+"""What a user would write otherwise: the model in Transformers, n embedding tables, attention over all rows."""
 
 import copy
 from typing import Any

@@ -40,7 +40,7 @@ def _rate(config: Config) -> float:
 def setting_section(config: Config, execution: Execution) -> Section:
     line = (
         f"{speed.device_name()}; {execution.summary}; {config.train.global_batch} × "
-        f"{config.data.seq_len:,} tokens a step; matrix-product rate {_rate(config) / 1e9:,.1f} GFLOP/s"
+        f"{config.data.seq_len:,} tokens a step; matmul rate {_rate(config) / 1e9:,.1f} GFLOP/s"
     )
     measured = {"flops_per_second": _rate(config), "avoided_attention": sorted(execution.avoided_attention)}
     return Section(line, [measured])

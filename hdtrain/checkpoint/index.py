@@ -1,4 +1,4 @@
-"""Where each block of each tensor lies in a checkpoint's files. A rank looks up its own, and reads no more."""
+"""Where each slice of each tensor lies in a checkpoint's files. A rank looks up its own, and reads no more."""
 
 import hashlib
 import json
@@ -21,7 +21,7 @@ VERSION = 1
 class Chunk(NamedTuple):
     key: str
     dtype: str
-    shape: Sequence[int]  # of the whole tensor
+    shape: Sequence[int]  # of the unsharded tensor
     offsets: Sequence[int]
     sizes: Sequence[int]
     file: str
@@ -87,13 +87,13 @@ class Index:
             chunks = [Chunk(key, *json.loads(chunk)) for _, chunk in of_key]
             shape = chunks[0].shape
             if sum(_measure(*chunk.offsets, *chunk.sizes) for chunk in chunks) != _measure(*[0] * len(shape), *shape):
-                raise RuntimeError(f"The ranks' blocks of {key} do not tile it, so the checkpoint is not saved.")
+                raise RuntimeError(f"The ranks' slices of {key} do not tile it, so the checkpoint is not saved.")
             yield chunks
 
 
 @lru_cache(maxsize=2**12)
 def _measure(*offsets_and_sizes: int) -> int:
-    """A box's volume on axes with random marks. Unlike in the plain volume, a gap and an overlap do not cancel."""
+    """A slice's volume on axes with random marks. Unlike in the plain volume, a gap and an overlap do not cancel."""
     axes = len(offsets_and_sizes) // 2
     sides = zip(offsets_and_sizes[:axes], offsets_and_sizes[axes:], strict=True)
     return math.prod(_mark(axis, offset + size) - _mark(axis, offset) for axis, (offset, size) in enumerate(sides))

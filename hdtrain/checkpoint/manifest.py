@@ -114,7 +114,7 @@ def damage(folder: Path, rank: int = 0, ranks: int = 1) -> str | None:
 
 def none_whole(stage_folder: Path, problems: list[str]) -> DamagedCheckpoint:
     return DamagedCheckpoint(
-        f"{stage_folder} has no whole checkpoint. {' '.join(problems)} Restore one from a copy, "
+        f"{stage_folder} has no intact checkpoint. {' '.join(problems)} Restore one from a copy, "
         "or move that folder away to train the stage again from its start."
     )
 
@@ -139,6 +139,6 @@ def checkpoint_step(folder: Path) -> int:
 
 
 def checkpoints(stage_folder: Path) -> list[Path]:
-    """Oldest first. A checkpoint takes such a name only when it is whole."""
+    """Oldest first. A checkpoint takes such a name only when it is complete."""
     found = [path for path in stage_folder.glob("step_*") if re.fullmatch(r"step_\d+", path.name)]
     return sorted(found, key=checkpoint_step)

@@ -1,4 +1,4 @@
-"""Blocks of tensors out of a distributed checkpoint: in any process, with no collective, running none of its code."""
+"""Slices of tensors out of a distributed checkpoint: in any process, with no collective, running none of its code."""
 
 import io
 import pickle
@@ -15,7 +15,7 @@ from hdtrain.checkpoint.index import INDEX, Chunk, Index
 from hdtrain.checkpoint.manifest import Manifest
 from hdtrain.checkpoint.megatron_index import MegatronIndex
 from hdtrain.errors import UserError, require
-from hdtrain.model.placement import Box
+from hdtrain.model.placement import SliceIndex
 
 
 def state_prefix(name: str) -> str:
@@ -41,20 +41,20 @@ class Checkpoint:
     def has(self, key: str) -> bool:
         return bool(self._index.chunks(key))
 
-    def read(self, key: str, box: Box) -> Tensor:
+    def read(self, key: str, index: SliceIndex) -> Tensor:
         chunks = self._index.chunks(key)
         require(chunks, f"{self.folder} has no tensor {key}.")
-        block = torch.empty([part.stop - part.start for part in box], dtype=getattr(torch, chunks[0].dtype))
+        values = torch.empty([part.stop - part.start for part in index], dtype=getattr(torch, chunks[0].dtype))
         filled = 0
         for chunk in chunks:
-            low = [max(part.start, offset) for part, offset in zip(box, chunk.offsets, strict=True)]
-            high = [min(part.stop, at + size) for part, at, size in zip(box, chunk.offsets, chunk.sizes, strict=True)]
+            low = [max(part.start, offset) for part, offset in zip(index, chunk.offsets, strict=True)]
+            high = [min(part.stop, at + size) for part, at, size in zip(index, chunk.offsets, chunk.sizes, strict=True)]
             if all(start < stop for start, stop in zip(low, high, strict=True)):
                 overlap = self._values(chunk)[_relative(low, high, chunk.offsets)]
-                block[_relative(low, high, [part.start for part in box])] = overlap
+                values[_relative(low, high, [part.start for part in index])] = overlap
                 filled += overlap.numel()
-        require(filled == block.numel(), f"{self.folder} lacks a part of the tensor {key}.")
-        return block
+        require(filled == values.numel(), f"{self.folder} lacks a part of the tensor {key}.")
+        return values
 
     def _values(self, chunk: Chunk) -> Tensor:
         with open(self.folder / Path(chunk.file).name, "rb") as file:
@@ -65,7 +65,7 @@ class Checkpoint:
                 raise UserError(f"{file.name} holds something other than a tensor under {chunk.key}.") from error
 
 
-def _relative(low: list[int], high: list[int], origin: Any) -> Box:
+def _relative(low: list[int], high: list[int], origin: Any) -> SliceIndex:
     return tuple(slice(start - at, stop - at) for start, stop, at in zip(low, high, origin, strict=True))
 
 
@@ -79,9 +79,9 @@ class Section:
     checkpoint: Checkpoint
     prefix: str
 
-    def read(self, key: str, box: Box) -> Tensor:
+    def read(self, key: str, index: SliceIndex) -> Tensor:
         manifest, prefix = self.checkpoint.manifest, self.prefix
         was_float32 = not {EVERY_TENSOR, pattern_of(key)}.isdisjoint(manifest.float32)
         if prefix == MASTER or (prefix == WEIGHTS and was_float32):
             prefix = MASTER if manifest.precision != "fp32" and self.checkpoint.has(MASTER + key) else WEIGHTS
-        return self.checkpoint.read(prefix + key, box)
+        return self.checkpoint.read(prefix + key, index)

@@ -1,4 +1,4 @@
-"""Going back from damaged checkpoints to the newest whole one. Every rank calls these alike."""
+"""Going back from damaged checkpoints to the newest intact one. Every rank calls these alike."""
 
 import logging
 from functools import partial
@@ -19,7 +19,7 @@ def find_damage(folder: Path) -> str | None:
 
 
 def fall_back(stage_folder: Path) -> None:
-    """Sets aside what is newer than the newest whole checkpoint.
+    """Sets aside what is newer than the newest intact checkpoint.
 
     If none is whole nothing moves, so that a requeued job is refused too, and does not quietly start the stage anew.
     """

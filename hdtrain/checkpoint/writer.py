@@ -1,4 +1,4 @@
-"""Writing a Megatron distributed checkpoint so that it is seen only when whole."""
+"""Writing a Megatron distributed checkpoint so that it is seen only when complete."""
 
 import io
 import logging
@@ -22,26 +22,30 @@ from hdtrain.config.durability import CheckpointConfig
 from hdtrain.data.tokenizer import Tokenizer
 from hdtrain.engine import world
 from hdtrain.errors import UserError, require
-from hdtrain.model.placement import Block
+from hdtrain.model.placement import TensorSlice
 
 log = logging.getLogger(__name__)
 
 LAST_CHANCE_SECONDS = 10.0  # what a failing run gives the save in progress
 
 
-Piece = tuple[str, Block, Tensor]  # with its key's prefix
+SavedSlice = tuple[str, TensorSlice, Tensor]  # with its key's prefix
 
 
-def write_pieces(path: Path, pieces: Iterable[Piece]) -> list[Chunk]:
+def write_slices(path: Path, slices: Iterable[SavedSlice]) -> list[Chunk]:
     """One after the other, each as `torch.save` writes it."""
     chunks = []
     with open(path, "wb") as file:
-        for prefix, block, values in pieces:
+        for prefix, tensor_slice, values in slices:
             # torch's archive writer would hide the system's error behind one of its own.
             torch.save(values, archive := io.BytesIO())
             place = path.name, file.tell(), file.write(archive.getbuffer())
             dtype = str(values.dtype).removeprefix("torch.")
-            chunks.append(Chunk(prefix + block.key, dtype, block.shape, block.offset, block.size, *place))
+            chunks.append(
+                Chunk(
+                    prefix + tensor_slice.key, dtype, tensor_slice.shape, tensor_slice.offset, tensor_slice.size, *place
+                )
+            )
         file.flush()
         os.fsync(file.fileno())
     return chunks
@@ -68,12 +72,12 @@ class CheckpointWriter:
         """Whether `wait` has an error to raise."""
         return self._thread.error is not None
 
-    def save(self, pieces: Iterable[Piece], manifest: Manifest) -> None:
+    def save(self, slices: Iterable[SavedSlice], manifest: Manifest) -> None:
         """Returns once the state is copied to the host."""
         self.wait()
         copies = [
-            (prefix, block, values.to("cpu", copy=True, memory_format=torch.contiguous_format))
-            for prefix, block, values in pieces
+            (prefix, tensor_slice, values.to("cpu", copy=True, memory_format=torch.contiguous_format))
+            for prefix, tensor_slice, values in slices
         ]
         try:
             world.on_first_rank(lambda: self._begin(manifest))
@@ -84,13 +88,13 @@ class CheckpointWriter:
         self._pruned = False
 
     def prune(self) -> None:
-        """Removes all but the milestones and the newest checkpoints, once the last save is whole."""
+        """Removes all but the milestones and the newest checkpoints, once the last save is complete."""
         if not self._pruned and dist.get_rank() == 0:
             self._thread.submit(self._prune)
         self._pruned = True
 
     def wait(self) -> None:
-        """Returns when the last save is whole, or raises its error."""
+        """Returns when the last save is complete, or raises its error."""
         self._thread.wait()
         if (error := self._thread.error) is not None:
             raise self._failure(error) from None
@@ -106,11 +110,11 @@ class CheckpointWriter:
         if self._tokenizer is not None:
             self._tokenizer.save(self._partial / TOKENIZER)
 
-    def _write(self, pieces: list[Piece], manifest: Manifest) -> None:
+    def _write(self, slices: list[SavedSlice], manifest: Manifest) -> None:
         def write_own() -> tuple[str, str, bytes]:
             self._partial.mkdir(parents=True, exist_ok=True)  # this machine may not see rank 0's yet, or ever
             path = self._partial / f"__{dist.get_rank()}_0.distcp"
-            chunks = write_pieces(path, pieces)
+            chunks = write_slices(path, slices)
             return path.name, checksum(path), packed(chunks)
 
         written = world.together(write_own, self._group)
@@ -162,7 +166,7 @@ class CheckpointWriter:
             shutil.rmtree(self._partial, ignore_errors=True)
         return UserError(
             f"Cannot save a checkpoint in {self._folder}: {error.strerror or error} ({free:.1f} GiB free). Earlier "
-            "checkpoints are whole. Make room, and the same command goes on from the newest."
+            "checkpoints are intact. Make room, and the same command goes on from the newest."
         )
 
 

@@ -27,7 +27,7 @@ def run(options: argparse.Namespace) -> None:
     for name, version in examination.versions().items():
         print(f"  {name:27}{version}")
     print("\nBackends")
-    for name, reason in examination.obstacles(min(options.head_dim)).items():
+    for name, reason in examination.unsupported_reasons(min(options.head_dim)).items():
         print(f"  {name:27}{f'no: {reason}' if reason else 'yes'}")
     print("\nChecks")
     failed = 0

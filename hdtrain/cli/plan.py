@@ -16,7 +16,7 @@ from hdtrain.planner.traffic import Hardware
 log = logging.getLogger(__name__)
 
 _RATES = {
-    "tflops": "what one GPU sustains on matrix products",
+    "tflops": "what one GPU sustains on matmuls",
     "node_bandwidth": "GB/s from one GPU, within a node",
     "network_bandwidth": "GB/s from one GPU, between nodes",
     "peak_tflops": "on the GPU's data sheet, for MFU",

@@ -77,7 +77,7 @@ def _layers(proposal: Proposal) -> Iterator[str]:
 def _sizes(proposal: Proposal) -> Iterator[str]:
     parameters, flops = proposal["parameters"], proposal["flops_per_token"]
     yield (
-        f"Parameters: {parameters['total']:,} in total. Without the tables and the head: "
+        f"Parameters: {parameters['total']:,} in total. Without the embedding tables and the head: "
         f"{_count(parameters['without_embeddings'])}, of which {_count(parameters['active_without_embeddings'])} "
         "are active."
     )

@@ -12,10 +12,10 @@ from hdtrain.config.schema import Config
 from hdtrain.errors import UserError, require
 from hdtrain.planner.estimate import USABLE_MEMORY, Estimator
 from hdtrain.planner.traffic import GIB, Hardware
-from hdtrain.training.agenda import make_agenda
 from hdtrain.training.chain import resolve_chain
 from hdtrain.training.changes import listed
 from hdtrain.training.plugins import frozen_plan
+from hdtrain.training.resume_plan import make_resume_plan
 from hdtrain.training.run import check_stage
 
 
@@ -31,16 +31,16 @@ class Run:
 def plan_run(overrides: Sequence[str], config_dir: Path | None) -> Run:
     chain = resolve_chain(overrides, config_dir)
     stages = chain.stages
-    agenda, target, jobs = make_agenda(stages), stages[-1], []
-    for config in agenda.to_run:
+    resume_plan, target, jobs = make_resume_plan(stages), stages[-1], []
+    for config in resume_plan.to_run:
         try:
             _check(config)
             own = overrides if config is target else _for_earlier_stage(overrides, config, stages, config_dir)
             jobs.append(make_job(config, own, config_dir))
         except UserError as error:
             raise UserError(f"{config.stage.name}: {error}") from error
-    too_large = list(filter(None, map(_too_large, agenda.to_run)))
-    return Run(target.run.dir, agenda.notes + chain.notes(), jobs, chain.warnings(agenda.to_run), too_large)
+    too_large = list(filter(None, map(_too_large, resume_plan.to_run)))
+    return Run(target.run.dir, resume_plan.notes + chain.notes(), jobs, chain.warnings(resume_plan.to_run), too_large)
 
 
 def _check(config: Config) -> None:

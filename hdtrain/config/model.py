@@ -71,7 +71,7 @@ class ModelConfig:
     kv_heads: int = 0  # heads of K and V
     head_dim: int = 0  # size of a head of Q or K
     ffn_hidden: int = from_zero(0)  # width of a dense MLP
-    vocab: int = 0  # rows of each table
+    vocab: int = 0  # rows of each embedding table
     max_length: int | None = None  # the context that the model was made for
     norm_eps: float = 1e-6  # of the RMS norms
     q_norm: bool = False  # an RMS norm on Q, before RoPE
@@ -79,7 +79,7 @@ class ModelConfig:
     qkv_bias: bool = False  # biases in attention's input projections
     output_bias: bool = False  # a bias in its output projection
     output_gate: bool = False  # a sigmoid gate on each head's output, projected from the attention input
-    tied_head: bool = False  # the head is the first table
+    tied_head: bool = False  # the head is the first embedding table
     window: int | None = None  # the backbone's sliding window, in tokens
     windowed: list[bool] = field(default_factory=lambda: [True])  # which layers have it; repeats over the depth
     mirror_layers: int = from_zero(0)  # the last so many layers take K and V from the first, in reverse order
@@ -92,7 +92,7 @@ class ModelConfig:
     elementwise_gate: bool = False  # the output gate has a value for each dimension, not for each head
     attention_scale: float | None = None  # on the scores; None is 1 / √head_dim
     attention_sinks: bool = False  # each head has a trained score that joins its softmax, with no value
-    embedding_scale: float = 1.0  # on the tables' rows, but not on a tied head
+    embedding_scale: float = 1.0  # on the embeddings, but not on a tied head
     activation: str = choice("silu", "gelu_tanh", "clamped_swiglu")  # of every MLP's gate
     swiglu_alpha: float = 1.702  # clamped_swiglu is gate · sigmoid(alpha · gate) · (up + 1)
     swiglu_limit: float = 7.0  # where clamped_swiglu clamps gate and up

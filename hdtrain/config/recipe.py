@@ -12,7 +12,7 @@ def recipe(config: Config) -> dict[str, Any]:
     """By what they come to, whichever keys set them."""
     optim = config.optim
     return {
-        "the peak rate": float(f"{config.peak_lr:.6g}"),
+        "the peak learning rate": float(f"{config.peak_lr:.6g}"),
         "the steps": config.steps,
         "the warm-up steps": config.warmup_steps,
         "optim.decay": optim.decay if optim.schedule == "wsd" else None,

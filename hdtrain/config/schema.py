@@ -37,9 +37,9 @@ class TrainConfig:
     transformer_engine: str = choice(*SWITCH)  # for linears, norms, RoPE and experts
     fuse: str = choice(*SWITCH)  # compile the element-wise functions; auto is on for CUDA
     startup_check: bool = True  # on CUDA, compare the kernels with a reference before each stage
-    peak_tflops: float | None = None  # of one device, for MFU; None measures a large matrix product
+    peak_tflops: float | None = None  # of one device, for MFU; None measures a large matmul
     profile_step: int | None = None  # the step to trace with torch's profiler
-    table_noise: float = from_zero(0.0)  # on copied tables at an expansion, in units of a table's deviation
+    table_noise: float = from_zero(0.0)  # on copied embedding tables at an expansion, in units of a table's deviation
     valid_every: int = from_zero(200)  # steps; 0 validates only at a stage's end
     log_every: int = 10  # steps between log lines
     tokens: float | None = None  # a budget for the whole chain, shared out in proportion to each stage.tokens
@@ -50,20 +50,20 @@ class TrainConfig:
 
 @dataclass
 class OptimConfig:
-    lr: float | None = from_zero(None)  # the peak rate; None is base_lr × stage.lr_factor
+    lr: float | None = from_zero(None)  # the peak learning rate; None is base_lr × stage.lr_factor
     base_lr: float = from_zero(3e-4)  # comes with the preset or the checkpoint
     schedule: str = choice("cosine", "wsd")  # wsd is warm-up, stable, then linear decay
     warmup: float = fraction(0.05)  # share of the stage
     warmup_steps: int | None = from_zero(None)  # replaces optim.warmup
     decay: float = fraction(0.2)  # share of the stage, for wsd
-    final_lr_factor: float = fraction(0.1)  # the last rate over the peak
+    final_lr_factor: float = fraction(0.1)  # the last learning rate over the peak
     beta1: float = fraction(0.9, below_one=True)  # of AdamW
     beta2: float = fraction(0.95, below_one=True)  # of AdamW
     eps: float = 1e-8  # of AdamW
     weight_decay: float = from_zero(0.1)  # none on norms and biases
     clip: float = from_zero(1.0)  # the largest gradient norm; 0 is no clipping
     z_loss: float = from_zero(0.0)  # coefficient of the squared log of the softmax's normaliser
-    table_lr_factor: float = from_zero(1.0)  # on the rate of the embedding tables
+    table_lr_factor: float = from_zero(1.0)  # on the learning rate of the embedding tables
     table_weight_decay: float | None = from_zero(None)  # None is optim.weight_decay
     frozen: list[str] = field(default_factory=list)  # parts such as embeddings or backbone: see training.md
     frozen_steps: int | None = from_zero(None)  # they thaw after so many steps of the stage; None is never

@@ -17,7 +17,7 @@ from hdtrain.data.chat_template import LITERAL, ChatTemplate, any_of
 from hdtrain.data.conversations import CONTINUED
 from hdtrain.data.doubts import Doubts
 from hdtrain.data.indexed import Tokens
-from hdtrain.data.marks import is_rejected, loss_marks, marked_documents
+from hdtrain.data.loss_masks import is_rejected, loss_mask_fields, masked_documents
 from hdtrain.data.opening import NOT_TEXT
 from hdtrain.data.records import Reader, checked_ids
 from hdtrain.data.schemas import FIELDS, Message, conversation, message
@@ -87,8 +87,8 @@ class ChatEncoder:
         if isinstance(record, dict) and is_rejected(record):
             dropped["records left out, as they are labelled false or weigh 0"] += 1
             return []
-        if isinstance(record, dict) and record.get("input_ids") is not None and loss_marks(record):
-            documents = marked_documents(record, checked_ids(record["input_ids"], self.vocab), dropped)
+        if isinstance(record, dict) and record.get("input_ids") is not None and loss_mask_fields(record):
+            documents = masked_documents(record, checked_ids(record["input_ids"], self.vocab), dropped)
             edges = (np.flatnonzero(np.diff(learnt, prepend=False, append=False)).tolist() for _, learnt in documents)
             return [_Record([_Example(ids, bounds)]) for (ids, _), bounds in zip(documents, edges, strict=True)]
 

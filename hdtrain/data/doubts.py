@@ -4,13 +4,13 @@ import re
 from collections import Counter
 from collections.abc import Iterable
 
+from hdtrain.data.bad_records import Doubt
 from hdtrain.data.chat_template import any_of
-from hdtrain.data.flaw import Doubt
 from hdtrain.data.formats import LARGE_FILE_POINTER
 from hdtrain.errors import printable
 
 USUAL_END = "<|endoftext|>"  # many corpora have it, whatever the tokenizer
-_STAND_INS = {
+_PLACEHOLDERS = {
     Doubt("documents that only point to a large file", "Fetch the files themselves."): LARGE_FILE_POINTER,
     Doubt("documents that are web pages", "If a download failed, get the file again."): re.compile(
         r"\s*<(!doctype html|html[ >])", re.IGNORECASE
@@ -26,8 +26,10 @@ class Doubts:
         self._markers = re.compile(any_of({*special_tokens, USUAL_END}))
 
     def of_document(self, text: str) -> list[tuple[Doubt, int]]:
-        stand_ins = [(doubt, 1) for doubt, pattern in _STAND_INS.items() if pattern.match(text)]
-        return stand_ins + self.of_markers(text, 'To end documents, give each a record; for tokens, give "input_ids".')
+        placeholders = [(doubt, 1) for doubt, pattern in _PLACEHOLDERS.items() if pattern.match(text)]
+        return placeholders + self.of_markers(
+            text, 'To end documents, give each a record; for tokens, give "input_ids".'
+        )
 
     def of_markers(self, text: str, remedy: str) -> list[tuple[Doubt, int]]:
         if not self._markers.search(text):

@@ -7,7 +7,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from hdtrain.data.flaw import INVALID_BYTES, RECORD_CHARACTERS, TOO_LARGE, Flaw, Record
+from hdtrain.data.bad_records import INVALID_BYTES, RECORD_CHARACTERS, TOO_LARGE, Record, Unreadable
 from hdtrain.data.opening import NOT_TEXT, PIECE_CHARACTERS, Content, content_suffix, opened
 from hdtrain.data.tables import csv_rows, table_format, table_rows
 from hdtrain.errors import require
@@ -40,7 +40,7 @@ def records(
     require(suffix not in _NOT_READ, f"{path}: {suffix} files cannot be read. Convert it to JSONL or Parquet.")
     with opened(path, on_read) as content:
         if LARGE_FILE_POINTER.match(content.first_text):
-            yield "line 1", Flaw(_POINTER, ends_file=True)
+            yield "line 1", Unreadable(_POINTER, ends_file=True)
         elif kind := table_format(suffix, content.start):
             yield from table_rows(content, kind, fields)
         elif suffix in CSV_SUFFIXES:
@@ -53,11 +53,11 @@ def records(
                 spans_lines = head.startswith("[") or head == "{"
                 values = _json_values(pieces, content) if spans_lines else _json_lines(_lines(pieces, content))
                 for at, (place, value) in enumerate(values):
-                    if at == 0 and isinstance(value, Flaw) and value.reason == TOO_LARGE:
+                    if at == 0 and isinstance(value, Unreadable) and value.reason == TOO_LARGE:
                         require(not _TABLE.search(content.first_text), f"{path} {_LARGE_TABLE}")
                     yield from ((place, row) for row in _rows_within(value, fields))
         if content.truncated:
-            yield f"line {content.line}", Flaw("the archive is truncated. Get the file again.", ends_file=True)
+            yield f"line {content.line}", Unreadable("the archive is truncated. Get the file again.", ends_file=True)
 
 
 def _rows_within(value: Any, fields: Sequence[str]) -> list[Any]:
@@ -91,7 +91,7 @@ def _has_invalid_bytes(text: str) -> bool:
     return "\0" in text or (not text.isascii() and bool(NOT_TEXT.search(text)))
 
 
-def _lines(pieces: _Pieces, content: Content) -> Iterator[tuple[int, str | Flaw]]:
+def _lines(pieces: _Pieces, content: Content) -> Iterator[tuple[int, str | Unreadable]]:
     parts: list[str] = []
     size = 0
     for number, piece in pieces:
@@ -100,7 +100,7 @@ def _lines(pieces: _Pieces, content: Content) -> Iterator[tuple[int, str | Flaw]
             size += len(piece)
             if size > RECORD_CHARACTERS:
                 parts = []
-                yield number, Flaw(TOO_LARGE)  # at once: the line may never end
+                yield number, Unreadable(TOO_LARGE)  # at once: the line may never end
         if piece[-1] == "\n":
             if parts:
                 yield number, _joined(parts)
@@ -109,16 +109,16 @@ def _lines(pieces: _Pieces, content: Content) -> Iterator[tuple[int, str | Flaw]
         yield content.line, _joined(parts)
 
 
-def _joined(parts: list[str]) -> str | Flaw:
+def _joined(parts: list[str]) -> str | Unreadable:
     line = "".join(parts)
-    return Flaw(INVALID_BYTES) if _has_invalid_bytes(line) else line
+    return Unreadable(INVALID_BYTES) if _has_invalid_bytes(line) else line
 
 
-def _text(lines: Iterable[tuple[int, str | Flaw]], field: str) -> Iterator[Record]:
+def _text(lines: Iterable[tuple[int, str | Unreadable]], field: str) -> Iterator[Record]:
     kept: list[str] = []
     number = size = 0
     for number, line in lines:
-        if isinstance(line, Flaw):
+        if isinstance(line, Unreadable):
             yield f"line {number}", line
             continue
         kept.append(line)
@@ -130,15 +130,15 @@ def _text(lines: Iterable[tuple[int, str | Flaw]], field: str) -> Iterator[Recor
         yield f"line {number}", {field: "".join(kept).strip("\n")}
 
 
-def _json_lines(lines: Iterable[tuple[int, str | Flaw]]) -> Iterator[Record]:
+def _json_lines(lines: Iterable[tuple[int, str | Unreadable]]) -> Iterator[Record]:
     for number, line in lines:
-        if isinstance(line, Flaw):
+        if isinstance(line, Unreadable):
             yield f"line {number}", line
         elif text := line.strip(_BLANK):
             try:
                 value = json.loads(text)
             except (ValueError, RecursionError) as error:
-                value = Flaw(_not_json(error))
+                value = Unreadable(_not_json(error))
             yield f"line {number}", value
 
 
@@ -179,7 +179,10 @@ def _json_values(pieces: _Pieces, content: Content) -> Iterator[Record]:
             if window.widen():
                 continue
             if in_array and not content.truncated:
-                yield f"line {window.line}", Flaw("the array is never closed. Is the file truncated?", ends_file=True)
+                yield (
+                    f"line {window.line}",
+                    Unreadable("the array is never closed. Is the file truncated?", ends_file=True),
+                )
             return
         if found[0] == ("]" if in_array else "["):
             in_array = not in_array
@@ -199,7 +202,10 @@ def _json_values(pieces: _Pieces, content: Content) -> Iterator[Record]:
                         continue
                     elif content.truncated:
                         return
-            yield f"line {line}", Flaw(reason, ends_file=True)
+            yield f"line {line}", Unreadable(reason, ends_file=True)
             return
-        yield f"line {window.line}", Flaw(INVALID_BYTES) if _has_invalid_bytes(window.text[window.at : end]) else value
+        yield (
+            f"line {window.line}",
+            Unreadable(INVALID_BYTES) if _has_invalid_bytes(window.text[window.at : end]) else value,
+        )
         window.move(end)

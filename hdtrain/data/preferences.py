@@ -78,8 +78,10 @@ class PairEncoder:
         if not isinstance(variables := decoded(record.get("chat_template_kwargs")) or {}, dict):
             raise BadRecord(f'"chat_template_kwargs" is {excerpt(variables)}, not an object.')
         render, tools = self._chat.rendered, tools_of(record)
-        asking = render(prompt, tools, variables | {"add_generation_prompt": True})
-        return _Pair((asking, render(chosen, tools, variables), render(rejected, tools, variables)), self._chat.ids_of)
+        generation_prompt = render(prompt, tools, variables | {"add_generation_prompt": True})
+        return _Pair(
+            (generation_prompt, render(chosen, tools, variables), render(rejected, tools, variables)), self._chat.ids_of
+        )
 
     def encode(self, batch: Sequence[_Pair]) -> list[Tokens]:
         documents = []

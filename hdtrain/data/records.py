@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from hdtrain.data import formats
-from hdtrain.data.flaw import RECORD_CHARACTERS, TOO_LARGE, Doubt, Flaw
-from hdtrain.data.marks import TOKEN_FIELDS, loss_marks, marked_documents
+from hdtrain.data.bad_records import RECORD_CHARACTERS, TOO_LARGE, Doubt, Unreadable
+from hdtrain.data.loss_masks import TOKEN_FIELDS, loss_mask_fields, masked_documents
 from hdtrain.data.opening import NOT_TEXT
 from hdtrain.data.schemas import conversation_field
 from hdtrain.data.splits import TEST, VALIDATION, split_named
@@ -44,7 +44,7 @@ class Reader:
         held_out = (VALIDATION, TEST)
         by_split = self.training and split_named(path.name) not in held_out  # such a file was asked for by name
         for place, record in formats.records(path, [*fields, "split"], plain_text=plain_text, on_read=self.on_read):
-            if isinstance(record, Flaw):
+            if isinstance(record, Unreadable):
                 self._reject(f"{path}, {place}", record)
                 continue
             if isinstance(record, Doubt):
@@ -56,24 +56,24 @@ class Reader:
             try:
                 yield parse(record)
             except BadRecord as error:
-                self._reject(f"{path}, {place}", Flaw(str(error)))
+                self._reject(f"{path}, {place}", Unreadable(str(error)))
             except RecursionError:
-                self._reject(f"{path}, {place}", Flaw("the JSON is nested too deeply."))
+                self._reject(f"{path}, {place}", Unreadable("the JSON is nested too deeply."))
 
     def count(self, doubt: Doubt, place: str, times: int = 1) -> None:
         if not self.dropped[doubt.kind]:
             log.warning("%s has %s. %s", printable(place), doubt.kind, doubt.remedy)
         self.dropped[doubt.kind] += times
 
-    def _reject(self, place: str, flaw: Flaw) -> None:
-        place, reason = printable(place), printable(flaw.reason)
+    def _reject(self, place: str, bad: Unreadable) -> None:
+        place, reason = printable(place), printable(bad.reason)
         if not self.skip:
             remedy = f" To skip bad records, add {self.skip_option}." if self.skip_option else ""
             raise UserError(f"{place}: {reason}{remedy}")
         self.skipped += 1
-        self.unfinished_files += flaw.ends_file
-        if flaw.ends_file or self.skipped <= MOST_NAMED:
-            log.warning("Skipped %s%s: %s", place, " and the rest of the file" if flaw.ends_file else "", reason)
+        self.unfinished_files += bad.ends_file
+        if bad.ends_file or self.skipped <= MOST_NAMED:
+            log.warning("Skipped %s%s: %s", place, " and the rest of the file" if bad.ends_file else "", reason)
 
 
 @dataclass(frozen=True)
@@ -91,10 +91,11 @@ class DocumentParser:
         document = self(record)
         if isinstance(document, str) or all(record.get(name) is None for name in TOKEN_FIELDS[1:]):
             return [document]
-        documents = marked_documents(record, document, dropped)
+        documents = masked_documents(record, document, dropped)
         if not all(learnt[1:].all() for _, learnt in documents):
+            masks = " and ".join(map(excerpt, loss_mask_fields(record)))
             raise BadRecord(
-                f"{' and '.join(map(excerpt, loss_marks(record)))} would leave tokens of a document without a loss, "
+                f"{masks} would leave tokens of a document without a loss, "
                 "but pretraining learns them all. Give the file to +stage=sft, which obeys that."
             )
         return [ids.tolist() for ids, _ in documents]

@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
-from hdtrain.data.marks import RECORD_MARKS, TOKEN_FIELDS, turn_mark, turn_masks
+from hdtrain.data.loss_masks import RECORD_MARKS, TOKEN_FIELDS, turn_mark, turn_masks
 from hdtrain.data.values import BadRecord, decoded, excerpt, objects, without_union
 
 Message = dict[str, Any]

@@ -11,7 +11,7 @@ from decimal import Decimal
 from itertools import chain, islice
 from typing import IO, Any
 
-from hdtrain.data.flaw import INVALID_BYTES, RECORD_CHARACTERS, Doubt, Flaw, Record
+from hdtrain.data.bad_records import INVALID_BYTES, RECORD_CHARACTERS, Doubt, Record, Unreadable
 from hdtrain.data.opening import Content
 
 BATCH_BYTES = 2**22
@@ -53,7 +53,7 @@ def _rows(stream: IO[bytes], kind: str, fields: Sequence[str]) -> Iterator[Recor
                     number += 1
     except (pyarrow.ArrowException, OSError) as error:
         reason = " ".join(str(error).split()).rstrip(".")
-        yield f"row {number}", Flaw(f"not a whole {kind} file ({reason}). Get the file again.", ends_file=True)
+        yield f"row {number}", Unreadable(f"not a whole {kind} file ({reason}). Get the file again.", ends_file=True)
 
 
 def _columns(names: Sequence[str], fields: Sequence[str]) -> list[str]:
@@ -89,7 +89,7 @@ def _python_rows(batch: Any, restorers: dict[str, Callable[[Any], Any]]) -> list
     except (ValueError, OverflowError) as error:
         if len(batch) > 1:
             return [row for at in range(len(batch)) for row in _python_rows(batch.slice(at, 1), restorers)]
-        return [Flaw(INVALID_BYTES if isinstance(error, UnicodeError) else f"a value cannot be read ({error}).")]
+        return [Unreadable(INVALID_BYTES if isinstance(error, UnicodeError) else f"a value cannot be read ({error}).")]
 
 
 def _restorer(kind: Any, *, top: bool = False) -> Callable[[Any], Any] | None:
@@ -132,14 +132,14 @@ def as_in_json(value: Any) -> Any:
     return value.isoformat() if isinstance(value, datetime.date | datetime.time) else value
 
 
-def csv_rows(lines: Iterable[tuple[int, str | Flaw]], fields: Sequence[str], *, tabs: bool) -> Iterator[Record]:
+def csv_rows(lines: Iterable[tuple[int, str | Unreadable]], fields: Sequence[str], *, tabs: bool) -> Iterator[Record]:
     """Excel may write a title above the header, and semicolons where the comma is the decimal point."""
-    flaws: list[Record] = []
+    unreadable: list[Record] = []
 
     def texts() -> Iterator[str]:
         for number, line in lines:
-            if isinstance(line, Flaw):  # the line may have opened or closed a quote
-                flaws.append((f"line {number}", Flaw(line.reason, ends_file=True)))
+            if isinstance(line, Unreadable):  # the line may have opened or closed a quote
+                unreadable.append((f"line {number}", Unreadable(line.reason, ends_file=True)))
                 return
             yield line
 
@@ -165,12 +165,14 @@ def csv_rows(lines: Iterable[tuple[int, str | Flaw]], fields: Sequence[str], *, 
             written.clear()
             if not any(map(str.strip, cells)):
                 continue
-            unfit = Flaw(f"the header has {len(names)} columns, and this row {len(cells)}. Is a quote missing?")
+            unfit = Unreadable(f"the header has {len(names)} columns, and this row {len(cells)}. Is a quote missing?")
             row = dict(zip(names, cells, strict=True)) if len(cells) == len(names) else unfit
             yield f"line {title + reader.line_num}", row
     except csv.Error as error:
-        flaws.append((f"line {title + reader.line_num}", Flaw(f"not CSV ({error}). {_QUOTES}", ends_file=True)))
-    yield from flaws[:1]
+        unreadable.append(
+            (f"line {title + reader.line_num}", Unreadable(f"not CSV ({error}). {_QUOTES}", ends_file=True))
+        )
+    yield from unreadable[:1]
 
 
 def _noted(lines: Iterable[str], seen: list[str]) -> Iterator[str]:

@@ -171,8 +171,8 @@ def auto_tokenizer(folder: Path) -> Any:
 def _byte_alphabet() -> dict[str, int]:
     """Byte-level tokenizers write a printable byte as itself, and number the others from U+0100 on."""
     alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
-    stand_ins = (character for character in alphabet if ord(character) > 255)
-    return {chr(byte) if chr(byte) in alphabet else next(stand_ins): byte for byte in range(256)}
+    substitutes = (character for character in alphabet if ord(character) > 255)
+    return {chr(byte) if chr(byte) in alphabet else next(substitutes): byte for byte in range(256)}
 
 
 def _byte_tokenizer() -> Tokenizer:

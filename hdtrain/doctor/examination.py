@@ -8,8 +8,8 @@ from itertools import product
 
 import torch
 
-from hdkernels.selection import NAMES, available_backends, can_run, obstacle
-from hdkernels.stream_delta_rule import fla_obstacle
+from hdkernels.selection import NAMES, available_backends, can_run, unsupported_reason
+from hdkernels.stream_delta_rule import fla_unsupported_reason
 from hdtrain.config.model import DeltaNetConfig
 from hdtrain.doctor.attention import examine_attention, forms_of
 from hdtrain.doctor.deltanet import examine_deltanet
@@ -17,7 +17,7 @@ from hdtrain.doctor.finding import Finding, failures
 from hdtrain.doctor.isolation import Examiner
 from hdtrain.doctor.training import examine_training
 from hdtrain.engine import libraries, speed, world
-from hdtrain.engine.compiler import compiler_obstacle
+from hdtrain.engine.compiler import compiler_unsupported_reason
 from hdtrain.engine.settings import DTYPES, Execution
 
 PACKAGES = (
@@ -40,15 +40,15 @@ def versions() -> dict[str, str]:
     return found | {"torch": torch.__version__}  # which, unlike its package, names the CUDA build
 
 
-def obstacles(head_dim: int) -> dict[str, str | None]:
+def unsupported_reasons(head_dim: int) -> dict[str, str | None]:
     """Each optional part, with the reason why it cannot run or None."""
     apex = None if libraries.has_apex_accumulation() else "it needs a CUDA device and apex's CUDA extensions"
     return {
-        **{f"{name} attention": obstacle(name, world.device(), torch.bfloat16, head_dim) for name in NAMES},
-        "fla DeltaNet": fla_obstacle(world.device()),
-        "train.fuse": compiler_obstacle(world.device()),
-        "Transformer Engine layers": libraries.transformer_engine_obstacle(),
-        "FP8": libraries.fp8_obstacle(),
+        **{f"{name} attention": unsupported_reason(name, world.device(), torch.bfloat16, head_dim) for name in NAMES},
+        "fla DeltaNet": fla_unsupported_reason(world.device()),
+        "train.fuse": compiler_unsupported_reason(world.device()),
+        "Transformer Engine layers": libraries.transformer_engine_unsupported_reason(),
+        "FP8": libraries.fp8_unsupported_reason(),
         "apex accumulation fusion": apex,
     }
 
@@ -61,7 +61,7 @@ def findings(head_dims: Sequence[int]) -> Iterator[Finding]:
         for dtype, head_dim in product(map(DTYPES.__getitem__, precisions), head_dims):
             for name in available_backends(device, dtype, head_dim, needs_window=False, may_compile=True):
                 yield _worst_form(examiner, name, dtype, head_dim)
-        if fla_obstacle(device) is None:
+        if fla_unsupported_reason(device) is None:
             yield from examine_deltanet(examiner, "fla", torch.bfloat16, DeltaNetConfig())
         first, *others = _executions(precisions[0])
         yield from examine_training(examiner, first)
@@ -83,11 +83,13 @@ def _worst_form(examiner: Examiner, name: str, dtype: torch.dtype, head_dim: int
 def _executions(precision: str) -> Iterator[Execution]:
     """Attention has its own checks, so these take torch's."""
     plain = Execution(precision, attention="torch", transformer_engine="off")
-    fuse = world.device().type == "cuda" and compiler_obstacle(world.device()) is None  # as train.fuse=auto has it
+    fuse = (
+        world.device().type == "cuda" and compiler_unsupported_reason(world.device()) is None
+    )  # as train.fuse=auto has it
     yield plain
     if fuse:
         yield replace(plain, fuse=True)
-    if libraries.transformer_engine_obstacle() is None:
+    if libraries.transformer_engine_unsupported_reason() is None:
         yield replace(plain, transformer_engine="on", fuse=fuse)
-    if libraries.fp8_obstacle() is None:
+    if libraries.fp8_unsupported_reason() is None:
         yield replace(plain, transformer_engine="on", fp8=True, fuse=fuse)

@@ -5,7 +5,7 @@ from collections.abc import Hashable
 from dataclasses import replace
 from typing import Any
 
-from hdkernels.stream_delta_rule import fla_obstacle
+from hdkernels.stream_delta_rule import fla_unsupported_reason
 from hdtrain.config.model import DeltaNetConfig, ModelConfig
 from hdtrain.doctor.attention import Form, examine_attention
 from hdtrain.doctor.deltanet import examine_deltanet
@@ -59,7 +59,7 @@ class _DeltaNet(MixerKernels):
         return examine_deltanet(examiner, backend, execution.dtype, model.deltanet)
 
     def advice(self, backend: str) -> str | None:
-        if backend == "torch" and world.device().type == "cuda" and (reason := fla_obstacle(world.device())):
+        if backend == "torch" and world.device().type == "cuda" and (reason := fla_unsupported_reason(world.device())):
             return f"DeltaNet runs in plain torch, which is slow: {reason}. Install hdtrain's deltanet extra."
         return None
 

@@ -13,7 +13,7 @@ from hdtrain.config.schema import ParallelConfig
 from hdtrain.data.sample import Sample, pack
 from hdtrain.doctor.mixers import KERNELS
 from hdtrain.method.plan import Plan, make_plan
-from hdtrain.model.placement import Box
+from hdtrain.model.placement import SliceIndex
 from hdtrain.model.sources import RandomWeights
 
 STREAMS, VOCAB = 2, 61
@@ -74,13 +74,13 @@ class SteadyWeights:
     def __init__(self, model: ModelConfig) -> None:
         self._random, self._experts = RandomWeights(model, 0, torch.device("cpu")), model.moe.experts
 
-    def read(self, key: str, box: Box) -> Tensor:
+    def read(self, key: str, index: SliceIndex) -> Tensor:
         if key.startswith("embedding"):
             generator = torch.Generator().manual_seed(int(key.partition(".")[2]))
-            whole = torch.randn(VOCAB, box[1].stop, generator=generator)
+            whole = torch.randn(VOCAB, index[1].stop, generator=generator)
             whole[:, 0] = 2 * whole[:, 0].sign()
         elif key.endswith("router"):
-            whole = torch.zeros(self._experts, box[1].stop)
+            whole = torch.zeros(self._experts, index[1].stop)
             whole[:, 0] = torch.linspace(-1, 1, self._experts)
         else:
             whole = self._random.read(key, (slice(None),))
@@ -90,4 +90,4 @@ class SteadyWeights:
                 whole[0] = 0
             if key.endswith("router_bias"):
                 whole.zero_()
-        return whole[box]
+        return whole[index]

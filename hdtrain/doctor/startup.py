@@ -16,7 +16,7 @@ from hdtrain.doctor.mixers import KERNELS, MixerKernels
 from hdtrain.doctor.small_model import small_plan
 from hdtrain.doctor.training import check_training, examine_training
 from hdtrain.engine import world
-from hdtrain.engine.compiler import compiler_obstacle
+from hdtrain.engine.compiler import compiler_unsupported_reason
 from hdtrain.engine.settings import Execution, execution_of
 from hdtrain.errors import UserError, require
 from hdtrain.method.plan import Plan, make_plan
@@ -32,7 +32,7 @@ REMEDY = (
 
 def require_compiler(stages: Sequence[Config]) -> None:
     if any(config.train.fuse == "on" for config in stages):
-        reason = compiler_obstacle(world.device())
+        reason = compiler_unsupported_reason(world.device())
         require(reason is None, f"train.fuse is on, but {reason}. Install a C++ compiler, or set train.fuse=off.")
 
 
@@ -41,7 +41,7 @@ def checked_execution(config: Config) -> Execution:
     plan, execution = make_plan(config.model, config.hd, config.stage.streams), execution_of(config)
     if execution.fuse:
         world.together(lambda: require_compiler([config]))
-        if reason := next(filter(None, world.together(lambda: compiler_obstacle(world.device()))), None):
+        if reason := next(filter(None, world.together(lambda: compiler_unsupported_reason(world.device()))), None):
             log.warning(
                 "%s runs unfused, and so more slowly: %s. Is a C compiler installed?", config.stage.name, reason
             )

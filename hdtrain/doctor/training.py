@@ -71,7 +71,7 @@ def check_training(execution: Execution, like: ModelConfig | None = None) -> lis
 
 
 def _results(plan: Plan, execution: Execution, micro_batch: int) -> tuple[dict[str, Tensor], Optimizer]:
-    """The loss and the whole gradients. The weights stay as they are."""
+    """The loss and the unsharded gradients. The weights stay as they are."""
     parallel, rank = execution.parallel, parallel_state.get_data_parallel_rank()
     count = 2 * parallel.pp
     samples = small_samples(parallel, range(rank * count, (rank + 1) * count))
@@ -87,8 +87,8 @@ def _results(plan: Plan, execution: Execution, micro_batch: int) -> tuple[dict[s
     for state in trainer.optimizer.owned():
         placement = placement_of(state.parameter)
         if state.master.grad is not None and not placement.duplicate:
-            for block, values in placement.pieces(state.master.grad, state.start):
-                whole[block.key][block.box] = values
+            for tensor_slice, values in placement.slices(state.master.grad, state.start):
+                whole[tensor_slice.key][tensor_slice.box] = values
     dist.all_reduce(joined)
     gradients = {f"the gradient of {key}": value for key, value in whole.items()}
     return {"the loss": torch.tensor(result.loss, device=world.device()), **gradients}, trainer.optimizer

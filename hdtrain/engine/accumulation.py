@@ -6,7 +6,7 @@ import torch
 from megatron.core.tensor_parallel import layers
 from torch import Tensor, nn
 
-from hdkernels.products import add_weight_gradient
+from hdkernels.matmul import add_weight_gradient
 from hdtrain.engine import libraries
 
 

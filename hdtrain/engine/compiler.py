@@ -84,7 +84,7 @@ def _with_any_rows(argument: Any) -> Any:
 
 
 @cache
-def compiler_obstacle(device: torch.device) -> str | None:
+def compiler_unsupported_reason(device: torch.device) -> str | None:
     """Why nothing can be compiled for `device`, or None. Triton needs a C compiler, and a CPU a C++ compiler."""
     try:
         # Past the graph cache, which would answer for a compiler that has since gone.

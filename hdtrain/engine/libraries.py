@@ -7,7 +7,7 @@ from importlib import import_module
 
 import torch
 
-from hdkernels.selection import available_backends, import_failure, obstacle
+from hdkernels.selection import available_backends, import_failure, unsupported_reason
 from hdtrain.errors import UserError
 
 OLDEST_TRANSFORMER_ENGINE = (2, 9)
@@ -27,7 +27,7 @@ def unusable_modules() -> Iterator[str]:
 def check_attention(
     name: str, device: torch.device, dtype: torch.dtype, head_dim: int, key: str = "train.attention"
 ) -> None:
-    reason = obstacle("torch" if name == "auto" else name, device, dtype, head_dim)
+    reason = unsupported_reason("torch" if name == "auto" else name, device, dtype, head_dim)
     if reason is None:
         return
     if able := available_backends(device, dtype, head_dim, needs_window=False):
@@ -44,7 +44,7 @@ def _import_failure() -> str | None:
     return None
 
 
-def transformer_engine_obstacle() -> str | None:
+def transformer_engine_unsupported_reason() -> str | None:
     """Why Transformer Engine's layers cannot run, or None if they can."""
     if not torch.cuda.is_available():
         return "Transformer Engine needs a CUDA device"
@@ -57,12 +57,12 @@ def transformer_engine_obstacle() -> str | None:
 
 
 def check_transformer_engine(switch: str, key: str = "train.transformer_engine") -> None:
-    if switch == "on" and (reason := transformer_engine_obstacle()):
+    if switch == "on" and (reason := transformer_engine_unsupported_reason()):
         raise UserError(f"{key} is on, but {reason}. Set it to auto or off.")
 
 
-def fp8_obstacle() -> str | None:
-    if reason := transformer_engine_obstacle():
+def fp8_unsupported_reason() -> str | None:
+    if reason := transformer_engine_unsupported_reason():
         return reason
     supported, reason = import_module("transformer_engine.pytorch.fp8").check_fp8_support()
     return None if supported else f"Transformer Engine refuses it: {reason.rstrip('.')}"

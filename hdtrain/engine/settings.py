@@ -14,7 +14,7 @@ from hdtrain.errors import require
 from hdtrain.method.plan import Plan
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
-FP8_MULTIPLE = 16  # of every side of a matrix product
+FP8_MULTIPLE = 16  # of every side of a matmul
 
 
 @dataclass(frozen=True)
@@ -26,10 +26,10 @@ class Execution:
     recompute: bool = False
     attention: str = "auto"
     transformer_engine: str = "auto"
-    fp8: bool = False  # for the layers' matrix products
-    fused_accumulation: bool = True  # weight gradients are added to DDP's buffer inside their products
+    fp8: bool = False  # for the layers' matmuls
+    fused_accumulation: bool = True  # weight gradients are added to DDP's buffer inside their matmuls
     fuse: bool = False  # compile the element-wise functions
-    grouped_experts: bool = True  # one product for all experts, where torch has a kernel for it
+    grouped_experts: bool = True  # one matmul for all experts, where torch has a kernel for it
     avoided_attention: frozenset[str] = frozenset()  # backends that `auto` passes over, as they failed their check
     float32: frozenset[str] = frozenset()  # patterns of tensors that stay so, unless they are a linear's
 
@@ -40,7 +40,7 @@ class Execution:
     @property
     def uses_transformer_engine(self) -> bool:
         if self.transformer_engine == "auto":
-            return libraries.transformer_engine_obstacle() is None
+            return libraries.transformer_engine_unsupported_reason() is None
         return self.transformer_engine == "on"
 
     @property
@@ -97,7 +97,11 @@ def _is_on(switch: str) -> bool:
 
 
 def _check_fp8(config: Config) -> None:
-    reason = "train.transformer_engine is off" if config.train.transformer_engine == "off" else libraries.fp8_obstacle()
+    reason = (
+        "train.transformer_engine is off"
+        if config.train.transformer_engine == "off"
+        else libraries.fp8_unsupported_reason()
+    )
     require(reason is None, f"train.precision is fp8, which runs on Transformer Engine, but {reason}. Use bf16.")
     model, tp = config.model, config.parallel.tp
     sides = {"model.hidden": (model.hidden, 1), "data.seq_len": (config.data.seq_len, tp * config.parallel.cp)}
@@ -115,7 +119,7 @@ def _check_fp8(config: Config) -> None:
 
 
 def _overlaps(plan: Plan, execution: Execution) -> bool:
-    """Overlap waits for a gradient of every weight, and the tables of streams that no layer reads get none."""
+    """Overlap waits for a gradient of every weight, and the embeddings of streams that no layer reads get none."""
     switch = execution.parallel.overlap
     if switch == "auto" and dist.get_world_size() == 1:
         return False  # nothing is sent, and its hooks slow the host
@@ -126,7 +130,7 @@ def transformer_config(plan: Plan, execution: Execution) -> EngineConfig:
     """Only what Megatron's linears, experts, schedules and DDP read: the rest is ours."""
     parallel, model, moe = execution.parallel, plan.model, plan.model.moe
     config = EngineConfig(
-        # Stand-ins that pass Megatron's checks, which would refuse uneven pipelines and TP above the KV heads.
+        # Placeholders that pass Megatron's checks, which would refuse uneven pipelines and TP above the KV heads.
         num_layers=parallel.pp * parallel.vpp,
         num_attention_heads=parallel.tp,
         kv_channels=model.head_dim,

@@ -25,7 +25,7 @@ def seconds(action: Callable[[], object]) -> float:
 
 @cache
 def matmul_rate(dtype: torch.dtype) -> float:
-    """FLOP/s of a large matrix product on this rank: the best of a few tries, within about half a second."""
+    """FLOP/s of a large matmul on this rank: the best of a few tries, within about half a second."""
     on_cuda = world.device().type == "cuda"
     size, best, spent = 8192 if on_cuda else 256, 0.0, 0.0
     generator = torch.Generator(world.device())

@@ -1,4 +1,4 @@
-"""The folder that an export goes to. It changes only once the export is whole, and keeps files that are no model's."""
+"""An export's folder. It changes only once the export is complete, and keeps files that are no model's."""
 
 import os
 import shutil

@@ -23,7 +23,7 @@ from hdtrain.hf.bundle import bundled
 from hdtrain.hf.export_config import MODULE, inference_plan, naming_family, plain_config, stream_config
 from hdtrain.hf.names import HFTensor, hf_tensors
 from hdtrain.hf.tokens import GENERATION_CONFIG, SPECIAL_IDS, generation_settings, with_context
-from hdtrain.model.placement import Box, TensorSource, block
+from hdtrain.model.placement import SliceIndex, TensorSource, slice_of
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 
@@ -39,11 +39,11 @@ class Cast:
     def dtype_of(self, key: str) -> torch.dtype:
         return self.dtype if is_trained(key) and pattern_of(key) not in self.float32 else torch.float32
 
-    def read(self, key: str, box: Box) -> Tensor:
-        return self.source.read(key, box).to(self.dtype_of(key))
+    def read(self, key: str, index: SliceIndex) -> Tensor:
+        return self.source.read(key, index).to(self.dtype_of(key))
 
     def whole(self, key: str, shape: tuple[int, ...]) -> Tensor:
-        return self.read(key, block(key, shape).box).contiguous()
+        return self.read(key, slice_of(key, shape).box).contiguous()
 
 
 def export_config(model: ModelConfig, hd: HDConfig, streams: int) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Blocks of the tensors in a folder of safetensors. Quantised ones come out as floats."""
+"""Slices of the tensors in a folder of safetensors. Quantised ones come out as floats."""
 
 import math
 from dataclasses import dataclass
@@ -87,7 +87,7 @@ class TensorFiles:
         return {FP8: self._from_fp8, MXFP4: self._from_mxfp4}.get(self.headers[name].dtype, self._raw)(name, index)
 
     def _raw(self, name: str, index: Index) -> Tensor:
-        # Opened for each block, so that pages already read do not stay mapped.
+        # Opened for each slice, so that pages already read do not stay mapped.
         with _open(self._files[name]) as file:
             return file.get_slice(name)[index]
 

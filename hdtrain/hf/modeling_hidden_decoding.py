@@ -46,8 +46,8 @@ class HiddenDecodingLayer(nn.Module):
         """The output for the last `tokens` tokens, and the normalised input, which a later layer may mirror."""
         mixer, mlp, normed = getattr(self, self.mixer_name), getattr(self, self.mlp_name), self.input_layernorm(x)
         source = normed if mirrored is None else mirrored
-        asking, offering = last(normed, tokens, self.query_streams), last(source, source.shape[1], self.key_streams)
-        x = last(x, tokens, self.query_streams) + self.attention_output_layernorm(mixer(asking, offering, step))
+        query_rows, key_rows = last(normed, tokens, self.query_streams), last(source, source.shape[1], self.key_streams)
+        x = last(x, tokens, self.query_streams) + self.attention_output_layernorm(mixer(query_rows, key_rows, step))
         return x + self.post_feedforward_layernorm(mlp(self.post_attention_layernorm(x))), normed
 
 

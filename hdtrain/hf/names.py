@@ -10,7 +10,7 @@ from torch import Tensor
 from hdtrain.backbone.tensors import Shapes, tensor_shapes
 from hdtrain.config.model import ModelConfig
 from hdtrain.families.family import Family, Joined
-from hdtrain.model.placement import Box
+from hdtrain.model.placement import SliceIndex
 
 TABLE, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 _TOP = {"embedding.0": TABLE, "final_norm": "model.norm.weight", "head": HEAD}
@@ -35,7 +35,7 @@ class HFTensor:
         return (len(self.keys), *one) if self.stacked else one
 
     def assemble(self, whole: Callable[[str, tuple[int, ...]], Tensor]) -> Tensor:
-        """From our whole tensors."""
+        """From our unsharded tensors."""
         members = []
         for keys in self.keys:
             parts = [whole(*each).unflatten(0, (self.form.groups, -1)) for each in zip(keys, self.shapes, strict=True)]
@@ -43,10 +43,12 @@ class HFTensor:
             members.append(joined.T if self.form.transposed else joined)
         return (torch.stack(members) if self.stacked else members[0]).reshape(self.shape).contiguous()
 
-    def block(self, member: int, part: int, box: Box, read: Callable[[Index], Tensor]) -> Tensor:
-        """A block of `keys[member][part]`. `read` gives one of this tensor."""
+    def read_slice(self, member: int, part: int, wanted_slice: SliceIndex, read: Callable[[Index], Tensor]) -> Tensor:
+        """A slice of `keys[member][part]`. `read` gives one of this tensor."""
         heights = [shape[0] // self.form.groups for shape in self.shapes]
-        wanted, *columns = (slice(*side.indices(size)[:2]) for side, size in zip(box, self.shapes[part], strict=True))
+        wanted, *columns = (
+            slice(*side.indices(size)[:2]) for side, size in zip(wanted_slice, self.shapes[part], strict=True)
+        )
         if wanted.start == wanted.stop:
             return torch.empty([side.stop - side.start for side in (wanted, *columns)])
         ours = torch.arange(wanted.start, wanted.stop)

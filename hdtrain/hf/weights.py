@@ -19,7 +19,7 @@ from hdtrain.hf.config import quantization_of, read_json, text_config
 from hdtrain.hf.export_config import MODEL_TYPE, naming_family
 from hdtrain.hf.files import FLOATS, FP8, MXFP4, TensorFiles, weight_files
 from hdtrain.hf.names import HEAD, TABLE, HFTensor, hf_tensors
-from hdtrain.model.placement import Box
+from hdtrain.model.placement import SliceIndex
 
 log = logging.getLogger(__name__)
 
@@ -83,10 +83,10 @@ class SafetensorsWeights:
         head = self._stored.pop(HEAD)
         table = self._stored.setdefault(TABLE, head)
         read, shape = self._files.read, self._files.headers[table].shape
-        boxes = ((slice(row, min(row + 8192, shape[0])), slice(0, shape[-1])) for row in range(0, shape[0], 8192))
+        indices = ((slice(row, min(row + 8192, shape[0])), slice(0, shape[-1])) for row in range(0, shape[0], 8192))
         require(
             self._files.headers[head].shape == shape
-            and all(torch.equal(read(head, box).float(), read(table, box).float()) for box in boxes),
+            and all(torch.equal(read(head, index).float(), read(table, index).float()) for index in indices),
             f"{self._folder} ties its head, but {HEAD} differs from {TABLE}. Set tie_word_embeddings to false.",
         )
 
@@ -116,6 +116,6 @@ class SafetensorsWeights:
                 "where config.json has their quantization_config.",
             )
 
-    def read(self, key: str, box: Box) -> Tensor:
+    def read(self, key: str, index: SliceIndex) -> Tensor:
         name, tensor, member, part = self._places[key]
-        return tensor.block(member, part, box, partial(self._files.read, name))
+        return tensor.read_slice(member, part, index, partial(self._files.read, name))

@@ -28,7 +28,7 @@ def default_dtype(device: torch.device) -> torch.dtype:
 def read_tensors(stored: StoredModel, device: torch.device, dtype: torch.dtype) -> dict[str, Tensor]:
     stored.verify()
     weights, shapes = Cast(stored.weights, dtype), tensor_shapes(stored.model, stored.streams)
-    # A copy, as a block of a safetensors file is an unaligned view of that file.
+    # A copy, as a slice of a safetensors file is an unaligned view of that file.
     return {key: weights.whole(key, shape).to(device, copy=True) for key, shape in shapes.items()}
 
 

@@ -14,5 +14,5 @@ def can_grow(source_streams: int, streams: int) -> bool:
 
 
 def noisy_streams(source_streams: int, streams: int, tied_head: bool) -> range:
-    """Whose tables may get noise. The last copy of each old table stays exact, and so does a tied head."""
+    """Whose embedding tables may get noise. The last copy of each old table stays exact, and so does a tied head."""
     return range(tied_head, streams - source_streams)

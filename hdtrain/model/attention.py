@@ -16,14 +16,14 @@ KeysValues = dict[int, tuple[Tensor, Tensor]]  # reading layer → what its mixe
 
 
 class Projections(nn.Module):
-    """Named projections of one input. Those that read the same streams are one product."""
+    """Named projections of one input. Those that read the same streams are one matmul."""
 
     def __init__(self, builder: Builder, streams_of: dict[str, int]) -> None:
         super().__init__()
         self.groups: dict[int, list[str]] = {}
         for key, streams in streams_of.items():
             self.groups.setdefault(streams, []).append(key)
-        self.widths = {key: builder.block(key).size[0] for key in streams_of}
+        self.widths = {key: builder.slice_of(key).size[0] for key in streams_of}
         self.linears = nn.ModuleList(map(builder.column_linear, self.groups.values()))
 
     def forward(self, x: Tensor) -> dict[str, Tensor]:
@@ -75,16 +75,16 @@ class Attention(nn.Module):
 
     def forward(self, x: Tensor, batch: Batch, mirrored: KeysValues) -> tuple[Tensor, KeysValues]:
         """x is [tokens / tp, input_streams, hidden]. Also returns the K and V that a later layer will read."""
-        projected, offered = self.projections(x), dict(mirrored)
+        projected, keys_values = self.projections(x), dict(mirrored)
         for reader, k_heads in zip(self.readers, self.k_heads, strict=True):
             k, v = (projected[f"layers.{reader.index}.{name}"] for name in "kv")
-            offered[reader.index] = k_heads(k, batch), self._kv_heads(v)
+            keys_values[reader.index] = k_heads(k, batch), self._kv_heads(v)
 
-        k, v = offered.pop(self.plan.index)
+        k, v = keys_values.pop(self.plan.index)
         out = self.core(self.q_heads(projected[self.prefix + "q"], batch), k, v, batch)
         if self.gated:
             out = out * projected[self.prefix + "output_gate"].sigmoid().unflatten(-1, (out.shape[2], -1))
-        return self.output(out.flatten(2))[0], offered
+        return self.output(out.flatten(2))[0], keys_values
 
     def _kv_heads(self, x: Tensor) -> Tensor:
         """[tokens, streams, width / tp] → the KV heads that this rank's Q heads read."""

@@ -1,4 +1,4 @@
-"""Megatron's parallel linears, norms and plain weights, each told which blocks of the model it holds."""
+"""Megatron's parallel linears, norms and plain weights, each told which slices of the model it holds."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -16,12 +16,12 @@ from hdtrain.method.plan import Plan
 from hdtrain.model.experts import Experts
 from hdtrain.model.fused_norms import FusedNorm, FusedResidualNorm, FusedRotaryHeads
 from hdtrain.model.norm import ResidualNorm, RMSNorm, SplitNorm
-from hdtrain.model.placement import Block, block, place
+from hdtrain.model.placement import TensorSlice, place, slice_of
 from hdtrain.model.rope import Rope, RotaryHeads
 
 
 class Builder:
-    """Builds the pieces of one model in the current layout. `TEBuilder` builds the same from Transformer Engine.
+    """Builds the modules of one model in the current layout. `TEBuilder` builds the same from Transformer Engine.
 
     Which tensors exist, and how each is split, it reads from `backbone`.
     """
@@ -37,20 +37,20 @@ class Builder:
         self.tp_group = parallel_state.get_tensor_model_parallel_group()
         self.tp, self.tp_rank = self.tp_group.size(), self.tp_group.rank()
 
-    def block(self, key: str, group: dist.ProcessGroup | None = None) -> Block:
+    def slice_of(self, key: str, group: dist.ProcessGroup | None = None) -> TensorSlice:
         """What this rank holds of a tensor, among the tensor-parallel ranks or those of `group`."""
         spec, group = self.specs[key], group or self.tp_group
         if spec.split is None:
-            return block(key, spec.shape)
-        return block(key, spec.shape, spec.split, group.rank(), group.size())
+            return slice_of(key, spec.shape)
+        return slice_of(key, spec.shape, spec.split, group.rank(), group.size())
 
     def place(self, tensor: Tensor, *keys: str) -> None:
-        spec, blocks = self.specs[keys[0]], [self.block(key) for key in keys]
-        place(tensor, blocks, split=spec.split is not None, tp_rank=self.tp_rank, is_linear=spec.is_linear)
+        spec, slices = self.specs[keys[0]], [self.slice_of(key) for key in keys]
+        place(tensor, slices, split=spec.split is not None, tp_rank=self.tp_rank, is_linear=spec.is_linear)
 
     def parameter(self, *keys: str) -> nn.Parameter:
-        """This rank's blocks, one below the other. All but matrices are flat, which spares them weight decay."""
-        sizes = [self.block(key).size for key in keys]
+        """This rank's slices, one below the other. All but matrices are flat, which spares them weight decay."""
+        sizes = [self.slice_of(key).size for key in keys]
         empty = torch.empty(
             sum(size[0] for size in sizes), *sizes[0][1:], dtype=self.dtype_of(keys[0]), device=world.device()
         )
@@ -66,7 +66,7 @@ class Builder:
         return self.execution.dtype
 
     def dtype_of(self, key: str) -> torch.dtype:
-        """A matrix product in bf16 needs its weight so, but the router's is in float32 anyway."""
+        """A matmul in bf16 needs its weight so, but the router's is in float32 anyway."""
         may_stay = not self.specs[key].is_matrix or key.endswith("router")
         return torch.float32 if may_stay and pattern_of(key) in self.execution.float32 else self.dtype
 
@@ -105,7 +105,7 @@ class Builder:
         return FusedRotaryHeads(weight, self.model.norm_eps, self.model.zero_centered_norms, rope)
 
     def column_linear(self, keys: Sequence[str]) -> nn.Module:
-        """The projections `keys` as one product. A rank's output is its share of each, side by side."""
+        """The projections `keys` as one matmul. A rank's output is its share of each, side by side."""
         outputs = sum(self.specs[key].shape[0] for key in keys)
         return self._linear(self.column_type, keys, outputs, gather_output=False)
 

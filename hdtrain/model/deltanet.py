@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from hdkernels.delta_rule import convolution_taps, convolve
 from hdkernels.head_exchange import delta_rule_across_ranks
-from hdkernels.stream_delta_rule import DeltaBackend, fla_obstacle, in_fla, in_torch, stream_delta_rule
+from hdkernels.stream_delta_rule import DeltaBackend, fla_unsupported_reason, in_fla, in_torch, stream_delta_rule
 from hdtrain.engine import world
 from hdtrain.engine.compiler import fused_if
 from hdtrain.engine.settings import Execution
@@ -20,7 +20,7 @@ from hdtrain.model.builder import Builder
 
 def choose_delta_backend(execution: Execution) -> tuple[str, DeltaBackend]:
     wanted = execution.attention != "torch" and "fla" not in execution.avoided_attention
-    return ("fla", in_fla) if wanted and fla_obstacle(world.device()) is None else ("torch", in_torch)
+    return ("fla", in_fla) if wanted and fla_unsupported_reason(world.device()) is None else ("torch", in_torch)
 
 
 class GatedDeltaNet(nn.Module):
@@ -28,7 +28,7 @@ class GatedDeltaNet(nn.Module):
         super().__init__()
         prefix, self.sizes, self.fuse = f"layers.{plan.index}.deltanet.", builder.model.deltanet, builder.execution.fuse
         keys = [prefix + name for name in ("q", "k", "v", "output_gate", "beta", "dt")]
-        self.widths = [builder.block(key).size[0] for key in keys]
+        self.widths = [builder.slice_of(key).size[0] for key in keys]
         self.conv = builder.parameter(*(f"{key}_conv" for key in keys[:3]))
         self.A_log, self.dt_bias = builder.parameter(prefix + "A_log"), builder.parameter(prefix + "dt_bias")
         self.projections = builder.column_linear(keys)
@@ -37,7 +37,7 @@ class GatedDeltaNet(nn.Module):
         self.output = builder.row_linear(prefix + "o")
 
     def forward(self, x: Tensor, batch: Batch, mirrored: KeysValues) -> tuple[Tensor, KeysValues]:
-        """As `Attention.forward`. It neither offers nor reads K and V."""
+        """As `Attention.forward`. It has no keys and values."""
         sizes = self.sizes
         qkv, gate, beta, dt = self.projections(x)[0].split([len(self.conv), *self.widths[3:]], dim=-1)
         q, k, v = self._convolved(qkv, batch).split(self.widths[:3], dim=-1)

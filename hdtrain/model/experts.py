@@ -1,12 +1,12 @@
-"""A rank's experts, as grouped products."""
+"""A rank's experts, as grouped matmuls."""
 
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from hdkernels.grouped import GroupedProducts, Groups, has_grouped_kernel
-from hdkernels.products import add_weight_gradient
+from hdkernels.grouped import GroupedMatmuls, Groups, has_grouped_kernel
+from hdkernels.matmul import add_weight_gradient
 from hdtrain.config.model import ModelConfig
 from hdtrain.engine import world
 from hdtrain.engine.accumulation import WeightGradient
@@ -28,7 +28,7 @@ class Experts(nn.Module):
         # Flat, as the optimizer spares weights of one dimension its decay.
         self.gate_up_bias = parameter(count * 2 * width) if model.moe.linear_bias else None
         at_once = execution.grouped_experts and has_grouped_kernel(device, dtype, (count, hidden, width))
-        self.products = GroupedProducts(at_once, triton=execution.fuse)
+        self.matmuls = GroupedMatmuls(at_once, triton=execution.fuse)
 
     def forward(self, rows: Tensor, weights: Tensor, groups: Groups) -> Tensor:
         """`rows`, [rows, hidden], are sorted by expert; `weights`, [rows, 1], are the router's."""
@@ -51,13 +51,13 @@ class _GroupedMLP(torch.autograd.Function):
         groups: Groups,
         experts: Experts,
     ) -> Tensor:
-        inner = experts.products.multiply(rows, gate_up.mT, groups)
+        inner = experts.matmuls.multiply(rows, gate_up.mT, groups)
         if bias is not None:
             inner.addmm_(groups.one_hot(rows), bias.view(len(gate_up), -1))
         ctx.save_for_backward(rows, weights, inner)
         ctx.call = gate_up, down, bias, groups, experts
         hidden = fused_if(experts.fuse, activate_weighted)(inner, weights, experts.activation)
-        return experts.products.multiply(hidden, down.mT, groups)
+        return experts.matmuls.multiply(hidden, down.mT, groups)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
@@ -66,11 +66,11 @@ class _GroupedMLP(torch.autograd.Function):
         gate_up, down, bias, groups, experts = ctx.call
         grad, dgate_up, ddown = grad.contiguous(), WeightGradient(gate_up), WeightGradient(down)
 
-        products, backward = experts.products, fused_if(experts.fuse, activate_weighted_backward)
-        dinner, dweights, hidden = backward(products.multiply(grad, down, groups), inner, weights, experts.activation)
-        products.add_weight_gradients(hidden, grad, ddown.total, groups)
-        products.add_weight_gradients(rows, dinner, dgate_up.total, groups)
-        drows, dbias = products.multiply(dinner, gate_up, groups), None
+        matmuls, backward = experts.matmuls, fused_if(experts.fuse, activate_weighted_backward)
+        dinner, dweights, hidden = backward(matmuls.multiply(grad, down, groups), inner, weights, experts.activation)
+        matmuls.add_weight_gradients(hidden, grad, ddown.total, groups)
+        matmuls.add_weight_gradients(rows, dinner, dgate_up.total, groups)
+        drows, dbias = matmuls.multiply(dinner, gate_up, groups), None
         if bias is not None:
             gradient = WeightGradient(bias)
             add_weight_gradient(dinner, groups.one_hot(rows), gradient.total.view(len(gate_up), -1))

@@ -28,7 +28,7 @@ def parts_of(key: str, model: ModelConfig) -> set[str]:
 
 
 def is_among(tensor: Tensor, parts: Collection[str], model: ModelConfig) -> bool:
-    """A local tensor's blocks are all of one part."""
+    """A local tensor's slices are all of one part."""
     return not parts_of(placement_of(tensor).blocks[0].key, model).isdisjoint(parts)
 
 

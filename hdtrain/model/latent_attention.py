@@ -14,7 +14,7 @@ from hdtrain.model.core_attention import CoreAttention
 
 
 class Compression(nn.Module):
-    """A narrow projection that every rank holds whole and applies to its own tokens, and the norm of its start."""
+    """A narrow projection that every rank holds unsharded and applies to its own tokens, and the norm of its start."""
 
     def __init__(self, builder: Builder, key: str) -> None:
         super().__init__()
@@ -42,11 +42,11 @@ class LatentAttention(nn.Module):
 
     def forward(self, x: Tensor, batch: Batch, mirrored: KeysValues) -> tuple[Tensor, KeysValues]:
         """As `Attention.forward`."""
-        model, offered = self.model, dict(mirrored)
+        model, keys_values = self.model, dict(mirrored)
         for reader, compress, rotary in zip(self.readers, self.kv_down, self.k_rotaries, strict=True):
             latent, shared = compress(final_streams(x, reader.key_streams))
             shared = gather_from_sequence_parallel_region(self._in_halves(shared).contiguous(), group=self.tp_group)
-            offered[reader.index] = latent, rotary(shared[:, :, None], batch, reader.positions)
+            keys_values[reader.index] = latent, rotary(shared[:, :, None], batch, reader.positions)
 
         plain_dims, value_dim = model.head_dim - model.rotary_dims, model.latent.value_dim
         x = final_streams(x, self.plan.query_streams)
@@ -54,12 +54,12 @@ class LatentAttention(nn.Module):
         plain, rotated = q.split([plain_dims, model.rotary_dims], dim=-1)
         q = torch.cat([plain, self.q_rotary(self._in_halves(rotated), batch, self.plan.positions)], dim=-1)
 
-        latent, shared = offered.pop(self.plan.index)
+        latent, shared = keys_values.pop(self.plan.index)
         plain, v = self.kv_up(latent)[0].unflatten(-1, (q.shape[2], -1)).split([plain_dims, value_dim], dim=-1)
         k = torch.cat([plain, shared.expand(-1, -1, q.shape[2], -1)], dim=-1)
         # Not every kernel takes a V that is narrower than K.
         out = self.core(q, k, F.pad(v, (0, model.head_dim - value_dim)), batch)
-        return self.output(out[..., :value_dim].flatten(2))[0], offered
+        return self.output(out[..., :value_dim].flatten(2))[0], keys_values
 
     def _in_halves(self, x: Tensor) -> Tensor:
         """Our RoPE pairs the two halves. Reordering Q and K alike leaves their product as it is."""

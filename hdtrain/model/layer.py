@@ -31,17 +31,17 @@ class Layer(nn.Module):
     def forward(self, x: Tensor, batch: Batch, mirrored: KeysValues) -> tuple[Tensor, KeysValues]:
         """[tokens / tp, input_streams, hidden] → [tokens / tp, query_streams, hidden]."""
         x, normed = self.attention_norm(x)
-        attended, offered = self.attention(normed, batch, mirrored)
+        attended, keys_values = self.attention(normed, batch, mirrored)
         x, normed = self.mlp_norm(final_streams(x, self.plan.query_streams), self.attention_post_norm(attended))
-        return x + self.mlp_post_norm(self.mlp(normed, batch)), offered
+        return x + self.mlp_post_norm(self.mlp(normed, batch)), keys_values
 
     def recomputed(self, x: Tensor, batch: Batch, mirrored: KeysValues) -> tuple[Tensor, KeysValues]:
         """`forward`, keeping only its inputs for the backward pass. Megatron's checkpoint sees flat tensors only."""
 
         def run(x: Tensor, *kv: Tensor) -> tuple[Tensor, ...]:
-            x, offered = self(x, batch, {self.plan.index: kv} if kv else {})
+            x, keys_values = self(x, batch, {self.plan.index: kv} if kv else {})
             # A view would keep the whole joint projection alive.
-            return x, *(tensor.contiguous() for tensor in chain(*offered.values()))
+            return x, *(tensor.contiguous() for tensor in chain(*keys_values.values()))
 
         x, *flat = tensor_parallel.checkpoint(run, False, x, *chain(*mirrored.values()))
         return x, {reader: (flat[2 * at], flat[2 * at + 1]) for at, reader in enumerate(self.mirrors)}

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from hdkernels.products import add_weight_gradient
+from hdkernels.matmul import add_weight_gradient
 from hdtrain.data.sample import NO_TARGET
 from hdtrain.engine.accumulation import WeightGradient
 from hdtrain.engine.compiler import fused

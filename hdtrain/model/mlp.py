@@ -62,8 +62,8 @@ class MixtureOfExperts(nn.Module):
 
 def _place_experts(builder: Builder, weight: Tensor, experts: list[str], names: list[str]) -> None:
     group, parallel = parallel_state.get_expert_tensor_parallel_group(), builder.execution.parallel
-    blocks = [builder.block(expert + name, group) for expert in experts for name in names]
+    slices = [builder.slice_of(expert + name, group) for expert in experts for name in names]
     # `split` even without expert TP: else the clipping norm takes experts on TP ranks above 0 for copies.
-    place(weight, blocks, split=True, tp_rank=group.rank(), is_linear=builder.specs[blocks[0].key].is_linear)
+    place(weight, slices, split=True, tp_rank=group.rank(), is_linear=builder.specs[slices[0].key].is_linear)
     # False sums the gradient over the experts' own data-parallel group. Megatron forgets it when ep is 1.
     weight.allreduce = parallel.ep == 1 and parallel.expert_tp == parallel.tp  # type: ignore[attr-defined]

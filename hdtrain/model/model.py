@@ -43,8 +43,8 @@ class HiddenDecodingModel(nn.Module):
         x, waiting = (self.embedding(batch.tokens), {}) if self.pre_process else self._unpack(batch)
         for index, layer in zip(self.span, self.layers, strict=True):
             run = layer.recomputed if self.recompute and torch.is_grad_enabled() else layer
-            x, offered = run(x, batch, {index: waiting.pop(index)} if index in waiting else {})  # type: ignore[operator]
-            waiting |= offered
+            x, keys_values = run(x, batch, {index: waiting.pop(index)} if index in waiting else {})  # type: ignore[operator]
+            waiting |= keys_values
         return at_head(self.head(x, batch)) if self.post_process else self._pack(x, waiting)
 
     def _pack(self, x: Tensor, waiting: KeysValues) -> Tensor:

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from hdtrain.engine import world
 from hdtrain.engine.optimizer import OwnedState, UpdateRule
-from hdtrain.model.placement import Block, placement_of
+from hdtrain.model.placement import TensorSlice, placement_of
 from hdtrain.planner.parameters import MUON_ELEMENTS_AT_ONCE
 
 NEWTON_SCHULZ_STEPS, COEFFICIENTS = 5, (3.4445, -4.7750, 2.0315)
@@ -38,7 +38,7 @@ def orthogonalized(matrices: Tensor) -> Tensor:
 class _Slice(NamedTuple):
     """Of a matrix, as one rank's optimizer shard has it."""
 
-    block: Block
+    where: TensorSlice
     rank: int
     shard: int  # among that rank's
     flat: slice  # of the shard
@@ -68,7 +68,7 @@ class Muon(UpdateRule):
         dist.all_gather_object(of_ranks, list(_slices(shards, self._group.rank())), self._group)
         by_shape: dict[tuple[int, ...], dict[str, list[_Slice]]] = defaultdict(lambda: defaultdict(list))
         for each in (each for of_rank in of_ranks for each in of_rank):
-            by_shape[each.block.shape][each.block.key].append(each)
+            by_shape[each.where.shape][each.where.key].append(each)
         self._rounds = [each for shape in by_shape for each in self._plan_rounds(shape, list(by_shape[shape].values()))]
 
     def _plan_rounds(self, shape: tuple[int, ...], matrices: list[list[_Slice]]) -> list[_Round]:
@@ -77,7 +77,7 @@ class Muon(UpdateRule):
         most, at_once = -(-len(matrices) // ranks), max(1, MUON_ELEMENTS_AT_ONCE // math.prod(shape))
         rounds, loads = [_Round(shape) for _ in range(0, most, at_once)], Counter[int]()
         for slices in matrices:
-            owners = [each.rank for each in sorted(slices, key=lambda each: -math.prod(each.block.size))]
+            owners = [each.rank for each in sorted(slices, key=lambda each: -math.prod(each.where.size))]
             holder = next(each for each in (*owners, *range(ranks)) if loads[each] < most)
             number, index = divmod(loads[holder], at_once)
             loads[holder] += 1
@@ -116,15 +116,15 @@ class Muon(UpdateRule):
 
     def _orthogonalized(self, updates: list[Tensor], plan: _Round) -> Sequence[Tensor]:
         """`updates` are flat, one for each of `plan.own`, as is the result."""
-        own = [(rank, math.prod(part.block.size)) for rank, part in plan.own]
-        gathered = [(part.rank, math.prod(part.block.size)) for _, part in plan.gathered]
+        own = [(rank, math.prod(part.where.size)) for rank, part in plan.own]
+        gathered = [(part.rank, math.prod(part.where.size)) for _, part in plan.gathered]
         arrived = updates if plan.is_local else self._exchange(updates, own, gathered)
         matrices = torch.empty(plan.matrices, *plan.shape, dtype=torch.bfloat16, device=world.device())
         for (index, part), values in zip(plan.gathered, arrived, strict=True):
             if not part.is_a_copy:
-                matrices[index][part.block.box] = values.view(part.block.size)
+                matrices[index][part.where.box] = values.view(part.where.size)
         matrices = orthogonalized(matrices)
-        results = [matrices[index][part.block.box].flatten() for index, part in plan.gathered]
+        results = [matrices[index][part.where.box].flatten() for index, part in plan.gathered]
         return results if plan.is_local else self._exchange(results, gathered, own)
 
     def _exchange(
@@ -147,6 +147,6 @@ class Muon(UpdateRule):
 def _slices(shards: Sequence[OwnedState], rank: int) -> Iterator[_Slice]:
     for number, shard in enumerate(shards):
         placement, start = placement_of(shard.parameter), 0
-        for block, values in placement.pieces(shard.master.detach(), shard.start):
-            yield _Slice(block, rank, number, slice(start, start + values.numel()), placement.duplicate)
+        for tensor_slice, values in placement.slices(shard.master.detach(), shard.start):
+            yield _Slice(tensor_slice, rank, number, slice(start, start + values.numel()), placement.duplicate)
             start += values.numel()

@@ -1,4 +1,4 @@
-"""Which block of which whole tensor a rank holds.
+"""Which slice of which unsharded tensor a rank holds.
 
 Initialisation, import, saving, resharding and growth all go through this one description.
 """
@@ -11,21 +11,21 @@ from typing import Protocol
 import torch
 from torch import Tensor, nn
 
-Box = tuple[slice, ...]
+SliceIndex = tuple[slice, ...]
 
 
 class TensorSource(Protocol):
-    def read(self, key: str, box: Box) -> Tensor:
-        """A block of the whole tensor `key`, named as in `backbone.tensors`."""
+    def read(self, key: str, index: SliceIndex) -> Tensor:
+        """A slice of the unsharded tensor `key`, named as in `backbone.tensors`."""
 
 
 @dataclass(frozen=True)
-class Block:
-    """The part `box` of the whole tensor `key`, whose shape is `shape`."""
+class TensorSlice:
+    """The part `box` of the unsharded tensor `key`, whose shape is `shape`."""
 
     key: str
     shape: tuple[int, ...]
-    box: Box
+    box: SliceIndex
 
     @property
     def size(self) -> tuple[int, ...]:
@@ -36,44 +36,50 @@ class Block:
         return tuple(part.start for part in self.box)
 
 
-def block(key: str, shape: tuple[int, ...], dim: int = 0, rank: int = 0, ranks: int = 1) -> Block:
-    """One of `ranks` equal parts along `dim`; by default the whole tensor."""
+def slice_of(key: str, shape: tuple[int, ...], dim: int = 0, rank: int = 0, ranks: int = 1) -> TensorSlice:
+    """One of `ranks` equal parts along `dim`; by default the unsharded tensor."""
     box = [slice(0, size) for size in shape]
     box[dim] = slice(rank * shape[dim] // ranks, (rank + 1) * shape[dim] // ranks)
-    return Block(key, shape, tuple(box))
+    return TensorSlice(key, shape, tuple(box))
 
 
 @dataclass(frozen=True)
 class Placement:
-    """A local tensor, flattened, is its blocks one after the other, then any padding."""
+    """A local tensor, flattened, is its `blocks` one after the other, then any padding."""
 
-    blocks: tuple[Block, ...]
-    duplicate: bool  # another tensor- or pipeline-parallel rank holds the same blocks, and saves them
+    blocks: tuple[TensorSlice, ...]
+    duplicate: bool  # another tensor- or pipeline-parallel rank holds the same slices, and saves them
     is_linear: bool = False  # the weight of one or more linear layers, the head aside
 
-    def pieces(self, flat: Tensor, start: int = 0) -> Iterator[tuple[Block, Tensor]]:
-        """Views of `flat`, which holds the local tensor from element `start` on, with the block that each is.
+    def slices(self, flat: Tensor, start: int = 0) -> Iterator[tuple[TensorSlice, Tensor]]:
+        """Views of `flat`, which holds the local tensor from element `start` on, with the slice that each is.
 
-        The distributed optimizer cuts tensors anywhere, so a piece may be a part of one row.
+        The distributed optimizer cuts tensors anywhere, so a slice may be a part of one row.
         """
         first = 0
-        for whole in self.blocks:
-            size, columns = math.prod(whole.size), math.prod(whole.size[1:])
+        for held in self.blocks:
+            size, columns = math.prod(held.size), math.prod(held.size[1:])
             at, end = max(start - first, 0), min(start + flat.numel() - first, size)
             while at < end:
                 row, column = divmod(at, columns)
                 rows = max(1, (end - at) // columns if column == 0 else 1)
                 width = min(columns - column, end - at)
                 corner, extent = (row, column), (rows, width)
-                box = tuple(slice(o + c, o + c + e) for o, c, e in zip(whole.offset, corner, extent, strict=False))
-                piece = Block(whole.key, whole.shape, box)
-                yield piece, flat.narrow(0, first + at - start, rows * width).view(piece.size)
+                box = tuple(slice(o + c, o + c + e) for o, c, e in zip(held.offset, corner, extent, strict=False))
+                part = TensorSlice(held.key, held.shape, box)
+                yield part, flat.narrow(0, first + at - start, rows * width).view(part.size)
                 at += rows * width
             first += size
 
 
 def place(
-    tensor: Tensor, blocks: Sequence[Block], *, split: bool, tp_rank: int, shared: bool = False, is_linear: bool = False
+    tensor: Tensor,
+    blocks: Sequence[TensorSlice],
+    *,
+    split: bool,
+    tp_rank: int,
+    shared: bool = False,
+    is_linear: bool = False,
 ) -> None:
     """Records what `tensor` holds, for us and, through its attributes, for Megatron.
 
@@ -99,15 +105,18 @@ def placed_buffers(module: nn.Module) -> list[Tensor]:
     return [buffer for buffer in module.buffers() if hasattr(buffer, "placement")]
 
 
-def pieces_of(tensor: Tensor) -> Iterator[tuple[Block, Tensor]]:
-    return placement_of(tensor).pieces(tensor.detach().view(-1))
+def slices_of(tensor: Tensor) -> Iterator[tuple[TensorSlice, Tensor]]:
+    return placement_of(tensor).slices(tensor.detach().view(-1))
 
 
 @torch.no_grad()
 def fill(module: nn.Module, source: TensorSource | None) -> None:
-    """Sets every weight from `source`, one block at a time. Padding is zero, and without a source all is."""
+    """Sets every weight from `source`, one slice at a time. Padding is zero, and without a source all is."""
     for tensor in (*module.parameters(), *placed_buffers(module)):
         tensor.zero_()
         if source is not None:
-            for piece, view in pieces_of(tensor):
-                view.copy_(source.read(piece.key, piece.box))
+            for part, view in slices_of(tensor):
+                view.copy_(source.read(part.key, part.box))
+
+
+Block, block, pieces_of = TensorSlice, slice_of, slices_of  # their released names

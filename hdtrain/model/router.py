@@ -11,7 +11,7 @@ import torch.distributed as dist
 from megatron.core import parallel_state
 from torch import Tensor, nn
 
-from hdkernels.products import add_weight_gradient, float32_product
+from hdkernels.matmul import add_weight_gradient, float32_matmul
 from hdkernels.routing import Routing, route
 from hdtrain.engine import world
 from hdtrain.engine.accumulation import WeightGradient
@@ -39,7 +39,7 @@ class _Logits(torch.autograd.Function):
     def forward(ctx: Any, rows: Tensor, weight: Tensor) -> Tensor:
         ctx.save_for_backward(rows)
         ctx.weight = weight
-        return float32_product(rows, weight.T)
+        return float32_matmul(rows, weight.T)
 
     @staticmethod
     @torch.autograd.function.once_differentiable

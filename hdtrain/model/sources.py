@@ -10,7 +10,7 @@ from torch import Tensor
 from hdtrain.backbone.tensors import tensor_specs
 from hdtrain.config.model import ModelConfig
 from hdtrain.method.growth import source_key
-from hdtrain.model.placement import Box, TensorSource
+from hdtrain.model.placement import SliceIndex, TensorSource
 
 NOISE_ROWS = 1024  # of a table, drawn at a time
 DECAY_RATES = 0.01, 16  # of a fresh DeltaNet's heads, as in Transformers
@@ -26,33 +26,33 @@ class RandomWeights:
         self._model, self._seed, self._device = model, seed, device
         self._specs = tensor_specs(model, streams=1)
 
-    def read(self, key: str, box: Box) -> Tensor:
+    def read(self, key: str, index: SliceIndex) -> Tensor:
         spec, std = self._specs[key], self._model.init_std
         whole = torch.empty(spec.shape, device=self._device)
         if spec.init in ("zeros", "ones"):
-            return whole.fill_(spec.init == "ones")[box]
+            return whole.fill_(spec.init == "ones")[index]
         generator = torch.Generator(self._device).manual_seed(_seed_of(f"{self._seed}/{key}"))
         if spec.init == "decay":
-            return whole.uniform_(*DECAY_RATES, generator=generator).log_()[box]
+            return whole.uniform_(*DECAY_RATES, generator=generator).log_()[index]
         if spec.init == "residual":
             std /= (2 * self._model.layers) ** 0.5  # keeps the residual's variance independent of the depth
-        return whole.normal_(std=std, generator=generator)[box]
+        return whole.normal_(std=std, generator=generator)[index]
 
 
 @dataclass(frozen=True)
 class Replicated:
-    """`source`, which has `streams` tables, with its tables repeated in a cycle."""
+    """`source`, which has `streams` embedding tables, with those repeated in a cycle."""
 
     source: TensorSource
     streams: int
 
-    def read(self, key: str, box: Box) -> Tensor:
-        return self.source.read(source_key(key, self.streams), box)
+    def read(self, key: str, index: SliceIndex) -> Tensor:
+        return self.source.read(source_key(key, self.streams), index)
 
 
 @dataclass(frozen=True)
 class WithNoise:
-    """`source`, with Gaussian noise on the tables of `streams`. It depends on the seed, never on the layout."""
+    """`source`, with Gaussian noise on the embeddings of `streams`. It depends on the seed, never on the layout."""
 
     source: TensorSource
     streams: Collection[int]
@@ -61,11 +61,11 @@ class WithNoise:
     model: ModelConfig
     _deviations: dict[str, float] = field(default_factory=dict)
 
-    def read(self, key: str, box: Box) -> Tensor:
-        values = self.source.read(key, box)
+    def read(self, key: str, index: SliceIndex) -> Tensor:
+        values = self.source.read(key, index)
         if key not in {f"embedding.{stream}" for stream in self.streams} or not values.numel():
             return values
-        rows, columns = box
+        rows, columns = index
         first, shape = rows.start // NOISE_ROWS, (NOISE_ROWS, self.model.hidden)
         runs = range(first, -(-rows.stop // NOISE_ROWS))
         # With the number of noisy tables in the seed, a table that gets noise at two expansions gets new noise.

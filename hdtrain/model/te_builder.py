@@ -1,4 +1,4 @@
-"""The pieces of `Builder` from Transformer Engine, through Megatron's wrappers."""
+"""The modules of `Builder` from Transformer Engine, through Megatron's wrappers."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -68,7 +68,7 @@ class TEBuilder(Builder):
         return super().experts(count)
 
     def _in_fp8_if_it_fits(self, linear: Any) -> nn.Module:
-        """An output gate's few columns can leave a width that FP8 does not take. That product stays in bf16."""
+        """An output gate's few columns can leave a width that FP8 does not take. That matmul stays in bf16."""
         fits = not any(size % FP8_MULTIPLE for size in linear.weight.shape)
         return _InFp8(self.config, linear) if self.config.fp8 and fits else linear
 

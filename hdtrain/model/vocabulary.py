@@ -14,7 +14,7 @@ from hdtrain.engine.accumulation import WeightGradient
 from hdtrain.model.batch import Batch
 from hdtrain.model.builder import Builder, final_streams
 from hdtrain.model.loss import CrossEntropy, Logits
-from hdtrain.model.placement import Block, place
+from hdtrain.model.placement import TensorSlice, place
 from hdtrain.planner.parameters import vocab_per_rank
 
 
@@ -27,8 +27,8 @@ def _vocab_range(builder: Builder) -> slice:
 def _table_weight(builder: Builder, key: str, shared: bool = False) -> nn.Parameter:
     shape = vocab_per_rank(builder.model, builder.tp), builder.model.hidden
     weight = nn.Parameter(torch.empty(shape, dtype=builder.execution.dtype, device=world.device()))
-    block = Block(key, builder.specs[key].shape, (_vocab_range(builder), slice(0, builder.model.hidden)))
-    place(weight, [block], split=True, tp_rank=builder.tp_rank, shared=shared)
+    tensor_slice = TensorSlice(key, builder.specs[key].shape, (_vocab_range(builder), slice(0, builder.model.hidden)))
+    place(weight, [tensor_slice], split=True, tp_rank=builder.tp_rank, shared=shared)
     if key == "embedding.0" and builder.model.tied_head and builder.execution.parallel.pp > 1:
         # A bucket of its own, so that the distributed optimizer cuts both copies at the same places.
         weight.shared_embedding = True  # type: ignore[attr-defined]
@@ -86,7 +86,7 @@ class StreamEmbedding(nn.Module):
 
 class Head(nn.Module):
     def __init__(self, builder: Builder, tied_weight: Tensor | None) -> None:
-        """`tied_weight` is E_0, where the head is tied and this pipeline rank holds the tables."""
+        """`tied_weight` is E_0, where the head is tied and this pipeline rank holds the embeddings."""
         super().__init__()
         plan, tied = builder.plan, builder.model.tied_head
         self.tp_group, self.supervise = builder.tp_group, plan.hd.supervise

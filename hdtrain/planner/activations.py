@@ -97,7 +97,7 @@ def rope_bytes(batch: MicroBatch, span: range) -> float:
 
 
 def table_workspace(batch: MicroBatch) -> float:
-    """Autograd wants a gradient of the table's size, though nothing is written to it."""
+    """Autograd wants a gradient of the embedding table's size, though nothing is written to it."""
     return vocab_per_rank(batch.plan.model, batch.parallel.tp) * batch.plan.model.hidden * batch.width
 
 

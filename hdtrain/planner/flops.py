@@ -1,4 +1,4 @@
-"""Floating-point operations of the matrix products, from the rows that a plan really computes."""
+"""Floating-point operations of the matmuls, from the rows that a plan really computes."""
 
 from collections.abc import Sequence
 

@@ -38,14 +38,14 @@ def layer_parameters(plan: Plan, layer: LayerPlan, parallel: ParallelConfig) -> 
 
 
 def end_parameters(plan: Plan, span: range, tp: int) -> Held:
-    """The tables and the head of the chunk with these layers. A tied head on a later chunk is a copy of E_0."""
+    """The embeddings and the head of the chunk with these layers. A tied head on a later chunk is a copy of E_0."""
     model, first, last = plan.model, span.start == 0, span.stop == len(plan.layers)
     tables = first * plan.streams + (last and not (first and model.tied_head))
     return Held(tables * vocab_per_rank(model, tp) * model.hidden + last * model.hidden)
 
 
 def backbone_parameters(plan: Plan) -> int:
-    """All but the tables and the head."""
+    """All but the embedding tables and the head."""
     return plan.model.hidden + sum(layer_parameters(plan, layer, ParallelConfig()).total for layer in plan.layers)
 
 

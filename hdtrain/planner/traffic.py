@@ -14,7 +14,7 @@ class Hardware:
 
     memory_gib: float = 80.0
     node_gpus: int = 8
-    tflops: float = 400.0  # sustained, on matrix products
+    tflops: float = 400.0  # sustained, on matmuls
     node_bandwidth: float = 300.0  # gigabytes a second from one GPU, within a node
     network_bandwidth: float = 40.0  # and between nodes
     peak_tflops: float = 989.0  # on the data sheet, which MFU is a share of

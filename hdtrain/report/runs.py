@@ -115,7 +115,7 @@ def _read_columns(path: Path) -> dict[str, np.ndarray]:
                 for name, column in columns.items():
                     column.append(math.nan if values.get(name) is None else values[name])
             except (ValueError, TypeError, AttributeError) as error:
-                raise UserError(f"{path}, line {number}: this is not a line of metrics. Mend or delete it.") from error
+                raise UserError(f"{path}, line {number}: this is not a line of metrics. Fix or delete it.") from error
     return {name: np.array(column) for name, column in columns.items()}
 
 

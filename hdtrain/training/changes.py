@@ -105,10 +105,10 @@ def branch_notes(parent: Config, config: Config) -> list[str]:
     return [f"{config.stage.name} does not inherit its parent's recipe: {listed(changes)}"] if changes else []
 
 
-def rate_note(old: Config, new: Config, step: int) -> str:
-    """Where a changed budget or schedule moves the rate of a stage that has taken `step` steps."""
+def learning_rate_note(old: Config, new: Config, step: int) -> str:
+    """Where a changed budget or schedule moves the learning rate of a stage that has taken `step` steps."""
     last, planned = learning_rate(old, step), learning_rate(old, min(step + 1, old.steps))
     coming = learning_rate(new, step + 1)
     if step == 0 or math.isclose(coming, planned, rel_tol=0.05):
         return ""
-    return f"; the rate {'jumps back up' if coming > last else 'drops'} from {last:.3g} to {coming:.3g}"
+    return f"; the learning rate {'jumps back up' if coming > last else 'drops'} from {last:.3g} to {coming:.3g}"

@@ -12,9 +12,9 @@ from hdtrain.data.tokenizer import BYTES, Tokenizer, load_tokenizer
 from hdtrain.errors import require
 from hdtrain.hf.tokens import carry_generation_config, with_settings_of
 from hdtrain.stored import StoredModel, open_checkpoint
-from hdtrain.training.agenda import make_agenda
 from hdtrain.training.chain import Chain, stage_folder
 from hdtrain.training.plugins import BY_KEYS, Plugins
+from hdtrain.training.resume_plan import make_resume_plan
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +40,7 @@ def upcoming_data(chain: Chain) -> tuple[dict[str, StageData], dict[str, Any]]:
     """That of each stage which has steps left, or else of the last, and the position that reading goes on from."""
     saved = [path for config in chain.stages for path in checkpoints(stage_folder(config))]
     source = open_checkpoint(saved[-1]) if saved else chain.base
-    configs = [config for config in make_agenda(chain.stages).to_run if config.steps] or chain.stages[-1:]
+    configs = [config for config in make_resume_plan(chain.stages).to_run if config.steps] or chain.stages[-1:]
     stages = {config.stage.name: _checked_data(config, _tokenizer(config, source), BY_KEYS) for config in configs}
     return stages, source.checkpoint.manifest.progress.data if source and source.checkpoint else {}
 

@@ -55,7 +55,7 @@ def _writing(path: Path) -> Iterator[None]:
         yield
     except OSError as error:
         raise UserError(
-            f"Cannot write {path}: {error.strerror}. Checkpoints are whole. Make room, and the same command goes on "
+            f"Cannot write {path}: {error.strerror}. Checkpoints are intact. Make room, and the same command goes on "
             "from the newest."
         ) from error
 

@@ -16,7 +16,7 @@ from hdtrain.stored import StoredModel
 
 VERSION = 2  # 1 has no fingerprint, and its runs keep the RoPE scales that release 53c2618 gave them
 FILE = ".origin.json"
-TRAINED_MODEL_LR = 5e-5  # a rate for training from scratch would undo what a model has learnt
+TRAINED_MODEL_LR = 5e-5  # a learning rate for training from scratch would undo what a model has learnt
 
 
 @dataclass(frozen=True)

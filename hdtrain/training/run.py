@@ -23,13 +23,13 @@ from hdtrain.model.trainer import update_rule
 from hdtrain.planner.pipeline import split_layers
 from hdtrain.planner.ranks import check_layout
 from hdtrain.stored import StoredModel, open_checkpoint
-from hdtrain.training.agenda import Agenda, make_agenda
 from hdtrain.training.allocation import check_gpus_found
 from hdtrain.training.chain import Chain, stage_folder
 from hdtrain.training.feeding import stage_data
-from hdtrain.training.lifeline import Lifeline
+from hdtrain.training.heartbeat import Heartbeat
 from hdtrain.training.metrics import whole_lines
 from hdtrain.training.plugins import BY_KEYS, Plugins
+from hdtrain.training.resume_plan import ResumePlan, make_resume_plan
 from hdtrain.training.saver import on_any_rank
 from hdtrain.training.stage import Stage
 from hdtrain.training.stop import StopRequest
@@ -71,20 +71,20 @@ def train_chain(chain: Chain, plugins: Plugins = BY_KEYS) -> TrainResult:
     """Every rank calls this. It is safe to call again: finished work is not repeated."""
     target = chain.stages[-1]
     with StopRequest() as stop, ExitStack() as held:
-        agenda = _checked_agenda(chain, plugins)  # a mistake need not wait for other ranks, or for checksums
-        if agenda.to_run:
+        resume_plan = _checked_resume_plan(chain, plugins)  # a mistake need not wait for other ranks, or for checksums
+        if resume_plan.to_run:
             check_gpus_found(target.cluster)
         held.enter_context(world.joined(target.parallel.timeout_minutes))
-        world.together(lambda: require_compiler(agenda.to_run))
+        world.together(lambda: require_compiler(resume_plan.to_run))
         lock = RunLock(stage_folder(target).parent)
         held.callback(lock.release)
-        held.enter_context(Lifeline(target.parallel.timeout_minutes))
-        agenda = _claim(chain, agenda, lock, plugins)
-        for note in agenda.notes + chain.notes():
+        held.enter_context(Heartbeat(target.parallel.timeout_minutes))
+        resume_plan = _claim(chain, resume_plan, lock, plugins)
+        for note in resume_plan.notes + chain.notes():
             log.info("%s", note)
-        for warning in chain.warnings(agenda.to_run):
+        for warning in chain.warnings(resume_plan.to_run):
             log.warning("%s", warning)
-        finished, newest = _run_stages(chain, agenda.to_run, stop, plugins), _newest(chain)
+        finished, newest = _run_stages(chain, resume_plan.to_run, stop, plugins), _newest(chain)
         if finished:
             log.info("Done: the model is in %s", stage_folder(target))
         else:
@@ -93,18 +93,18 @@ def train_chain(chain: Chain, plugins: Plugins = BY_KEYS) -> TrainResult:
         return TrainResult(finished, newest, not finished or any(on_any_rank(stop.arrived())))
 
 
-def _checked_agenda(chain: Chain, plugins: Plugins) -> Agenda:
-    agenda = make_agenda(chain.stages)
-    for config in agenda.to_run:
+def _checked_resume_plan(chain: Chain, plugins: Plugins) -> ResumePlan:
+    resume_plan = make_resume_plan(chain.stages)
+    for config in resume_plan.to_run:
         check_stage(config, world.size(), plugins)
-    return agenda
+    return resume_plan
 
 
-def _claim(chain: Chain, agenda: Agenda, lock: RunLock, plugins: Plugins) -> Agenda:
-    """Locks the run folder, and makes sure that its newest checkpoint is whole. A finished run is only read."""
+def _claim(chain: Chain, resume_plan: ResumePlan, lock: RunLock, plugins: Plugins) -> ResumePlan:
+    """Locks the run folder, and makes sure that its newest checkpoint is intact. A finished run is only read."""
     newest = _newest(chain)
-    if not any(on_any_rank(bool(agenda.to_run))) and newest and not find_damage(newest):
-        return agenda
+    if not any(on_any_rank(bool(resume_plan.to_run))) and newest and not find_damage(newest):
+        return resume_plan
     world.on_first_rank(lock.acquire)
     # Look again: until now another run could have changed the folder.
     if newest := _newest(chain):
@@ -115,7 +115,7 @@ def _claim(chain: Chain, agenda: Agenda, lock: RunLock, plugins: Plugins) -> Age
         if not newest:
             origin = replace(origin, fingerprint=chain.base.fingerprint(world.shared_out))
         world.on_first_rank(lambda: origin.write(stage_folder(chain.stages[-1]).parent))
-    return world.on_first_rank(lambda: _checked_agenda(chain, plugins))
+    return world.on_first_rank(lambda: _checked_resume_plan(chain, plugins))
 
 
 def _run_stages(chain: Chain, to_run: Sequence[Config], stop: StopRequest, plugins: Plugins) -> bool:

@@ -70,7 +70,7 @@ class Saver:
         return progress.step > self._saved_step and not progress.non_finite_in_a_row
 
     def after_step(self, progress: Progress, stop: StopRequest) -> bool:
-        """Saves if it is time, and returns whether to leave the stage: then the save is whole."""
+        """Saves if it is time, and returns whether to leave the stage: then the save is complete."""
         every, minutes, step = self._config.checkpoint.every, self._config.checkpoint.minutes, progress.step
         overdue = 0 < 60 * minutes <= time.monotonic() - self._saved_at
         stopping, signalled, overdue, failed, writing = on_any_rank(

@@ -6,7 +6,7 @@ from hdtrain.config.schema import Config
 
 
 def learning_rate(config: Config, step: int) -> float:
-    """The rate of a stage's `step`th update, from 1."""
+    """The learning rate of a stage's `step`th update, from 1."""
     optim, steps = config.optim, config.steps
     warmup = config.warmup_steps
     if step <= warmup:

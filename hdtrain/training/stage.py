@@ -16,7 +16,7 @@ from megatron.core import parallel_state
 
 from hdtrain.backbone.tensors import parameter_count
 from hdtrain.checkpoint.manifest import Manifest, Progress, checkpoint_name
-from hdtrain.checkpoint.state import owned_pieces
+from hdtrain.checkpoint.state import owned_slices
 from hdtrain.checkpoint.writer import CheckpointWriter
 from hdtrain.config.schema import Config
 from hdtrain.data.prefetch import Prefetcher
@@ -136,7 +136,8 @@ class Stage:
         old, new = source.streams, config.stage.streams
         if config.train.table_noise and new > old and not noisy_streams(old, new, config.model.tied_head):
             log.warning(
-                "train.table_noise has no table to act on at n=%d: one is the head, and one the final stream's.", new
+                "train.table_noise has no embedding table to act on at n=%d: one is the head, one the final stream's.",
+                new,
             )
         if self.data is not None and (self.data.validation or self.data.validation_sets):
             chunks = build_chunks(source.plan, self.execution, config.data.seq_len, source.weights)
@@ -258,4 +259,4 @@ class Stage:
         steps, missed = self.trainer.optimizer.steps_taken, dict(+self.trainer.missed_steps)
         progress = replace(self.progress, optimizer_steps=steps, missed_steps=missed)
         manifest = Manifest(self.config, self.execution.precision, progress, float32=sorted(self.execution.float32))
-        self.writer.save(owned_pieces(self.trainer.chunks, self.trainer.optimizer), manifest)
+        self.writer.save(owned_slices(self.trainer.chunks, self.trainer.optimizer), manifest)

@@ -61,7 +61,7 @@ def build_trainer(
 
 
 def _missed_steps(manifest: Manifest, streams: int) -> dict[str, int]:
-    """A new table has its source's moments, and so its count."""
+    """A new embedding table has its source's moments, and so its count."""
     config, progress = manifest.config, manifest.progress
     missed = progress.missed_steps
     if missed is None:  # release 53c2618 kept none, but its last stage's follow from the settings

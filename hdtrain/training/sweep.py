@@ -11,9 +11,9 @@ from hdtrain.config.recipe import listed_values, recipe_differences
 from hdtrain.config.schema import Config
 from hdtrain.engine import world
 from hdtrain.errors import UserError
-from hdtrain.training.agenda import make_agenda
 from hdtrain.training.chain import Chain, resolve_chain
 from hdtrain.training.guard import Diverged, recorded_divergence
+from hdtrain.training.resume_plan import make_resume_plan
 from hdtrain.training.run import check_stage, train
 from hdtrain.training.saver import on_any_rank
 from hdtrain.training.stop import StopRequest
@@ -29,7 +29,7 @@ def train_sweep(commands: Sequence[Sequence[str]], config_dir: Path | None) -> N
 
 
 def warn_of_unswept_differences(commands: Sequence[Sequence[str]], config_dir: Path | None) -> None:
-    """Each stage file has a rate and a budget of its own, which a sweep over stages would silently compare too."""
+    """Each stage file has its own learning rate and budget, which a sweep over stages would silently compare too."""
     alike: dict[tuple[str, ...], list[Config]] = {}
     for command in commands:
         with _named(compose(command, config_dir=config_dir).run.dir):
@@ -43,7 +43,7 @@ def warn_of_unswept_differences(commands: Sequence[Sequence[str]], config_dir: P
 
 
 def is_finished(config: Config) -> bool:
-    return not make_agenda([config]).to_run
+    return not make_resume_plan([config]).to_run
 
 
 def train_runs(commands: Sequence[Sequence[str]], config_dir: Path | None, *, past_divergence: bool = False) -> bool:
@@ -72,7 +72,7 @@ def _train_unless_diverged(chain: Chain) -> bool:
 def _checked(command: Sequence[str], config_dir: Path | None) -> Chain:
     with _named(compose(command, config_dir=config_dir).run.dir):
         chain = resolve_chain(command, config_dir)
-        for config in make_agenda(chain.stages).to_run:
+        for config in make_resume_plan(chain.stages).to_run:
             check_stage(config, world.size())
     return chain
 

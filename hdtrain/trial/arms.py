@@ -39,7 +39,7 @@ class TrialRun:
 @dataclass(frozen=True)
 class Arm:
     name: str
-    own: list[str]  # the overrides that set it apart
+    own: list[str]  # the overrides that only it has
     runs: dict[int, TrialRun]  # by seed
     has_flops_of: str | None = None  # the arm whose FLOPs it was given the steps for
 
@@ -59,7 +59,7 @@ class Design:
 
 
 def make_arms(design: Design) -> list[Arm]:
-    """The first is the control. All take one stage file, and so one budget, rate and schedule."""
+    """The first is the control. All take one stage file, and so one budget, learning rate and schedule."""
     shared, template, base_streams = _shared(design)
     streams = design.streams or (
         [base_streams] if template.stage.keep_streams else [base_streams, template.stage.streams]
@@ -135,7 +135,7 @@ def _named(words: Sequence[str], streams: int) -> list[str]:
     name, *overrides = words
     require(
         re.fullmatch(r"\w[\w.-]*", name) and overrides,
-        f"--arm {' '.join(words)}: give a name, then what sets it apart, such as --arm noise train.table_noise=0.5.",
+        f"--arm {' '.join(words)}: give a name, then its own overrides, such as --arm noise train.table_noise=0.5.",
     )
     for key in map(key_of, overrides):
         require(

@@ -16,7 +16,7 @@ def describe_cost(arms: Sequence[Arm], unfinished: Sequence[TrialRun], on_cluste
         config, seeds = arm.first.config, len(arm.runs)
         yield (
             f"{arm.name}: n={config.stage.streams}, {config.steps:,} steps ({config.steps * config.step_tokens:,} "
-            f"tokens) at a peak rate of {config.peak_lr:.3g}; {arm.first.flops:.2e} FLOPs"
+            f"tokens) at a peak learning rate of {config.peak_lr:.3g}; {arm.first.flops:.2e} FLOPs"
             + (f" for each of {seeds} seeds" if seeds > 1 else "")
         )
     if not unfinished:

@@ -1,4 +1,4 @@
-"""Products of rows that are sorted into groups, each group with a matrix of its own."""
+"""Matmuls of rows that are sorted into groups, each group with a matrix of its own."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hdkernels.products import add_weight_gradient
+from hdkernels.matmul import add_weight_gradient
 
 MOST_GROUPS = 1023  # of torch's CUDA kernel
 
@@ -45,8 +45,8 @@ def has_grouped_kernel(device: torch.device, dtype: torch.dtype, shape: tuple[in
 
 
 @dataclass(frozen=True)
-class GroupedProducts:
-    at_once: bool  # one kernel for all groups; else a product for each, which needs their sizes on the host
+class GroupedMatmuls:
+    at_once: bool  # one kernel for all groups; else a matmul for each, which needs their sizes on the host
     triton: bool  # whether Triton can compile here
 
     def multiply(self, rows: Tensor, matrices: Tensor, groups: Groups) -> Tensor:

@@ -1,6 +1,6 @@
 """The weight gradients of all groups, added to float32 totals by the kernel that computes them.
 
-`torch._grouped_mm` can only write a new bf16 tensor, and adding that takes about as long as the product itself.
+`torch._grouped_mm` can only write a new bf16 tensor, and adding that takes about as long as the matmul itself.
 """
 
 import triton

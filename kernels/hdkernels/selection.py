@@ -40,7 +40,7 @@ def import_failure(name: str) -> str | None:
     return None
 
 
-def obstacle(name: str, device: torch.device, dtype: torch.dtype, head_dim: int) -> str | None:
+def unsupported_reason(name: str, device: torch.device, dtype: torch.dtype, head_dim: int) -> str | None:
     """Why backend `name` cannot run, or None if it can."""
     if name == "cpp":
         return import_failure(name) if device.type == "cpu" and dtype.itemsize <= 4 else "it computes in fp32 on a CPU"
@@ -87,5 +87,5 @@ def available_backends(
         name: _OPTIONAL[name].module if name in _OPTIONAL else default_backend(device)
         for name in ("cpp",) * may_compile + _preference(device, head_dim)
         if can_run(name, needs_lse=needs_lse, needs_window=needs_window)
-        and obstacle(name, device, dtype, head_dim) is None
+        and unsupported_reason(name, device, dtype, head_dim) is None
     }

@@ -43,7 +43,7 @@ def in_fla(inputs: list[Tensor], documents: Documents) -> Tensor:
 
 
 @cache
-def fla_obstacle(device: torch.device) -> str | None:
+def fla_unsupported_reason(device: torch.device) -> str | None:
     """Why flash-linear-attention cannot run, or None if it can."""
     if device.type != "cuda":
         return "it needs a CUDA device"

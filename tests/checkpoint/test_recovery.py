@@ -4,8 +4,8 @@ from functools import partial
 import pytest
 
 from hdtrain.checkpoint.manifest import damage
-from hdtrain.training.agenda import make_agenda
 from hdtrain.training.chain import resolve_chain
+from hdtrain.training.resume_plan import make_resume_plan
 from tests.support.commands import file_stamps, hdtrain, metrics, refusal, small_run
 from tests.support.processes import Ranks, wait_until
 from tests.support.sabotage import STEP, WRITE, Before, assert_same_run, flip_a_byte, limit_file_size, names, stall
@@ -53,10 +53,10 @@ def test_a_stage_never_grows_from_a_damaged_one(whole, copy, corpus):
     assert_same_run(copy, whole)
 
 
-def test_the_agenda_passes_over_a_damaged_manifest_without_moving_it(copy, corpus):
+def test_the_resume_plan_passes_over_a_damaged_manifest_without_moving_it(copy, corpus):
     flip_a_byte(copy / "hd2/step_0000003/hdtrain.json")
     before = file_stamps(copy)
-    assert "resumes at step 2" in make_agenda(resolve_chain(small_run(copy, corpus, *SETTINGS)).stages).notes[-1]
+    assert "resumes at step 2" in make_resume_plan(resolve_chain(small_run(copy, corpus, *SETTINGS)).stages).notes[-1]
     assert file_stamps(copy) == before
 
 
@@ -67,7 +67,7 @@ def test_without_a_whole_checkpoint_the_stage_is_not_started_anew(pattern, copy,
         flip_a_byte(path)
     before = file_stamps(copy / "hd2")
     message = refusal("train", *small_run(copy, corpus, *SETTINGS))
-    assert "has no whole checkpoint" in message and all(str(path) in message for path in paths)
+    assert "has no intact checkpoint" in message and all(str(path) in message for path in paths)
     assert file_stamps(copy / "hd2") == before
 
 

@@ -1,4 +1,4 @@
-"""The jobs' mechanics on a real Slurm, with a stand-in for the trainer."""
+"""The jobs' mechanics on a real Slurm, with a stub for the trainer."""
 
 import json
 import os
@@ -17,11 +17,11 @@ AWKWARD = "a b 'c' \"d\" $HOME $(touch made) `touch made` %j %% é; #\n#SBATCH -
 DONE, REQUEUED, CANCELLED = ("COMPLETED", 0), ("COMPLETED", 1), ("CANCELLED", 0)
 
 
-class StandIn:
+class Stub:
     def __init__(self, folder, monkeypatch):
         self._folder, self._monkeypatch = folder, monkeypatch
-        python = folder / "stand-in"
-        script = Path(__file__).with_name("stand_in.py")
+        python = folder / "stub"
+        script = Path(__file__).with_name("stub.py")
         python.write_text(f'#!/bin/sh\nexec {shlex.join([sys.executable, str(script)])} "$@"\n')
         python.chmod(0o755)
         monkeypatch.setenv("STAND_IN", str(folder))
@@ -41,7 +41,7 @@ class StandIn:
 
 @pytest.fixture
 def ranks(tmp_path, monkeypatch):
-    return StandIn(tmp_path, monkeypatch)
+    return Stub(tmp_path, monkeypatch)
 
 
 def test_each_stage_gets_its_own_nodes_and_each_rank_its_place(queue, ranks, monkeypatch):

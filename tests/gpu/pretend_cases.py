@@ -94,12 +94,12 @@ def forgets_the_device(module):
 
 
 def with_an_empty_group():
-    multiply = grouped.GroupedProducts.multiply
+    multiply = grouped.GroupedMatmuls.multiply
 
     def emptied(products, rows, matrices, groups):
         return multiply(products, rows, matrices, grouped.Groups(groups.ends * (groups.ends > groups.ends[0])))
 
-    return patch.object(grouped.GroupedProducts, "multiply", emptied)
+    return patch.object(grouped.GroupedMatmuls, "multiply", emptied)
 
 
 def reducing_on_the_host():
@@ -147,7 +147,7 @@ def a_named_or_the_last_backend_stops_the_run(folder, corpus):
 
 
 def auto_runs_unfused_without_a_compiler(folder, corpus):
-    with patch("hdtrain.doctor.startup.compiler_obstacle", lambda device: "there is no cc"):
+    with patch("hdtrain.doctor.startup.compiler_unsupported_reason", lambda device: "there is no cc"):
         log = hdtrain("train", *small_run(folder, corpus, *UNCHECKED)).err
     assert "runs unfused, and so more slowly: there is no cc" in log and ", fused" not in log
 

@@ -112,7 +112,7 @@ def test_only_what_auto_chose_is_left_out_after_a_failed_step(
     monkeypatch.setattr(Examiner, "is_isolated", True)
     monkeypatch.setattr(startup, "examine_attention", lambda *args, **kwargs: [])
     monkeypatch.setattr(startup, "examine_training", step)
-    monkeypatch.setattr("hdtrain.engine.libraries.transformer_engine_obstacle", lambda: None)
+    monkeypatch.setattr("hdtrain.engine.libraries.transformer_engine_unsupported_reason", lambda: None)
     config, execution = compose(["+stage=hd4"]), Execution(attention="torch", transformer_engine=switch, fuse=True)
     with nullcontext() if expected else pytest.raises(UserError, match="start-up check failed"):
         assert (

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from hdkernels.grouped import has_grouped_kernel
-from hdkernels.selection import NAMES, available_backends, obstacle
-from hdkernels.stream_delta_rule import fla_obstacle, in_fla
+from hdkernels.selection import NAMES, available_backends, unsupported_reason
+from hdkernels.stream_delta_rule import fla_unsupported_reason, in_fla
 from hdtrain.config.model import DeltaNetConfig
 from hdtrain.doctor.attention import check_backend, forms_of
 from hdtrain.doctor.deltanet import check_delta_backend
@@ -35,7 +35,7 @@ def skip_for(reason):
 
 
 def backend_named(name, head_dim):
-    skip_for(obstacle(name, world.device(), torch.bfloat16, head_dim))
+    skip_for(unsupported_reason(name, world.device(), torch.bfloat16, head_dim))
     return available_backends(world.device(), torch.bfloat16, head_dim, needs_window=False)[name]
 
 
@@ -56,7 +56,7 @@ def test_odd_shapes_and_offsets_match_a_dense_mask(name):
 
 
 def test_flash_linear_attention_matches_the_recurrence():
-    skip_for(fla_obstacle(world.device()))
+    skip_for(fla_unsupported_reason(world.device()))
     finding = check_delta_backend("fla", in_fla, torch.bfloat16, DeltaNetConfig())
     assert finding.passed, str(finding)
 
@@ -69,7 +69,7 @@ def test_the_doctor_passes():
 @pytest.mark.parametrize(("index", "transformer_engine"), [(0, "off"), (0, "on"), (1, "off")], ids=str)
 def test_layers_never_wait_for_the_device(one_rank, index, transformer_engine, fuse):
     """Layer 0 is dense, and layer 1 has experts."""
-    skip_for(transformer_engine == "on" and libraries.transformer_engine_obstacle())
+    skip_for(transformer_engine == "on" and libraries.transformer_engine_unsupported_reason())
     skip_for(index and not has_grouped_kernel(world.device(), torch.bfloat16, (6, 128, 32)) and "no grouped kernel")
     execution = Execution("bf16", transformer_engine=transformer_engine, fuse=fuse)
     plan = small_plan(execution.parallel)
@@ -98,7 +98,7 @@ def plain_losses(tmp_path_factory):
 
 @pytest.mark.parametrize("way", ["auto", "fp8", "recomputed"])
 def test_a_whole_run_follows_the_plain_one_and_can_be_scored(tmp_path, plain_losses, way):
-    skip_for(way == "fp8" and libraries.fp8_obstacle())
+    skip_for(way == "fp8" and libraries.fp8_unsupported_reason())
     assert plain_losses[-1] < plain_losses[0] - 1
     assert losses(tmp_path, 1, *WAYS[way]) == pytest.approx(plain_losses, rel=0.05)
     (logprobs,) = scores(tmp_path / "hd4", write_jsonl(tmp_path / "docs.jsonl", [{"text": "the value of the object"}]))

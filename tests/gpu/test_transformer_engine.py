@@ -1,4 +1,4 @@
-"""The Transformer Engine path as far as a CPU takes it: Megatron's real wrappers, on two ranks, over a stand-in."""
+"""The Transformer Engine path as far as a CPU takes it: Megatron's real wrappers, on two ranks, over a stub."""
 
 import json
 
@@ -71,6 +71,6 @@ def test_what_cannot_run_is_refused_before_anything_is_written(tmp_path, corpus,
 
 
 def test_fp8_refuses_a_width_that_it_cannot_multiply(tmp_path, corpus, monkeypatch):
-    monkeypatch.setattr("hdtrain.engine.libraries.fp8_obstacle", lambda: None)
+    monkeypatch.setattr("hdtrain.engine.libraries.fp8_unsupported_reason", lambda: None)
     run = small_run(tmp_path, corpus, "train.precision=fp8", "model.moe.hidden=24")
     assert "model.moe.hidden (24) must be a multiple of 16" in refusal("train", "+stage=hd1", *run)

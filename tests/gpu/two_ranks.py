@@ -1,4 +1,4 @@
-"""One launch of two ranks for the tests of Transformer Engine, whose stand-in must precede Megatron."""
+"""One launch of two ranks for the tests of Transformer Engine, whose stub must precede Megatron."""
 
 import gc
 import json
@@ -8,8 +8,8 @@ from functools import partial
 from pathlib import Path
 from unittest.mock import patch
 
-from tests.gpu import stand_in_te
-from tests.gpu.stand_in_te import state
+from tests.gpu import stub_te
+from tests.gpu.stub_te import state
 
 LAYOUTS = {
     "dp2-overlap": {"overlap": "on"},
@@ -37,7 +37,7 @@ def one_rank_without_rows():
 
 
 def main(source, version, folder, corpus):
-    stand_in_te.install(Path(source), version)
+    stub_te.install(Path(source), version)
 
     from hdtrain.config.schema import ParallelConfig
     from hdtrain.doctor.training import check_training
@@ -46,7 +46,7 @@ def main(source, version, folder, corpus):
     from tests.support.commands import hdtrain, small_run
 
     gc.freeze()  # see `frozen_imports` in conftest.py
-    libraries.transformer_engine_obstacle = lambda: None
+    libraries.transformer_engine_unsupported_reason = lambda: None
 
     def check(execution, like=None):
         state.fp8_products = state.fused_accumulations = state.rotations = 0
@@ -63,7 +63,7 @@ def main(source, version, folder, corpus):
     with one_rank_without_rows():
         results["idle rank"] = check(replace(bf16, precision="fp32"))
         results["idle rank, fp8"] = check(replace(bf16, fp8=True))
-    with patch.object(stand_in_te.RMSNorm, "forward", lambda norm, x: x * norm.weight):
+    with patch.object(stub_te.RMSNorm, "forward", lambda norm, x: x * norm.weight):
         results["broken"] = check(replace(bf16, fp8=True))
     world.on_first_rank(lambda: (Path(folder) / "results.json").write_text(json.dumps(results)))
 

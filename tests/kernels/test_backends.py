@@ -1,4 +1,4 @@
-"""Each CUDA backend through its library's real Python layer or signatures, over a stand-in for the compiled part."""
+"""Each CUDA backend through its library's real Python layer or signatures, over a stub for the compiled part."""
 
 import sys
 from contextlib import contextmanager
@@ -9,7 +9,7 @@ import torch
 
 from hdkernels import Documents, cudnn, flash2, flash3, flash4, stream_attention, te, torch_cuda
 from hdtrain.doctor.attention import check_earlier_keys
-from tests.kernels import stand_ins
+from tests.kernels import stubs
 from tests.kernels.sources import FLASH_ATTN, TRANSFORMER_ENGINES, fetched, signature_in
 from tests.kernels.test_streams import assert_within_bf16_rounding, case
 
@@ -36,7 +36,7 @@ def importable(folder, backend, modules):
 
 @pytest.fixture(scope="module")
 def flash2_layer():
-    with importable(fetched(FLASH_ATTN), flash2, {"flash_attn_2_cuda": stand_ins.Flash2Extension}) as layer:
+    with importable(fetched(FLASH_ATTN), flash2, {"flash_attn_2_cuda": stubs.Flash2Extension}) as layer:
         for operator in (layer._flash_attn_varlen_forward, layer._flash_attn_varlen_backward):
             operator.register_kernel("cpu", operator._init_fn)
         yield layer
@@ -46,14 +46,14 @@ def flash2_layer():
 def flash3_layer():
     modules = {name: ModuleType(name) for name in ("flash_attn_3", "flash_attn_3._C")}
     with importable(fetched(FLASH_ATTN) / "hopper", flash3, modules) as layer:
-        layer.flash_attn_3_cuda = stand_ins.Flash3Extension
+        layer.flash_attn_3_cuda = stubs.Flash3Extension
         yield layer
 
 
 @pytest.fixture
-def flash4_stand_in(monkeypatch):
+def flash4_stub(monkeypatch):
     """For values. The real library takes the same calls on the null GPU."""
-    library = SimpleNamespace(_flash_attn_fwd=stand_ins.flash4_forward, _flash_attn_bwd=stand_ins.flash4_backward)
+    library = SimpleNamespace(_flash_attn_fwd=stubs.flash4_forward, _flash_attn_bwd=stubs.flash4_backward)
     monkeypatch.setattr(flash4, "library", lambda: library)
 
 
@@ -61,10 +61,10 @@ def flash4_stand_in(monkeypatch):
 def torch_operators():
     """Torch's dispatcher checks each call against the operator's schema."""
     with torch.library._scoped_library("aten", "IMPL") as library:
-        library.impl("_flash_attention_forward", stand_ins.torch_forward, "CPU")
-        library.impl("_flash_attention_backward", stand_ins.torch_backward, "CPU")
-        library.impl("_cudnn_attention_forward", stand_ins.cudnn_forward, "CPU")
-        library.impl("_cudnn_attention_backward", stand_ins.cudnn_backward, "CPU")
+        library.impl("_flash_attention_forward", stubs.torch_forward, "CPU")
+        library.impl("_flash_attention_backward", stubs.torch_backward, "CPU")
+        library.impl("_cudnn_attention_forward", stubs.cudnn_forward, "CPU")
+        library.impl("_cudnn_attention_backward", stubs.cudnn_backward, "CPU")
         yield
 
 
@@ -84,7 +84,7 @@ def cases(device="cpu"):
     [
         (flash2, "flash2_layer"),
         (flash3, "flash3_layer"),
-        (flash4, "flash4_stand_in"),
+        (flash4, "flash4_stub"),
         (torch_cuda, "torch_operators"),
     ],
 )
@@ -153,7 +153,7 @@ def test_te_is_called_by_its_real_signatures(release, monkeypatch):
             assert k.shape[1] == built["num_gqa_groups"]
             assert all(x.is_contiguous() and x.storage_offset() == 0 for x in (q, k, v)) and k.stride() == v.stride()
             packing = (given[name] for name in ("cu_seqlens_q", "cu_seqlens_kv", "max_seqlen_q", "max_seqlen_kv"))
-            return stand_ins.Kernel(*packing, None, True, *given["window_size"]).forward(q, k, v)[0].flatten(1)
+            return stubs.Kernel(*packing, None, True, *given["window_size"]).forward(q, k, v)[0].flatten(1)
 
         return forward
 

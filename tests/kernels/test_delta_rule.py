@@ -54,14 +54,14 @@ def test_nothing_at_all_crosses_a_document_or_a_stream():
 def test_fla_gets_its_inputs_as_it_documents_them(monkeypatch):
     """For values. The real library takes the same call on the null GPU."""
 
-    def stand_in(q, k, v, g, beta, *, use_qk_l2norm_in_kernel, cu_seqlens, cu_seqlens_cpu):
+    def stub(q, k, v, g, beta, *, use_qk_l2norm_in_kernel, cu_seqlens, cu_seqlens_cpu):
         assert use_qk_l2norm_in_kernel and len(q) == 1
         assert torch.equal(cu_seqlens, cu_seqlens_cpu) and g.dtype == torch.float32
         documents = Documents(end - start for start, end in pairwise(cu_seqlens.tolist()))
         inputs = (tensor.float().transpose(0, 1) for tensor in (q, k, v, g, beta))
         return recurrent_delta_rule(*inputs, documents).transpose(0, 1).to(v.dtype), None
 
-    monkeypatch.setattr(stream_delta_rule, "library", lambda: SimpleNamespace(chunk_gated_delta_rule=stand_in))
+    monkeypatch.setattr(stream_delta_rule, "library", lambda: SimpleNamespace(chunk_gated_delta_rule=stub))
     assert check_delta_backend("fla", in_fla, torch.bfloat16, SIZES).passed
 
 

@@ -8,7 +8,7 @@ import sys
 import pytest
 import torch
 
-from hdkernels.grouped import GroupedProducts, Groups
+from hdkernels.grouped import GroupedMatmuls, Groups
 
 SIZES, INPUTS, OUTPUTS = [1, 70, 64, 3], 136, 24
 needs_triton = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
@@ -26,7 +26,7 @@ def operands(dtype):
 @pytest.mark.parametrize("at_once", [False, True])
 def test_products_and_weight_gradients_are_those_of_a_loop(at_once):
     x, grad, total, ends, expected = operands(torch.float32)
-    products, matrices = GroupedProducts(at_once, triton=False), total.mT.clone()
+    products, matrices = GroupedMatmuls(at_once, triton=False), total.mT.clone()
     by_row = matrices.repeat_interleave(torch.tensor(SIZES), dim=0)
     out = products.multiply(x, matrices, Groups(ends))
     torch.testing.assert_close(out, (x[:, None].double() @ by_row.double())[:, 0].float(), atol=1e-4, rtol=0)

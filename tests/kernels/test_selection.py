@@ -102,7 +102,7 @@ def test_fla_needs_a_triton_that_is_right_on_hopper(machine, monkeypatch, capabi
     monkeypatch.setattr(stream_delta_rule, "library", lambda: None)
     monkeypatch.setattr(stream_delta_rule, "find_spec", lambda name: tilelang)
     monkeypatch.setitem(sys.modules, "triton", SimpleNamespace(__version__=triton))
-    assert (stream_delta_rule.fla_obstacle.__wrapped__(CUDA) is None) == runs
+    assert (stream_delta_rule.fla_unsupported_reason.__wrapped__(CUDA) is None) == runs
 
 
 def test_an_old_flash_attn_is_not_used(monkeypatch):

@@ -12,7 +12,7 @@ REPLACED += ("nccl/lib/libnccl.so.2",)
 LEFT_REAL = {"ncclGetVersion", "ncclGetErrorString", "ncclGetLastError"}
 
 
-def obstacle():
+def unsupported_reason():
     return None if (CUDA / "include/cuda.h").exists() else "needs a build of torch for CUDA 13"
 
 

@@ -15,7 +15,7 @@ ONE_STEP = ("train.steps=1", "optim.clip=0", "optim.lr=0", "data.valid_fraction=
 class Gradients(hdtrain.Callback):
     def on_step(self, metrics):
         parameters = self.stage.model[0].parameters()
-        self.found = whole_tensors(part for p in parameters for part in placement_of(p).pieces(p.main_grad.flatten()))
+        self.found = whole_tensors(part for p in parameters for part in placement_of(p).slices(p.main_grad.flatten()))
 
 
 def one_step(folder, *overrides, **arguments):

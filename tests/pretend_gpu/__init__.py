@@ -40,6 +40,6 @@ def pretend_gpu():
         from hdkernels import cudnn
         from hdtrain.doctor import isolation
 
-        cudnn.OLDEST_TORCH = (2, 11)  # a stand-in has none of the kernel's faults
+        cudnn.OLDEST_TORCH = (2, 11)  # a stub has none of the kernel's faults
         isolation.Examiner.is_isolated = False  # another process would be on the CPU
         yield

@@ -6,7 +6,7 @@ from types import ModuleType
 
 import torch
 
-from tests.kernels import stand_ins
+from tests.kernels import stubs
 from tests.pretend_gpu.memory import DeviceMistake, is_on_device
 
 aten = torch.ops.aten
@@ -55,10 +55,10 @@ def _compile(function=None, **options):
 
 
 STAND_INS = {
-    aten._flash_attention_forward.default: stand_ins.torch_forward,
-    aten._flash_attention_backward.default: stand_ins.torch_backward,
-    aten._cudnn_attention_forward.default: stand_ins.cudnn_forward,
-    aten._cudnn_attention_backward.default: stand_ins.cudnn_backward,
+    aten._flash_attention_forward.default: stubs.torch_forward,
+    aten._flash_attention_backward.default: stubs.torch_backward,
+    aten._cudnn_attention_forward.default: stubs.cudnn_forward,
+    aten._cudnn_attention_backward.default: stubs.cudnn_backward,
     aten.mm.dtype: _mixed_product,
     aten.addmm.dtype_out: _mixed_addmm,
     aten._grouped_mm.default: _grouped_mm,

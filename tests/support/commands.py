@@ -13,7 +13,7 @@ from pydoc_data.topics import topics
 
 from hdtrain.backbone.tensors import tensor_shapes
 from hdtrain.cli.main import main
-from hdtrain.model.placement import block
+from hdtrain.model.placement import slice_of
 from hdtrain.stored import open_model
 from tests.support.models import Weights
 
@@ -98,7 +98,7 @@ def saved_tensors(model, section=None):
     source = stored.checkpoint.section(section) if section else stored.weights
     shapes = tensor_shapes(stored.model, stored.streams)
     keys = [key for key in shapes if not (section and key.endswith("expert_bias"))]
-    return Weights({key: source.read(key, block(key, shapes[key]).box) for key in keys})
+    return Weights({key: source.read(key, slice_of(key, shapes[key]).box) for key in keys})
 
 
 def file_stamps(folder):

@@ -17,7 +17,7 @@ from hdtrain.engine import world
 from hdtrain.engine.settings import execution_of
 from hdtrain.method.plan import make_plan
 from hdtrain.model.pipeline import build_chunks
-from hdtrain.model.placement import pieces_of, placed_buffers
+from hdtrain.model.placement import placed_buffers, slices_of
 from hdtrain.model.trainer import Trainer
 from hdtrain.objectives import objective_of
 from hdtrain.planner.frozen import FrozenPlan
@@ -110,7 +110,7 @@ def run_steps(overrides, variant=None):
             gradients = from_all_ranks(owned_gradients(trainer.optimizer))
             steps.append({"gradients": gradients, **vars(result)})
         tensors = [tensor for chunk in chunks for tensor in (*chunk.parameters(), *placed_buffers(chunk))]
-        trained = from_all_ranks(piece for tensor in tensors for piece in pieces_of(tensor))
+        trained = from_all_ranks(piece for tensor in tensors for piece in slices_of(tensor))
         return {"steps": steps, "initial": dict(weights), "weights": trained}
 
 

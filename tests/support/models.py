@@ -8,7 +8,7 @@ import torch
 from hdtrain.backbone.tensors import is_trained, tensor_shapes
 from hdtrain.config.model import HDConfig, ModelConfig, MoEConfig, RopeConfig
 from hdtrain.data.sample import pack
-from hdtrain.model.placement import pieces_of, placement_of
+from hdtrain.model.placement import placement_of, slices_of
 
 # At 1e-8, Adam turns the rounding of a gradient near zero into a visible step, and later steps inherit it.
 STEADY_ADAM = "optim.eps=1e-4"
@@ -101,13 +101,13 @@ def whole_tensors(pieces):
 
 
 def weights_of(module):
-    return whole_tensors(piece for parameter in module.parameters() for piece in pieces_of(parameter))
+    return whole_tensors(piece for parameter in module.parameters() for piece in slices_of(parameter))
 
 
 def gradients_of(module):
     """After a plain backward pass in one process."""
     grads = ((p, torch.zeros_like(p) if p.grad is None else p.grad) for p in module.parameters())
-    return whole_tensors(piece for p, grad in grads for piece in placement_of(p).pieces(grad.flatten()))
+    return whole_tensors(piece for p, grad in grads for piece in placement_of(p).slices(grad.flatten()))
 
 
 def owned_gradients(optimizer):
@@ -116,7 +116,7 @@ def owned_gradients(optimizer):
         (block, values.clone())
         for state in optimizer.owned()
         if state.master.grad is not None
-        for block, values in placement_of(state.parameter).pieces(state.master.grad, state.start)
+        for block, values in placement_of(state.parameter).slices(state.master.grad, state.start)
     ]
 
 

@@ -29,15 +29,17 @@ def test_a_branch_names_what_it_does_not_inherit(tmp_path, corpus):
     train(tmp_path / "parent", corpus, "+stage=hd1", "train.steps=2", "optim.lr=7e-4", "train.global_batch=3")
     branch = continued(tmp_path / "parent/hd1", tmp_path / "child", corpus, "+stage=hd2", "train.steps=2")
     (line,) = (line for line in hdtrain(*branch).err.splitlines() if "does not inherit" in line)
-    assert "the peak rate 0.0007 → " in line and "train.global_batch 3 → 4" in line and "seq_len" not in line
+    assert "the peak learning rate 0.0007 → " in line and "train.global_batch 3 → 4" in line and "seq_len" not in line
     assert "does not inherit" not in hdtrain(*branch).err
 
 
 def test_a_sweep_over_stages_and_its_report_name_the_rates(tmp_path, corpus):
     run = small_run(tmp_path, corpus, *SHALLOW, "train.steps=1", "train.progressive=false")
-    assert "also differ in the peak rate" in hdtrain("train", "--multirun", "+stage=hd1,hd2", *run).err
-    assert "recipes differ in the peak rate" in hdtrain("report", tmp_path, f"--output={tmp_path}/page.html").err
-    assert "recipes differ in the peak rate" in (tmp_path / "page.html").read_text()
+    assert "also differ in the peak learning rate" in hdtrain("train", "--multirun", "+stage=hd1,hd2", *run).err
+    assert (
+        "recipes differ in the peak learning rate" in hdtrain("report", tmp_path, f"--output={tmp_path}/page.html").err
+    )
+    assert "recipes differ in the peak learning rate" in (tmp_path / "page.html").read_text()
 
 
 def test_milestones_and_the_end_of_an_extended_stage_outlive_pruning(tmp_path, corpus):
@@ -47,7 +49,7 @@ def test_milestones_and_the_end_of_an_extended_stage_outlive_pruning(tmp_path, c
     log = train(tmp_path, corpus, *run, "train.steps=9")
     assert sabotage.names(tmp_path / "hd1") == [f"step_000000{step}" for step in (1, 3, 5, 9)]
     lines = metrics(tmp_path / "hd1")
-    assert f"the rate jumps back up from {lines[4]['lr']:.3g} to {lines[5]['lr']:.3g}" in log
+    assert f"the learning rate jumps back up from {lines[4]['lr']:.3g} to {lines[5]['lr']:.3g}" in log
 
 
 def test_a_milestone_decays_to_the_end_of_the_run_that_it_came_from(tmp_path, corpus):

@@ -28,7 +28,7 @@ def test_thawed_weights_follow_adamw_through_growth_and_a_resume(frozen, tmp_pat
 
     def beside_torch(optimizer, lr, norm):
         for state in optimizer.owned():
-            for block, values in placement_of(state.parameter).pieces(state.master.detach()):
+            for block, values in placement_of(state.parameter).slices(state.master.detach()):
                 if block.key not in weights:
                     source = weights.get("embedding.0") if block.key == "embedding.1" else None
                     weights[block.key] = (values if source is None else source).clone()

@@ -64,7 +64,7 @@ def test_the_verdict_is_printed_and_kept(trial):
     last = {name: metrics(next(folder.glob(f"{name}/hd*")))[-1] for name in ("n1", "n4", "n1-equal-flops")}
     assert found["n4"]["gap"] == pytest.approx(last["n4"]["valid_loss"] - last["n1"]["valid_loss"], abs=1e-9)
     assert last["n1-equal-flops"]["total_flops"] == pytest.approx(last["n4"]["total_flops"], rel=0.1)
-    assert found["n4"]["streams_differ"] is False and "the peak rate" in found["idle"]["recipe_differences"]
+    assert found["n4"]["streams_differ"] is False and "the peak learning rate" in found["idle"]["recipe_differences"]
     assert "n4 against n1: too short to tell." in outcome.out and "have not begun to differ" in outcome.out
     assert outcome.err.index("FLOPs with validation: about") < outcome.err.index("Run 1 of 5")
     assert "The gap to the first run" in (folder / "report.html").read_text()

@@ -16,7 +16,7 @@ Rotate = Callable[[Tensor, str | None, str], Tensor]
 
 
 class Attention(nn.Module):
-    """The rows of x ask, and those of `source` are seen. Both are [tokens, streams, hidden]."""
+    """Queries come from x, and keys and values from `source`. Both are [tokens, streams, hidden]."""
 
     def __init__(self, config: HiddenDecodingConfig, layer: int, prefix: str) -> None:
         super().__init__()
@@ -27,7 +27,7 @@ class Attention(nn.Module):
         def column(name: str, width: int) -> nn.Module:
             return ColumnParallelLinear(hidden, width, bias, prefix=f"{prefix}.{name}", return_bias=False)
 
-        # One product makes Q, K and V wherever they come from the same rows.
+        # One matmul makes Q, K and V wherever they come from the same rows.
         joined = layer not in config.kv_mirror_layers and config.hd_query_streams[layer] == streams
         self.q_proj = None if joined else column("q_proj", heads * size)
         all_heads = (heads if joined else 0, config.num_key_value_heads)

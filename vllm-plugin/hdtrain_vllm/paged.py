@@ -118,11 +118,11 @@ class PagedAttention(nn.Module):
             self.attn = _RowAttention(self.rows, window, **options)
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        asking, head_dim = q.shape[1], q.shape[3]
-        if asking < self.rows:  # the skip: the kernels take a query for every row
-            q = F.pad(q, (0, 0, 0, 0, self.rows - asking, 0))
+        query_streams, head_dim = q.shape[1], q.shape[3]
+        if query_streams < self.rows:  # the skip: the kernels take a query for every row
+            q = F.pad(q, (0, 0, 0, 0, self.rows - query_streams, 0))
         if self.padding:
             q, k, v = (F.pad(x, (0, self.padding)) for x in (q, k, v))
         rows = q.shape[0] * self.rows
         out = self.attn(q.reshape(rows, -1), k.reshape(rows, -1), v.reshape(rows, -1)).view(q.shape)
-        return out[:, -asking:, :, :head_dim] if asking < self.rows or self.padding else out
+        return out[:, -query_streams:, :, :head_dim] if query_streams < self.rows or self.padding else out

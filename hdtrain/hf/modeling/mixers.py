@@ -1,4 +1,4 @@
-"""The parts through which a token sees earlier ones. In each, the rows of x ask, and those of `source` are seen."""
+"""Attention and the other mixers. In each, queries come from x, and keys and values from `source`."""
 
 import torch
 import torch.nn.functional as F
@@ -33,9 +33,9 @@ class SoftmaxMixer(nn.Module):
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, step: Step) -> Tensor:
         """k and v have their heads first."""
-        asking, side_by_side = (1, q.shape[2]) if self.intra else (q.shape[2], 1)
+        query_streams, side_by_side = (1, q.shape[2]) if self.intra else (q.shape[2], 1)
         sinks = None if self.sinks is None else self.sinks.repeat(side_by_side)
-        out = step.attend(self.heads_first(q), k, v, asking, self.rows, self.window, self.scale, sinks)
+        out = step.attend(self.heads_first(q), k, v, query_streams, self.rows, self.window, self.scale, sinks)
         return out.transpose(1, 2).reshape(q.shape)
 
 
@@ -90,7 +90,7 @@ class LatentAttention(SoftmaxMixer):
         k_up, v_up = self.kv_up_proj.weight.unflatten(0, (self.heads, -1)).tensor_split([self.plain_dims], 1)
 
         if x.shape[1] == 1:
-            # One token asks: it costs less to take its Q into the latent than all earlier tokens out of it.
+            # With one query token, it costs less to take its Q into the latent than all earlier tokens out of it.
             q = torch.cat([torch.einsum("...hd,hdr->...hr", q, k_up), q_rotated], -1)
             k = torch.cat([latent, k_rotated], -1)
             out = torch.einsum("...hr,hdr->...hd", self.attend(q, k, k, step)[..., : self.rank], v_up)

@@ -74,7 +74,7 @@ class Step:
         q: Tensor,
         k: Tensor,
         v: Tensor,
-        asking: int,
+        query_streams: int,
         rows: int,
         window: int | None,
         scale: float,
@@ -82,20 +82,22 @@ class Step:
     ) -> Tensor:
         """All are [batch, heads, rows, head_dim], and end at the newest token.
 
-        k and v have `rows` rows for each token, and q has the last `asking` of those. `sinks` is [heads].
+        k and v have `rows` rows for each token, and q has the last `query_streams` of those. `sinks` is [heads].
         """
-        tokens, group = q.shape[2] // asking, q.shape[1] // k.shape[1]
+        tokens, group = q.shape[2] // query_streams, q.shape[1] // k.shape[1]
         sinks = None if sinks is None else sinks[:, None, None].expand(*q.shape[:3], 1)
         end = self.tokens * rows
         start, reach = end - k.shape[2], end if window is None else window * rows
-        if tokens == 1 and k.shape[2] < reach + asking:
+        if tokens == 1 and k.shape[2] < reach + query_streams:
             # The heads that share a key become its queries, so the cache is read once and never repeated.
-            key = (asking, rows, start, reach, q.device)
+            key = (query_streams, rows, start, reach, q.device)
             if key not in self._made:
-                sees_all = asking == 1 and self.segments is None
+                sees_all = query_streams == 1 and self.segments is None
                 newest, keys = range(self.tokens - 1, self.tokens), range(start, end)
-                self._made[key] = None if sees_all else self._mask(newest, asking, keys, rows, reach, q).tile(group, 1)
-            grouped = q.reshape(*k.shape[:2], group * asking, -1)
+                self._made[key] = (
+                    None if sees_all else self._mask(newest, query_streams, keys, rows, reach, q).tile(group, 1)
+                )
+            grouped = q.reshape(*k.shape[:2], group * query_streams, -1)
             sinks = None if sinks is None else sinks.reshape(*grouped.shape[:3], 1)
             return _softmax_attention(grouped, k, v, self._made[key], scale, sinks).reshape(q.shape)
 
@@ -107,19 +109,22 @@ class Step:
         if only_causal:
             return F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale)
         outputs, first = [], self.tokens - tokens
-        for block in q.split(QUERY_BLOCK * asking, 2):
-            queries = range(first, first + block.shape[2] // asking)
+        for block in q.split(QUERY_BLOCK * query_streams, 2):
+            queries = range(first, first + block.shape[2] // query_streams)
             keys = range(max(start, first * rows - reach + 1), queries.stop * rows)
-            seen, mask = slice(keys.start - start, keys.stop - start), self._mask(queries, asking, keys, rows, reach, q)
+            seen, mask = (
+                slice(keys.start - start, keys.stop - start),
+                self._mask(queries, query_streams, keys, rows, reach, q),
+            )
             own_sinks = None if sinks is None else sinks[:, :, : block.shape[2]]
             outputs.append(_softmax_attention(block, k[:, :, seen], v[:, :, seen], mask, scale, own_sinks))
             first = queries.stop
         return torch.cat(outputs, 2)
 
-    def _mask(self, tokens: range, asking: int, keys: range, rows: int, reach: int, like: Tensor) -> Tensor:
-        """[batch or 1, 1, the last `asking` rows of each of `tokens`, the rows `keys`]: which query sees which key."""
+    def _mask(self, tokens: range, query_streams: int, keys: range, rows: int, reach: int, like: Tensor) -> Tensor:
+        """[batch or 1, 1, the query rows of `tokens`, the rows `keys`]: which query sees which key."""
         query = torch.arange(tokens.start * rows, tokens.stop * rows, device=like.device)
-        query = query.view(-1, rows)[:, -asking:].reshape(-1, 1)
+        query = query.view(-1, rows)[:, -query_streams:].reshape(-1, 1)
         key = torch.arange(keys.start, keys.stop, device=like.device)[None]
         visible = ((key <= query) & (key > query - reach))[None]
         if self.segments is not None:

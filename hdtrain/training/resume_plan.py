@@ -7,20 +7,20 @@ from hdtrain.checkpoint.manifest import DamagedCheckpoint, checkpoints, newest_m
 from hdtrain.config.schema import Config
 from hdtrain.errors import require
 from hdtrain.training.chain import stage_folder
-from hdtrain.training.changes import Changes, changed_keys, changed_training, check_same_run, listed, rate_note
+from hdtrain.training.changes import Changes, changed_keys, changed_training, check_same_run, learning_rate_note, listed
 
 
 @dataclass(frozen=True)
-class Agenda:
+class ResumePlan:
     to_run: list[Config]
     notes: list[str]  # a line for each stage
 
 
-def make_agenda(stages: Sequence[Config]) -> Agenda:
+def make_resume_plan(stages: Sequence[Config]) -> ResumePlan:
     """Goes on from the last stage that has a checkpoint: those before it may have been deleted."""
     started = [at for at, config in enumerate(stages) if checkpoints(stage_folder(config))]
     if not started:
-        return Agenda(list(stages), [_fresh(config) for config in stages])
+        return ResumePlan(list(stages), [_fresh(config) for config in stages])
     at = started[-1]
     config, name, later = stages[at], stages[at].stage.name, list(stages[at + 1 :])
     saved = newest_manifest(stage_folder(config))
@@ -39,7 +39,7 @@ def make_agenda(stages: Sequence[Config]) -> Agenda:
         )
         unapplied = changes if later else changed_keys(saved.config, config)
         notes.append(f"{name}: finished at step {step}{_unapplied(unapplied)}")
-        return Agenda(later, notes + [_fresh(config) for config in later])
+        return ResumePlan(later, notes + [_fresh(config) for config in later])
 
     check_same_run(saved.config, config, same_stage=True)
     require(
@@ -49,9 +49,9 @@ def make_agenda(stages: Sequence[Config]) -> Agenda:
     )
     if saved.finished:
         _check_nothing_grew(config)
-    applied = listed(changed_keys(saved.config, config)) + rate_note(saved.config, config, step)
+    applied = listed(changed_keys(saved.config, config)) + learning_rate_note(saved.config, config, step)
     notes.append(f"{name}: resumes at step {step} of {config.steps}" + (applied and f", now with {applied}"))
-    return Agenda([config, *later], notes + [_fresh(config) for config in later])
+    return ResumePlan([config, *later], notes + [_fresh(config) for config in later])
 
 
 def _missed(config: Config) -> Changes:
@@ -69,7 +69,7 @@ def _unapplied(changes: Changes) -> str:
 def _fresh(config: Config) -> str:
     return (
         f"{config.stage.name}: to run, n={config.stage.streams}, {config.steps:,} steps "
-        f"({config.steps * config.step_tokens:,} tokens), peak rate {config.peak_lr:.3g}"
+        f"({config.steps * config.step_tokens:,} tokens), peak learning rate {config.peak_lr:.3g}"
     )
 
 

@@ -24,14 +24,14 @@ BEAT_SECONDS = 1.0
 GRACE_SECONDS = 3.0
 
 
-class Lifeline:
+class Heartbeat:
     """A thread on each rank meets the others over gloo, which notices at once when a peer's sockets close."""
 
     def __init__(self, timeout_minutes: float) -> None:
         self._timeout = timedelta(minutes=timeout_minutes)
         self._leaving, self._lost = threading.Event(), False
         self._answered, self._silence = time.monotonic(), 0.0  # when all ranks last met; how long before the loss
-        self._thread = threading.Thread(target=self._beat, name="lifeline", daemon=True)
+        self._thread = threading.Thread(target=self._beat, name="heartbeat", daemon=True)
 
     def __enter__(self) -> None:
         if dist.get_world_size() > 1:

@@ -63,12 +63,12 @@ def is_rejected(record: dict[str, Any]) -> bool:
     return labelled or _FLAGS.get(str(record.get("weight")).lower()) is False
 
 
-def loss_marks(record: dict[str, Any]) -> list[str]:
+def loss_mask_fields(record: dict[str, Any]) -> list[str]:
     """The fields that say which tokens are learnt. A label that is one number is a class, and says nothing."""
     return [name for name in ("labels", "mask", *LOSS_MASKS) if isinstance(decoded(record.get(name)), list)]
 
 
-def marked_documents(record: dict[str, Any], token_ids: list[int], dropped: Counter[str]) -> list[Marked]:
+def masked_documents(record: dict[str, Any], token_ids: list[int], dropped: Counter[str]) -> list[Marked]:
     """A row of ids without its padding, and in its documents if it is packed."""
     ids, learnt = np.array(token_ids, np.int64), np.ones(len(token_ids), bool)
     attention = _per_token(record, "attention_mask", len(ids))
@@ -80,7 +80,7 @@ def marked_documents(record: dict[str, Any], token_ids: list[int], dropped: Coun
         starts[[end for end in np.cumsum(whole_numbers(lengths, "seq_lengths"), dtype=int) if 0 < end < len(ids)]] = (
             True
         )
-    marks = {name: _per_token(record, name, len(ids)) for name in loss_marks(record)}
+    marks = {name: _per_token(record, name, len(ids)) for name in loss_mask_fields(record)}
     for name, values in marks.items():
         learnt &= values >= 0 if name == "labels" else _loss_mask(values, name)
     if "labels" in marks and _are_shifted(marks["labels"], ids):

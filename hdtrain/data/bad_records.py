@@ -9,7 +9,7 @@ INVALID_BYTES = "these bytes are not text (invalid, or NUL). Save the file as UT
 
 
 @dataclass(frozen=True)
-class Flaw:
+class Unreadable:
     """Stands where a record could not be read."""
 
     reason: str
@@ -24,4 +24,4 @@ class Doubt:
     remedy: str
 
 
-Record = tuple[str, Any]  # a place such as "line 3", and what JSON would hold there, a Flaw or a Doubt
+Record = tuple[str, Any]  # a place such as "line 3", and what JSON would hold there, a Unreadable or a Doubt
