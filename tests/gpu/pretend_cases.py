@@ -215,7 +215,25 @@ def follows_data_parallelism(layout, folder, corpus):
         assert (line["loss"], line["grad_norm"]) == pytest.approx((expected["loss"], expected["grad_norm"]), rel=2**-6)
 
 
+def extensions_follow_data_parallelism(folder, corpus):
+    """A teacher, a reference and Muon, with each sequence shared out."""
+    hdtrain("train", *small_run(folder / "base", corpus, *UNCHECKED))
+    pairs = [{"prompt": f"{n}:", "chosen": "yes", "rejected": "no"} for n in range(60)]
+    own = {
+        "distill": [f"distill.teacher={folder}/base/hd2/step_0000001", "distill.next_token=0.5"],
+        "dpo": [f"data.train={world.on_first_rank(lambda: write_jsonl(folder / 'pairs.jsonl', pairs))}"],
+    }
+    for stage, keys in own.items():
+        keys = [f"+stage={stage}", f"init.checkpoint={folder}/base/hd2", "optim.name=muon", "train.steps=2", *keys]
+        for name, layout in (("plain", []), ("split", ["parallel.cp=2"])):
+            hdtrain("train", *small_run(folder / name, corpus, *keys, *layout, "train.startup_check=false"))
+        for line, expected in zip(*(metrics(folder / name / stage) for name in ("split", "plain")), strict=True):
+            assert line["loss"] == pytest.approx(expected["loss"], rel=2**-6)
+            assert line["grad_norm"] == pytest.approx(expected["grad_norm"], rel=2**-6)
+
+
 TWO_RANKS = {
+    "extensions": extensions_follow_data_parallelism,
     "tp2-ep2": partial(follows_data_parallelism, "parallel.tp=2 parallel.ep=2"),
     "cp2": partial(follows_data_parallelism, "parallel.cp=2"),
     "pp2-vpp2": partial(follows_data_parallelism, "parallel.pp=2 parallel.vpp=2"),

@@ -8,8 +8,10 @@ from unittest.mock import patch
 
 import torch
 
+from hdtrain.config.compose import compose
 from hdtrain.engine.versions import VERSION
 from hdtrain.model.router import Router
+from hdtrain.stored import StoredModel
 from tests.null_gpu import supplies
 from tests.null_gpu.shapes import DENSE, MOE, RECOMPUTED, SHAPES
 from tests.null_gpu.steps import one_of
@@ -52,6 +54,33 @@ def the_plan_covers_the_peak(shape, overrides, folder):
     assert step.waits == WAITS or own.config.model.moe.experts
 
 
+class WithoutFiles(StoredModel):
+    weights, float32 = None, frozenset()
+
+    def fingerprint(self, apply):
+        return ""
+
+
+def an_extension_adds_no_wait_and_is_planned(gpus, overrides, folder):
+    """The frozen model is like the one that trains."""
+    like = compose([*SHALLOW, *DENSE])
+    with (
+        patch("hdtrain.objectives.frozen.open_model", lambda name: WithoutFiles(name, like.model, like.hd, 4)),
+        one_of(gpus, [*SHALLOW, *DENSE, *overrides]) as own,
+    ):
+        length = own.config.data.seq_len
+        *_, before, step = (own.step([length // count] * count) for count in (64, 64, 2, 8))
+    assert [(each.waits, each.compiles) for each in (before, step)] == 2 * [(WAITS, 0)], (before, step)
+    assert step.peak <= own.planned_memory <= 1.08 * step.peak, (own.planned_memory, step.peak)
+
+
+EXTENSIONS = {
+    "distillation": (4, ["train.objective=distill", "distill.teacher=unread"]),
+    "dpo": (4, ["train.objective=dpo", "data.pairs=true", "train.reference=unread"]),
+    "muon": (1, ["optim.name=muon", "parallel.tp=1"]),
+}
+
+
 def a_planted_wait_is_counted(folder):
     forward = Router.forward
     with patch.object(Router, "forward", lambda router, x, batch: (x.sum().item(), forward(router, x, batch))[1]):
@@ -79,6 +108,7 @@ def steady(gpus, *overrides, **expected):
 
 # Each has the widths of another, since a new width compiles every kernel anew.
 WITH_TORCH_ALONE = {
+    **{name: partial(an_extension_adds_no_wait_and_is_planned, *each) for name, each in EXTENSIONS.items()},
     "dense, tp4 and dp2": steady(8, *SHALLOW, *DENSE, *WINDOWED, most_launches=110),
     "dense, frozen": steady(8, *SHALLOW, *DENSE, "optim.frozen=[backbone]"),
     "dense, cp4": steady(16, *SHALLOW, *DENSE, *WINDOWED, "parallel.cp=4", "data.seq_len=32768", rank=4),

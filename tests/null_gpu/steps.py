@@ -18,6 +18,7 @@ from hdtrain.doctor.startup import _uses, checked_execution
 from hdtrain.engine import world
 from hdtrain.planner.estimate import Estimator
 from hdtrain.planner.traffic import GIB, Hardware
+from hdtrain.training.plugins import frozen_plan
 from hdtrain.training.stage import Stage
 from tests.null_gpu import device
 
@@ -51,7 +52,7 @@ class Rank:
     def __init__(self, config, gpus, micro_batches):
         self.config = config
         hardware = Hardware(torch.cuda.get_device_properties().total_memory / GIB)
-        self.estimate = Estimator(config, hardware, [config.data.seq_len]).estimate(config, gpus)
+        self.estimate = Estimator(config, hardware, [config.data.seq_len], frozen_plan(config)).estimate(config, gpus)
         self.planned_memory = self.estimate.ranks[parallel_state.get_pipeline_model_parallel_rank()].memory.total
         # Enough to fill a pipeline and to overlap a reduction: more would only repeat those.
         self.micro_batches = micro_batches or min(config.parallel.pp + 1, self.estimate.micro_batches)
