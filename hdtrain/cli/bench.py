@@ -52,6 +52,7 @@ def run(options: argparse.Namespace) -> None:
     require(
         config.init.checkpoint is None, "bench builds random weights: give the shape with model=NAME or model.* keys."
     )
+    require(config.train.objective == "next_token", "bench times the next-token loss. Leave train.objective as it is.")
 
     from hdtrain.bench import sections as bench
     from hdtrain.bench.decode import decode_section

@@ -113,6 +113,19 @@ def joined(timeout_minutes: float = 30.0) -> Iterator[None]:
         leave()
 
 
+@contextmanager
+def alone() -> Iterator[None]:
+    """A layout of one rank, also in one of torchrun's processes."""
+    require(
+        not dist.is_initialized() or dist.get_world_size() == 1,
+        "This runs the model in a process group of its own. Call torch.distributed.destroy_process_group() first.",
+    )
+    with process.environment_restored("WORLD_SIZE", "LOCAL_WORLD_SIZE"):
+        os.environ.update(WORLD_SIZE="1", LOCAL_WORLD_SIZE="1")
+        with joined(), layout(ParallelConfig()):
+            yield
+
+
 def _destroy_host_groups() -> None:
     while _host_groups:
         dist.destroy_process_group(_host_groups.popitem()[1])

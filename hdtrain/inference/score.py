@@ -8,7 +8,6 @@ import numpy as np
 import torch
 
 from hdtrain.config.kernels import AUTO, KernelChoice
-from hdtrain.config.schema import ParallelConfig
 from hdtrain.data.sample import pack
 from hdtrain.doctor.inference import scoring_execution
 from hdtrain.engine import world
@@ -28,7 +27,7 @@ def loaded(
     """The whole model on this device: float32 on a CPU, bf16 on CUDA. `weights` stand in for its own, unverified."""
     if weights is None:
         stored.verify()
-    with world.layout(ParallelConfig()):
+    with world.alone():
         execution = replace(scoring_execution(stored.name, stored.plan, kernels), float32=stored.float32)
         (model,) = build_chunks(stored.plan, execution, 1, weights or stored.weights)
         yield model.eval()

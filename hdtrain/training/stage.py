@@ -187,7 +187,8 @@ class Stage:
                 self.writer.wait()
             except UserError as error:
                 raise UserError(f"{reason} The last save failed too. {error}") from error
-            raise reason.__cause__ or reason from None
+            own_error = reason.__cause__ or reason  # a user's exception reaches the user as it was
+            raise own_error from own_error.__cause__
 
     def _step_and_report(self, step: int, callbacks: Callbacks) -> None:
         config, detail = self.config, None

@@ -69,6 +69,7 @@ def notebook(folder):
     result = hdtrain.train([*SMALL, f"run.dir={folder}"], data=iter(TEXTS))
     assert result.finished and [line["step"] for line in result.metrics] == [1, 2, 3]
     assert len(hdtrain.load(result.checkpoint).generate(["the"], max_new_tokens=2)) == 1
+    hdtrain.export(result.checkpoint, f"{folder}/export")
     assert_unchanged()
     assert torch.jit.script(scripted)(torch.ones(2)).tolist() == [2, 2]
 
@@ -89,6 +90,8 @@ def twice_on_ranks(folder):
 
     losses = [last_loss("tp", "parallel.tp=2"), last_loss("pp", "parallel.pp=2")]
     assert not dist.is_initialized()
+    if os.environ["RANK"] == "0":
+        hdtrain.export(f"{folder}/tp/hd2", f"{folder}/export")
     dist.init_process_group("gloo", f"file://{folder}/store", rank=int(os.environ["RANK"]), world_size=2)
     losses.append(last_loss("dp"))
     dist.barrier()

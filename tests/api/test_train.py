@@ -29,6 +29,7 @@ def test_a_notebooks_process_stays_as_it_was(tmp_path):
     assert "hd2: resumes at step 2 of 3" in said and "Warning" not in said
 
 
+@pytest.mark.long
 def test_it_runs_again_and_again_under_torchrun(tmp_path):
     torchrun(2, "-m", "tests.api.programs", "twice_on_ranks", tmp_path)
     assert all((tmp_path / f"{name}-{rank}").exists() for name in ("tp", "pp", "dp") for rank in (0, 1))

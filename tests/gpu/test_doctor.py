@@ -110,7 +110,7 @@ def test_only_what_auto_chose_is_left_out_after_a_failed_step(
         return [Finding(execution.summary, faulty in execution.summary, 0, "the loss")]
 
     monkeypatch.setattr(Examiner, "is_isolated", True)
-    monkeypatch.setattr(startup, "examine_attention", lambda *args, **kwargs: [])
+    monkeypatch.setattr("hdtrain.doctor.mixers.examine_attention", lambda *args, **kwargs: [])
     monkeypatch.setattr(startup, "examine_training", step)
     monkeypatch.setattr("hdtrain.engine.libraries.transformer_engine_unsupported_reason", lambda: None)
     config, execution = compose(["+stage=hd4"]), Execution(attention="torch", transformer_engine=switch, fuse=True)

@@ -1,4 +1,4 @@
-"""Distillation, DPO and Muon go on from a checkpoint to the bit: in one process, and on two ranks in a pipeline."""
+"""Distillation, DPO and Muon go on from a checkpoint to the bit: in one process, and on two ranks."""
 
 import json
 import shutil
@@ -31,7 +31,14 @@ def commands(tmp_path_factory, corpus):
 
 
 @pytest.mark.parametrize(
-    ("layout", "fuse"), [*((name, "off") for name in LAYOUTS), pytest.param("alone", "on", marks=pytest.mark.long)]
+    ("layout", "fuse"),
+    [
+        ("alone", "off"),
+        *(
+            pytest.param(*each, marks=pytest.mark.long)
+            for each in (("tp2-ep2", "off"), ("pp2", "off"), ("alone", "on"))
+        ),
+    ],
 )
 def test_a_resumed_run_is_the_undisturbed_one(layout, fuse, commands, tmp_path):
     def train_all(root):

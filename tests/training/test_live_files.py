@@ -60,7 +60,9 @@ def test_a_run_that_must_stop_saves_first(action, cause, run, tmp_path):
     assert ranks.wait() == [1, 1] and cause in ranks.err and "Traceback" not in ranks.err, ranks.err
     if action is block_metrics:
         (tmp_path / "run/hd1/metrics.jsonl").rmdir()
-    assert "resumes at step 2 of 4" in hdtrain("train", *run).err
+    done = [line["step"] for line in metrics(tmp_path / "run/hd1")] if action is overwrite else [1, 2]
+    assert done in ([1, 2], [1, 2, 3])  # the third batch may have been read before the change
+    assert f"resumes at step {done[-1]} of 4" in hdtrain("train", *run).err
 
 
 def test_a_large_file_is_known_by_a_sample(tmp_path):

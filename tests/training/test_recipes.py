@@ -150,7 +150,8 @@ def test_frozen_parts_thaw_and_all_of_it_resumes_bitwise(tmp_path, corpus):
 @pytest.mark.parametrize(
     ("override", "named"),
     [
-        ("optim.frozen=[embeddings]", "Choose from: tables"),
+        ("optim.frozen=[vocabulary]", "Choose from: embeddings"),
+        ("optim.frozen=[backbone,embeddings,head]", "nothing to train"),
         ("optim.frozen=[backbone,tables,head]", "nothing to train"),
         ("optim.frozen_steps=5", "names no part"),
         ("data.valid_sets={a.b:x}", "has the name 'a.b'"),
