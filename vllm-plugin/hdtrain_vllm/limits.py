@@ -17,7 +17,7 @@ def check_supported(config: HiddenDecodingConfig, vllm_config: VllmConfig) -> No
     for layer in range(config.num_hidden_layers):
         if (mixer := config.mixer_of(layer)) not in ("attention", "deltanet"):
             raise ValueError(f"hdtrain-vllm cannot serve {mixer}, which layer {layer} has. {_ELSEWHERE}")
-    if "deltanet" in (config.hd_mixers or ()):
+    if any(map(config.is_recurrent, range(config.num_hidden_layers))):
         _check_hybrid(vllm_config)
     swiglu = (config.swiglu_alpha, config.swiglu_limit)
     if config.num_experts and config.hidden_act == "clamped_swiglu" and swiglu != _FUSED_SWIGLU:

@@ -54,7 +54,7 @@ class LayerCache(DynamicLayer):
 
 
 class StateCache(LayerCache):
-    """Of a DeltaNet layer. `keys` are its convolution's last inputs and `values` its state, so beams reorder both."""
+    """Of a recurrent layer. `keys` are its convolution's last inputs and `values` its state, so beams reorder both."""
 
     def replace(self, inputs: Tensor, state: Tensor, new_tokens: int) -> None:
         self.keys, self.values, self.is_initialized = inputs, state, True
@@ -64,7 +64,7 @@ class StateCache(LayerCache):
 class StreamCache(Cache):
     def __init__(self, config: HiddenDecodingConfig) -> None:
         layers = [
-            (StateCache if config.mixer_of(layer) == "deltanet" else LayerCache)(config.rows_per_token(layer), window)
+            (StateCache if config.is_recurrent(layer) else LayerCache)(config.rows_per_token(layer), window)
             for layer, window in enumerate(config.hd_windows)
         ]
         super().__init__(layers=layers)

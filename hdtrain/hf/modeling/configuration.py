@@ -7,6 +7,7 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 
 # Transformers renamed it during version 5.
 CACHE_NAME = "cache" if "cache" in CausalLMOutputWithPast.__dataclass_fields__ else "past_key_values"
+RECURRENT_MIXERS = ("deltanet",)
 
 
 class HiddenDecodingConfig(PreTrainedConfig):
@@ -26,6 +27,10 @@ class HiddenDecodingConfig(PreTrainedConfig):
 
     def mixer_of(self, layer: int) -> str:
         return self.hd_mixers[layer] if self.hd_mixers else "attention"
+
+    def is_recurrent(self, layer: int) -> bool:
+        """Whether it keeps a running state in place of keys and values."""
+        return self.mixer_of(layer) in RECURRENT_MIXERS
 
     def rope_of(self, layer: int) -> str | None:
         return self.hd_ropes[layer] if self.hd_ropes else "main"
