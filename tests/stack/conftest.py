@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from tests.null_gpu.program import Shell
-from tests.stack.support import CACHE, bash, copy_of_the_checkout
+from tests.stack.support import CACHE, assert_consistent, bash, copy_of_the_checkout
 from tests.support.commands import ROOT
 
 ON_THE_NULL_GPU = (
@@ -27,7 +27,7 @@ def installed(tmp_path_factory):
         r"### Without a container\n.*?```bash\n(.*?)```", (ROOT / "docs/gpu.md").read_text(), re.DOTALL
     )
     bash(
-        commands + "pip check\npip install pytest\n",
+        commands + "pip install pytest\n",
         cwd=checkout,
         PATH=os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]]),
         CXX=str(Path(__file__).with_name("quick-c++")),
@@ -36,6 +36,7 @@ def installed(tmp_path_factory):
         PIP_CACHE_DIR=str(CACHE / "pip"),  # the user's own must not get an unoptimised build
     )
     (environment,) = checkout.glob(".venv*")
+    assert_consistent(environment)
     yield environment
     shutil.rmtree(checkout)
 

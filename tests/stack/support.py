@@ -1,4 +1,5 @@
 import os
+import re
 import shutil
 import subprocess
 
@@ -12,6 +13,15 @@ def bash(script, cwd, **variables):
     done = subprocess.run(["bash", "-euo", "pipefail", "-c", script], cwd=cwd, env=os.environ | variables, **output)
     assert done.returncode == 0, done.stdout[-8000:]
     return done.stdout
+
+
+def assert_consistent(environment):
+    """TE's core is a C library for any Python, but its wheel names one version inside, and pip remarks on that."""
+    done = subprocess.run([environment / "bin/pip", "check"], capture_output=True, text=True)
+    remarks = [
+        line for line in done.stdout.splitlines() if not re.match(r"transformer.engine.cu13 \S+ is not supp", line)
+    ]
+    assert remarks in ([], ["No broken requirements found."]) and done.stdout, done.stdout + done.stderr
 
 
 def copy_of_the_checkout(folder):
