@@ -32,6 +32,12 @@ def test_whole_steps(stack_shell, tmp_path, capability, cases):
     stack_shell.run("python", "-m", "tests.null_gpu.cases", tmp_path, *cases, NULL_GPU_SM=capability)
 
 
+def test_fp8_experts_compile_nothing_late_but_tes_own_transposes(stack_shell, tmp_path):
+    """After the first case, the second meets a routing for which TE would compile one."""
+    cases = "TE, experts", "TE, experts in FP8"
+    stack_shell.run("python", "-m", "tests.null_gpu.cases", tmp_path, *cases, NVTE_DISABLE_NVRTC="1")
+
+
 @pytest.mark.hub
 @pytest.mark.parametrize(("switch", "linears"), [("auto", "Transformer Engine's"), ("off", "Megatron's")])
 def test_a_real_model_grows_resumes_and_exports(stack_shell, tmp_path, corpus, switch, linears):
