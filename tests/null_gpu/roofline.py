@@ -53,7 +53,8 @@ class _Clock(TorchDispatchMode):
 def device_seconds(rank: Any) -> float:
     """`rank` is a `tests.null_gpu.steps.Rank` with one micro-batch, on torch's attention and Megatron's linears."""
     rank.step()  # compiles
-    trainer, clock, samples = rank.stage.trainer, _Clock(), rank.stage.blend.take()
+    trainer, clock = rank.stage.trainer, _Clock()
+    samples, _ = rank.stage.batches.take()
 
     def timed(call: Callable[..., Any]) -> Callable[..., Any]:
         def run(*arguments: Any) -> Any:
