@@ -43,7 +43,7 @@ def row(name: str, overrides: Sequence[str]) -> list[object]:
     given = [f"{key}={value}" for key, value in settings.items()]
     with one_of(1, [*given, "train.attention=torch", "train.transformer_engine=off"], micro_batches=1) as rank:
         device = device_seconds(rank)
-    with one_of(1, given, micro_batches=MICRO_BATCHES) as rank:
+    with one_of(1, [*given, f"train.micro_batch={rank.estimate.micro_batch}"], micro_batches=MICRO_BATCHES) as rank:
         _, *steps = (rank.step() for _ in range(1 + ROUNDS))
     config, host = rank.config, median(step.seconds for step in steps) / MICRO_BATCHES
     times = f"{1e3 * device:,.0f}", f"{1e3 * host:,.0f}", f"{host / device:.2f}"
