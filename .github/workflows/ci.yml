@@ -22,5 +22,8 @@ jobs:
       options: --privileged --init --shm-size 4g
     steps:
       - uses: actions/checkout@v4
+      - uses: mamba-org/setup-micromamba@v2  # .ci/python makes both Pythons with it
+        with:
+          init-shell: none
       - run: git config --global --add safe.directory "$GITHUB_WORKSPACE"
       - run: .ci/run

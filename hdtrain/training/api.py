@@ -62,8 +62,9 @@ def _check_arguments(overrides: Sequence[str], objective: object, data: object, 
         objective is None or isinstance(objective, Objective),
         f"`objective` is {objective!r}. Give an instance of a subclass of hdtrain.Objective.",
     )
+    is_by_column = isinstance(data, Mapping) or hasattr(data, "columns")  # iterating would give no records
     require(
-        data is None or (isinstance(data, DataSource | Iterable | os.PathLike) and not isinstance(data, Mapping)),
+        data is None or isinstance(data, DataSource | os.PathLike) or (isinstance(data, Iterable) and not is_by_column),
         f"`data` is a {type(data).__name__}. Give an instance of a hdtrain.DataSource, a path, or a list of records.",
     )
     for callback in callbacks:

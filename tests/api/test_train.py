@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 import numpy as np
+import pandas
 import pytest
 import torch
 
@@ -190,6 +191,7 @@ def source_with(sample):
         ({"objective": SquaredSums}, "Give an instance of a subclass of hdtrain.Objective"),
         ({"callbacks": [print]}, "Give instances of subclasses of hdtrain.Callback"),
         ({"data": Weighted}, "Give an instance of a hdtrain.DataSource"),
+        ({"data": pandas.DataFrame({"text": ["a"]})}, "`data` is a DataFrame"),
         ({"data": [{"text": object()}]}, "Record 1 of `data` cannot be written as JSON"),
         ({"objective": objective_with(lambda x: -x)}, r"loss from Mine.loss must be one tensor of shape \[\]"),
         ({"objective": objective_with(lambda x: x.sum().detach())}, "does not depend on `logprobs`"),
