@@ -72,8 +72,8 @@ def test_an_index_that_python_3_13_wrote_opens(released):
     ],
     ids=["a gap", "twice", "a gap and as much overlap in rows", "and in columns"],
 )
-def test_blocks_that_do_not_tile_their_tensor_are_never_saved(boxes, tmp_path):
-    with pytest.raises(RuntimeError, match="blocks of w do not tile"):
+def test_slices_that_do_not_tile_their_tensor_are_never_saved(boxes, tmp_path):
+    with pytest.raises(RuntimeError, match="slices of w do not tile"):
         write_indexes(tmp_path, [packed([Chunk("w", "float32", (4, 4), *box, "file", 0, 1)]) for box in boxes])
 
 
