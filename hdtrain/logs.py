@@ -29,13 +29,12 @@ def show_log() -> None:
 def log_shown() -> Iterator[None]:
     """Within the block, unless the program has set up logging itself."""
     logger = logging.getLogger("hdtrain")
-    before = logger.handlers, logger.propagate, logger.level
+    handlers, propagate, level = logger.handlers, logger.propagate, logger.level
     if not logger.hasHandlers():
-        level = logger.level
         show_log()
         logger.setLevel(level or logger.level)
     try:
         yield
     finally:
-        logger.handlers, logger.propagate = before[:2]
-        logger.setLevel(before[2])
+        logger.handlers, logger.propagate = handlers, propagate
+        logger.setLevel(level)

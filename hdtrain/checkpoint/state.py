@@ -32,7 +32,7 @@ def _is_first_replica(tensor: Tensor) -> bool:
 
 
 def owned_slices(chunks: Sequence[nn.Module], optimizer: Optimizer) -> Iterator[tuple[str, TensorSlice, Tensor]]:
-    """Key prefix, tensor_slice and values of all that this rank must save."""
+    """Key prefix, slice and values of all that this rank must save."""
     dtype: Any = chunks[0].config.params_dtype  # type: ignore[union-attr]
     for shard in optimizer.owned():
         placement, master = placement_of(shard.parameter), shard.master.detach()

@@ -24,4 +24,4 @@ class Doubt:
     remedy: str
 
 
-Record = tuple[str, Any]  # a place such as "line 3", and what JSON would hold there, a Unreadable or a Doubt
+Record = tuple[str, Any]  # a place such as "line 3", and what JSON would hold there, an Unreadable or a Doubt

@@ -68,7 +68,7 @@ class ChatTemplate:
 
     def prompt(self, messages: Sequence[Message], tools: Any = None) -> str:
         """The text that asks for the next answer."""
-        return self._render(messages, tools, add_generation_prompt=True)[0]
+        return self.text(messages, tools, add_generation_prompt=True)
 
     def text(self, messages: Sequence[Message], tools: Any, **variables: Any) -> str:
         return self._render(messages, tools, **variables)[0]

@@ -83,9 +83,8 @@ def _worst_form(examiner: Examiner, name: str, dtype: torch.dtype, head_dim: int
 def _executions(precision: str) -> Iterator[Execution]:
     """Attention has its own checks, so these take torch's."""
     plain = Execution(precision, attention="torch", transformer_engine="off")
-    fuse = (
-        world.device().type == "cuda" and compiler_unsupported_reason(world.device()) is None
-    )  # as train.fuse=auto has it
+    # As train.fuse=auto has it.
+    fuse = world.device().type == "cuda" and compiler_unsupported_reason(world.device()) is None
     yield plain
     if fuse:
         yield replace(plain, fuse=True)

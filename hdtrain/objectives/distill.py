@@ -1,6 +1,5 @@
 """KL(teacher ‖ student) over the whole vocabulary. The teacher's last hidden states are kept, and never its logits."""
 
-from dataclasses import replace
 from typing import Self
 
 import torch
@@ -35,7 +34,7 @@ class Distill(Objective):
         return "distill.teacher", config.distill.teacher
 
     def keep(self, logits: Logits, batch: Batch) -> Logits:
-        return replace(logits, hidden=logits.hidden.detach())
+        return logits
 
     def at_head(self, logits: Logits, batch: Batch) -> HeadResult:
         teacher, head, temperature = batch.of_frozen_model, logits.cross_entropy, self.temperature

@@ -10,7 +10,7 @@ from torch import Tensor
 from hdkernels.documents import Documents
 
 
-class TensorSlice(NamedTuple):
+class Block(NamedTuple):
     """One call of the kernel."""
 
     queries: slice
@@ -33,31 +33,29 @@ def _band(window: int, dtype: torch.dtype) -> Tensor:
     return torch.zeros(distance.shape, dtype=dtype).masked_fill_((distance < 0) | (distance >= window), -torch.inf)
 
 
-def _blocks(documents: Documents, window: int | None, dtype: torch.dtype) -> Iterator[TensorSlice]:
+def _blocks(documents: Documents, window: int | None, dtype: torch.dtype) -> Iterator[Block]:
     for (start, end), (first_key, end_key) in zip(documents.spans(), documents.keys.spans(), strict=True):
         shift = end_key - end  # from a query to its own key
         earlier = slice(first_key, start + shift)
         head = slice(start, end if window is None else max(start, min(end, first_key + window - shift)))
         if head.stop > start:
-            yield TensorSlice(head, slice(start + shift, head.stop + shift), causal=True)
+            yield Block(head, slice(start + shift, head.stop + shift), causal=True)
             if earlier.stop > first_key:
-                yield TensorSlice(head, earlier)
+                yield Block(head, earlier)
         if window is not None:
             for first in range(head.stop, end, TILE):
                 count = min(TILE, end - first)
                 keys = slice(first + shift - window + 1, first + shift + count)
-                yield TensorSlice(
-                    slice(first, first + count), keys, mask=_band(window, dtype)[:count, : count + window - 1]
-                )
+                yield Block(slice(first, first + count), keys, mask=_band(window, dtype)[:count, : count + window - 1])
 
 
-def _in_strips(blocks: Iterable[TensorSlice]) -> Iterator[TensorSlice]:
+def _in_strips(blocks: Iterable[Block]) -> Iterator[Block]:
     """Cuts causal blocks by keys: the kernel works in squares of 512, and wastes half of each on the diagonal."""
     for block in blocks:
         if block.causal:
             for done in range(0, block.keys.stop - block.keys.start, STRIP):
                 strip = slice(block.keys.start + done, min(block.keys.start + done + STRIP, block.keys.stop))
-                yield TensorSlice(slice(block.queries.start + done, block.queries.stop), strip, causal=True)
+                yield Block(slice(block.queries.start + done, block.queries.stop), strip, causal=True)
         else:
             yield block
 
