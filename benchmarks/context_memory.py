@@ -13,7 +13,7 @@ from hdtrain.config.compose import compose
 from hdtrain.engine import world
 from hdtrain.engine.settings import execution_of
 from hdtrain.planner.estimate import Estimator
-from hdtrain.planner.traffic import Hardware
+from hdtrain.planner.hardware import Hardware
 
 if __name__ == "__main__":
     world.start()

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 
 from hdtrain.engine import libraries
-from hdtrain.planner.traffic import GIB
+from hdtrain.planner.hardware import GIB
 from tests.null_gpu.shapes import SHAPES
 from tests.null_gpu.steps import one_of
 

@@ -16,9 +16,9 @@ from pathlib import Path
 import numpy as np
 
 from hdtrain.backbone.tensors import tensor_specs
+from hdtrain.checkpoint.files import write_indexes
 from hdtrain.checkpoint.index import Chunk, Index, packed
 from hdtrain.checkpoint.reader import EXP_AVG, EXP_AVG_SQ, MASTER, WEIGHTS
-from hdtrain.checkpoint.writer import write_indexes
 from hdtrain.config.compose import compose
 from hdtrain.config.sweep import path_override
 from hdtrain.data.blend import Blend, SampleStream

@@ -48,6 +48,11 @@ ABLATIONS = {
     "shared-kv": ["hd.kv=shared"],
     "physical": ["hd.positions=physical"],
 }
+LORA, TABLES_ALONE = ["lora.rank=4"], ["optim.frozen=[backbone,head]"]
+FEWER_WEIGHTS = {
+    **{"lora": LORA, "n1-lora": ["stage.streams=1", *LORA]},
+    **{"tables-alone": TABLES_ALONE, "n1-tables-alone": ["stage.streams=1", *TABLES_ALONE]},
+}
 
 
 class Study:
@@ -108,6 +113,7 @@ class Study:
         verdicts = self.trials(
             main=self.design(SEEDS, {}),
             search=self.design(first, RECIPES | CONTROLS, equal_flops=True),
+            fewer_weights=self.design(first, FEWER_WEIGHTS),
             streams=self.design(first, {}, "short-arms", streams=(1, 2, 4, 8)),
             ablations=self.design(first, ABLATIONS, "short-arms"),
         )

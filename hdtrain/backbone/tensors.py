@@ -1,6 +1,7 @@
 """The name and shape of every tensor of a model: the same in every layout, and the keys of a checkpoint."""
 
 import re
+from collections.abc import Collection
 
 from hdtrain.backbone.layer import LayerParts, layer_parts
 from hdtrain.backbone.part import Specs, TensorSpec, norm
@@ -38,6 +39,10 @@ def layer_shapes(model: ModelConfig, layer: int) -> Shapes:
 def pattern_of(key: str) -> str:
     """The same for a tensor of every layer, expert or stream, such as layers.*.deltanet.A_log."""
     return re.sub(r"\d+", "*", key)
+
+
+def is_among_patterns(key: str, patterns: Collection[str]) -> bool:
+    return EVERY_TENSOR in patterns or pattern_of(key) in patterns
 
 
 def is_trained(key: str) -> bool:

@@ -104,4 +104,4 @@ class MegatronPeer:
             seq_length=tokens.shape[1],
             micro_batch_size=self.micro_batch,
         )
-        self.optimizer.step(lr=0.0, gradient_norm=self.optimizer.collect_gradients().sqrt().item())
+        self.optimizer.step(lr=0.0, gradient_norm=self.optimizer.squared_gradient_norm().sqrt().item())

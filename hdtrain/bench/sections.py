@@ -15,7 +15,9 @@ from hdtrain.bench.steps import (
     NO_SKIP,
     OURS,
     PEERS,
+    TABLES_ALONE,
     TRANSFORMERS,
+    WITH_LORA,
     Case,
     measure_memory,
     measure_time,
@@ -109,6 +111,9 @@ def _comparisons(cases: Sequence[Case], n: int) -> str:
         pairs[f"n={n} speed over Transformers"] = (TRANSFORMERS, n), (OURS, n)
         pairs[f"n={n} speed over all full"] = (ALL_FULL, n), (OURS, n)
         pairs[f"n={n} time over n=1"] = (OURS, n), (OURS, 1)
+    pairs |= {
+        f"n={n} time {variant}, over all weights": ((variant, n), (OURS, n)) for variant in (TABLES_ALONE, WITH_LORA)
+    }
     pairs = {name: pair for name, pair in pairs.items() if by_name.keys() >= set(pair)}
     rows = [(name, *(f"{ratio:.2f}×" for ratio in ratios(*pair))) for name, pair in pairs.items()]
     if by_name.keys() >= {(OURS, n), (NO_SKIP, n)}:

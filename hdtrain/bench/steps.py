@@ -10,20 +10,24 @@ import numpy as np
 import torch
 
 from hdtrain.backbone.layer import layer_parts
+from hdtrain.backbone.trainable import Trainable
 from hdtrain.bench.baseline import Baseline
 from hdtrain.bench.megatron_peer import MegatronPeer
+from hdtrain.config.lora import LoRAConfig
 from hdtrain.config.schema import Config
 from hdtrain.data.sample import pack
 from hdtrain.engine import speed, world
 from hdtrain.engine.settings import Execution
 from hdtrain.errors import require
 from hdtrain.method.plan import make_plan
-from hdtrain.planner.flops import training_flops
+from hdtrain.planner.frozen import step_flops
+from hdtrain.planner.remedies import LORA
 from hdtrain.training.start import build_trainer
 
 WARM_UP_TOKENS = 64
 MOST_STEPS_A_ROUND, ROUND_SECONDS = 3, 6.0  # a quick case is timed several times, to even out noise
 OURS, NO_SKIP, ALL_FULL = "hdtrain", "without the skip", "all full"
+TABLES_ALONE, WITH_LORA = "with the tables alone", "with LoRA"
 TRANSFORMERS, MEGATRON = PEERS = "Transformers", "Megatron"
 
 
@@ -46,6 +50,11 @@ class Case:
             hd = replace(hd, skip=False)
         if variant in PEERS:
             model = replace(model, mirror_layers=0)
+        if variant == TABLES_ALONE:
+            frozen = ["backbone"] if model.tied_head else ["backbone", "head"]
+            config = replace(config, optim=replace(config.optim, frozen=frozen, frozen_steps=None), lora=LoRAConfig())
+        if variant == WITH_LORA:
+            config = LORA.applied(config)
         stage = replace(config.stage, streams=streams)
         return cls(variant, replace(config, model=model, hd=hd, stage=stage), execution)
 
@@ -61,7 +70,7 @@ class Case:
     def flops(self) -> int:
         config = self.config
         plan = make_plan(config.model, config.hd, self.streams)
-        return training_flops(plan, [config.data.seq_len] * config.train.global_batch)
+        return step_flops(plan, Trainable.of(config), None, [config.data.seq_len] * config.train.global_batch)
 
 
 def _stepper(case: Case) -> Callable[[int], object]:
@@ -123,5 +132,6 @@ def step_cases(config: Config, execution: Execution, streams: Sequence[int]) -> 
     wanted = [(OURS, n) for n in sorted({1, target, *streams})]
     if target > 1:
         wanted += [*((NO_SKIP, n) for n in sorted({target, *streams} - {1})), (ALL_FULL, target)]
+    wanted += [(TABLES_ALONE, target), (WITH_LORA, target)]
     wanted += [*((TRANSFORMERS, n) for n in sorted({1, target})), (MEGATRON, 1)]
     return [Case.of(config, execution, variant, n) for variant, n in wanted]

@@ -13,7 +13,7 @@ from hdtrain.config.convert import from_dict
 from hdtrain.config.schema import Config
 from hdtrain.errors import UserError, require
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # 1 has no adapters, and has optimizer state for all weights
 MANIFEST = "hdtrain.json"
 TOKENIZER = "tokenizer"
 
@@ -47,6 +47,7 @@ class Manifest:
     progress: Progress
     files: dict[str, str] = field(default_factory=dict)  # path → checksum
     float32: list[str] = field(default_factory=list)  # patterns of the tensors that were published so
+    frozen: list[str] = field(default_factory=list)  # the parts whose files it shares with other checkpoints
 
     @property
     def finished(self) -> bool:

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hdtrain.backbone.tensors import EVERY_TENSOR, pattern_of
+from hdtrain.backbone.lora import A, B
+from hdtrain.backbone.tensors import is_among_patterns
 from hdtrain.checkpoint.index import INDEX, Chunk, Index
 from hdtrain.checkpoint.manifest import Manifest
 from hdtrain.checkpoint.megatron_index import MegatronIndex
@@ -35,8 +36,8 @@ class Checkpoint:
     def _index(self) -> Index | MegatronIndex:
         return Index(self.folder) if INDEX in self.manifest.files else MegatronIndex(self.folder)
 
-    def section(self, prefix: str) -> "Section":
-        return Section(self, prefix)
+    def section(self, prefix: str, *, merged: bool = True) -> "Section":
+        return Section(self, prefix, merged and prefix in (WEIGHTS, MASTER))
 
     def has(self, key: str) -> bool:
         return bool(self._index.chunks(key))
@@ -78,10 +79,19 @@ class Section:
 
     checkpoint: Checkpoint
     prefix: str
+    merged: bool  # LoRA's adapters are added to their weights
 
     def read(self, key: str, index: SliceIndex) -> Tensor:
-        manifest, prefix = self.checkpoint.manifest, self.prefix
-        was_float32 = not {EVERY_TENSOR, pattern_of(key)}.isdisjoint(manifest.float32)
-        if prefix == MASTER or (prefix == WEIGHTS and was_float32):
+        values, lora = self._stored(self.prefix, key, index), self.checkpoint.manifest.config.lora
+        if not (self.merged and lora.rank and self.checkpoint.has(WEIGHTS + key + A)):
+            return values
+        (rows, columns), ranks = index, slice(0, lora.rank)
+        b, a = self._stored(MASTER, key + B, (rows, ranks)), self._stored(MASTER, key + A, (ranks, columns))
+        # In float64, so that the result does not depend on how the matrix is sliced.
+        return torch.addmm(values.double(), b.double(), a.double(), alpha=lora.scale).float()
+
+    def _stored(self, prefix: str, key: str, index: SliceIndex) -> Tensor:
+        manifest = self.checkpoint.manifest
+        if prefix == MASTER or (prefix == WEIGHTS and is_among_patterns(key, manifest.float32)):
             prefix = MASTER if manifest.precision != "fp32" and self.checkpoint.has(MASTER + key) else WEIGHTS
         return self.checkpoint.read(prefix + key, index)

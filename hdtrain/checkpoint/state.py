@@ -1,85 +1,73 @@
 """Between live training state and the unsharded tensors of a checkpoint.
 
 Each rank saves and loads exactly the elements that it updates. Nothing is gathered, and nothing in the files
-depends on the layout, on Megatron's version or on which Adam is installed.
+depends on the layout or on Megatron's version.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from megatron.core import parallel_state
 from torch import Tensor, nn
 
-from hdtrain.checkpoint.reader import MASTER, WEIGHTS, Checkpoint, state_prefix
+from hdtrain.checkpoint.files import SavedSlice
+from hdtrain.checkpoint.reader import MASTER, WEIGHTS, state_prefix
 from hdtrain.engine.optimizer import Optimizer
-from hdtrain.method.growth import source_key
-from hdtrain.model.placement import TensorSlice, TensorSource, placed_buffers, placement_of, slices_of
-from hdtrain.model.sources import Replicated
+from hdtrain.model.placement import TensorSource, fill_tensor, first_key, placed_buffers, placement_of, slices_of
+
+SourcesOf = Callable[[str], Mapping[str, TensorSource]]  # a tensor's key → a source for each of some key prefixes
 
 
-def _unowned(chunks: Sequence[nn.Module]) -> Iterator[Tensor]:
-    """What no optimizer has: buffers, and weights that take no gradient."""
-    for chunk in chunks:
-        yield from placed_buffers(chunk)
-        yield from (parameter for parameter in chunk.parameters() if not parameter.requires_grad)
+def _buffers(chunks: Sequence[nn.Module]) -> list[Tensor]:
+    return [buffer for chunk in chunks for buffer in placed_buffers(chunk)]
 
 
-def _is_first_replica(tensor: Tensor) -> bool:
-    if getattr(tensor, "allreduce", True):
-        return parallel_state.get_data_parallel_rank(with_context_parallel=True) == 0
-    return parallel_state.get_expert_data_parallel_rank() == 0
+def _frozen(chunks: Sequence[nn.Module]) -> list[Tensor]:
+    return [parameter for chunk in chunks for parameter in chunk.parameters() if not parameter.requires_grad]
 
 
-def owned_slices(chunks: Sequence[nn.Module], optimizer: Optimizer) -> Iterator[tuple[str, TensorSlice, Tensor]]:
-    """Key prefix, slice and values of all that this rank must save."""
+def _first_copies(tensors: Iterable[Tensor]) -> Iterator[Tensor]:
+    dense_rank = parallel_state.get_data_parallel_rank(with_context_parallel=True)
+    for tensor in tensors:
+        rank = dense_rank if getattr(tensor, "allreduce", True) else parallel_state.get_expert_data_parallel_rank()
+        if rank == 0 and not placement_of(tensor).duplicate:
+            yield tensor
+
+
+def owned_slices(chunks: Sequence[nn.Module], optimizer: Optimizer) -> Iterator[SavedSlice]:
+    """All that changes in training, and that this rank must save."""
     dtype: Any = chunks[0].config.params_dtype  # type: ignore[union-attr]
     for shard in optimizer.owned():
-        placement, master = placement_of(shard.parameter), shard.master.detach()
+        placement = placement_of(shard.parameter)
         if placement.duplicate:
             continue
-        sections = {} if dtype == torch.float32 else {MASTER: master}
+        sections = {} if dtype == torch.float32 else {MASTER: shard.master}
         sections |= {state_prefix(name): values for name, values in shard.state.items()}
-        for prefix, flat in (sections | {WEIGHTS: master.to(dtype)}).items():
+        for prefix, flat in (sections | {WEIGHTS: shard.weight.to(dtype)}).items():
             yield from ((prefix, *each) for each in placement.slices(flat, shard.start))
-    for tensor in _unowned(chunks):
-        if _is_first_replica(tensor) and not placement_of(tensor).duplicate:
-            yield from ((WEIGHTS, *each) for each in slices_of(tensor))
+    for tensor in _first_copies(_buffers(chunks)):
+        yield from ((WEIGHTS, *each) for each in slices_of(tensor))
+
+
+def frozen_slices(chunks: Sequence[nn.Module], carried: SourcesOf) -> Iterator[SavedSlice]:
+    """The frozen weights that this rank must save, and what they need later but is not in memory."""
+    for tensor in _first_copies(_frozen(chunks)):
+        for part, values in slices_of(tensor):
+            yield WEIGHTS, part, values
+            for prefix, source in carried(part.key).items():
+                yield prefix, part, source.read(part.key, part.box).float()
 
 
 @torch.no_grad()
-def set_masters(optimizer: Optimizer, source: TensorSource, is_wanted: Callable[[str], bool]) -> None:
-    """The optimizer copied them from the model's weights, which may have been rounded."""
-    for state in optimizer.owned():
-        for tensor_slice, view in placement_of(state.parameter).slices(state.master.detach(), state.start):
-            if is_wanted(tensor_slice.key):
-                view.copy_(source.read(tensor_slice.key, tensor_slice.box))
-
-
-@torch.no_grad()
-def restore(
-    chunks: Sequence[nn.Module],
-    optimizer: Optimizer,
-    checkpoint: Checkpoint,
-    masters: TensorSource,
-    *,
-    with_state: bool = True,
-) -> None:
-    """Loads the weights from `masters`, and the optimizer's state from `checkpoint`.
-
-    A new embedding table takes its source's state. A weight that no optimizer owned there starts with none.
-    """
-    streams = checkpoint.manifest.config.stage.streams
-    set_masters(optimizer, masters, lambda key: True)
-    for shard in optimizer.owned() if with_state else ():
-        placement = placement_of(shard.parameter)
-        for name, flat in shard.state.items():
-            if checkpoint.has(state_prefix(name) + source_key(placement.blocks[0].key, streams)):
-                source = Replicated(checkpoint.section(state_prefix(name)), streams)
-                for tensor_slice, view in placement.slices(flat, shard.start):
-                    view.copy_(source.read(tensor_slice.key, tensor_slice.box))
-    for tensor in _unowned(chunks):
-        for tensor_slice, view in slices_of(tensor):
-            view.copy_(masters.read(tensor_slice.key, tensor_slice.box))
-    optimizer.set_steps_taken(checkpoint.manifest.progress.optimizer_steps if with_state else 0)
+def restore(chunks: Sequence[nn.Module], optimizer: Optimizer, masters: TensorSource, state_of: SourcesOf) -> None:
+    """Sets all weights from `masters`. Optimizer state that has no source stays zero."""
+    for shard in optimizer.owned():
+        sources = {MASTER: masters, **state_of(first_key(shard.parameter))}
+        flats = {MASTER: shard.master} | {state_prefix(name): flat for name, flat in shard.state.items()}
+        for prefix in flats.keys() & sources.keys():
+            for part, view in placement_of(shard.parameter).slices(flats[prefix], shard.start):
+                view.copy_(sources[prefix].read(part.key, part.box).float())
+    for tensor in (*_buffers(chunks), *_frozen(chunks)):
+        fill_tensor(tensor, masters)
     optimizer.publish_masters()

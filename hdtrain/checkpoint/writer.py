@@ -1,59 +1,37 @@
 """Writing a Megatron distributed checkpoint so that it is seen only when complete."""
 
-import io
 import logging
-import os
 import shutil
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import asdict, replace
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 
-import torch
 import torch.distributed as dist
 import yaml
-from torch import Tensor
 
 from hdtrain.background import Background
-from hdtrain.checkpoint.index import Chunk, Index, packed, unpacked, write_index
+from hdtrain.checkpoint.files import (
+    FROZEN,
+    SavedSlice,
+    TensorFile,
+    frozen_files,
+    link_files,
+    on_host,
+    sync,
+    write_file,
+    write_indexes,
+)
 from hdtrain.checkpoint.manifest import TOKENIZER, Manifest, checkpoint_name, checkpoint_step, checkpoints, checksum
-from hdtrain.checkpoint.megatron_index import write_megatron_index
+from hdtrain.checkpoint.reader import Checkpoint
 from hdtrain.config.durability import CheckpointConfig
 from hdtrain.data.tokenizer import Tokenizer
 from hdtrain.engine import world
 from hdtrain.errors import UserError, require
-from hdtrain.model.placement import TensorSlice
 
 log = logging.getLogger(__name__)
 
 LAST_CHANCE_SECONDS = 10.0  # what a failing run gives the save in progress
-
-
-SavedSlice = tuple[str, TensorSlice, Tensor]  # with its key's prefix
-
-
-def write_slices(path: Path, slices: Iterable[SavedSlice]) -> list[Chunk]:
-    """One after the other, each as `torch.save` writes it."""
-    chunks = []
-    with open(path, "wb") as file:
-        for prefix, tensor_slice, values in slices:
-            # torch's archive writer would hide the system's error behind one of its own.
-            torch.save(values, archive := io.BytesIO())
-            place = path.name, file.tell(), file.write(archive.getbuffer())
-            dtype = str(values.dtype).removeprefix("torch.")
-            chunks.append(
-                Chunk(
-                    prefix + tensor_slice.key, dtype, tensor_slice.shape, tensor_slice.offset, tensor_slice.size, *place
-                )
-            )
-        file.flush()
-        os.fsync(file.fileno())
-    return chunks
-
-
-def write_indexes(folder: Path, of_ranks: Iterable[bytes]) -> None:
-    write_index(folder, chain.from_iterable(map(unpacked, of_ranks)))
-    write_megatron_index(folder, Index(folder))
 
 
 class CheckpointWriter:
@@ -61,7 +39,8 @@ class CheckpointWriter:
 
     def __init__(self, stage_folder: Path, tokenizer: Tokenizer | None, policy: CheckpointConfig) -> None:
         self._folder, self._tokenizer, self._policy = stage_folder, tokenizer, policy
-        self._partial = stage_folder / ".partial"
+        self._partial, self._frozen = stage_folder / ".partial", stage_folder / ".frozen"
+        self._frozen_files: list[TensorFile] = []
         self._group = world.background_group()
         self._thread = Background("checkpoint")
         self._pruned = False
@@ -72,13 +51,44 @@ class CheckpointWriter:
         """Whether `wait` has an error to raise."""
         return self._thread.error is not None
 
-    def save(self, slices: Iterable[SavedSlice], manifest: Manifest) -> None:
-        """Returns once the state is copied to the host."""
+    def write_frozen(self, slices: Iterable[SavedSlice]) -> None:
+        """What all later checkpoints hold beside their own slices. It returns once that is on disk."""
+
+        def write_own() -> TensorFile | None:
+            copies = on_host(slices)
+            first = list(islice(copies, 1))
+            return (
+                write_file(self._frozen / f"{FROZEN}{dist.get_rank()}.distcp", chain(first, copies)) if first else None
+            )
+
+        self._replace_frozen(lambda: list(filter(None, world.together(write_own))))
+
+    def take_frozen_from(self, checkpoint: Checkpoint) -> None:
+        """In place of `write_frozen`, where a checkpoint has the very same."""
+
+        def link() -> list[TensorFile]:
+            link_files(files := frozen_files(checkpoint), checkpoint.folder, self._frozen)
+            return files
+
+        self._replace_frozen(lambda: world.on_first_rank(link))
+
+    def _replace_frozen(self, make: Callable[[], list[TensorFile]]) -> None:
         self.wait()
-        copies = [
-            (prefix, tensor_slice, values.to("cpu", copy=True, memory_format=torch.contiguous_format))
-            for prefix, tensor_slice, values in slices
-        ]
+        world.on_first_rank(self._remove_frozen)  # a killed run may have left links, which must not be written through
+        try:
+            self._frozen_files = make()
+        except OSError as error:
+            world.on_first_rank(self._remove_frozen)
+            raise self._failure(error) from None
+
+    def _remove_frozen(self) -> None:
+        if self._frozen.exists():
+            shutil.rmtree(self._frozen)
+
+    def save(self, slices: Iterable[SavedSlice], manifest: Manifest, *, in_background: bool = True) -> None:
+        """In the background, it returns once the state is copied to the host. Else it copies one slice at a time."""
+        self.wait()
+        copies = list(on_host(slices)) if in_background else on_host(slices)
         try:
             world.on_first_rank(lambda: self._begin(manifest))
         except OSError as error:
@@ -86,6 +96,8 @@ class CheckpointWriter:
         self.is_writing = True
         self._thread.submit(lambda: self._write(copies, manifest))
         self._pruned = False
+        if not in_background:
+            self.wait()
 
     def prune(self) -> None:
         """Removes all but the milestones and the newest checkpoints, once the last save is complete."""
@@ -100,7 +112,8 @@ class CheckpointWriter:
             raise self._failure(error) from None
 
     def close(self) -> None:
-        self._thread.close(LAST_CHANCE_SECONDS)
+        if self._thread.close(LAST_CHANCE_SECONDS) and dist.get_rank() == 0:
+            shutil.rmtree(self._frozen, ignore_errors=True)
 
     def _begin(self, manifest: Manifest) -> None:
         shutil.rmtree(self._partial, ignore_errors=True)
@@ -110,34 +123,31 @@ class CheckpointWriter:
         if self._tokenizer is not None:
             self._tokenizer.save(self._partial / TOKENIZER)
 
-    def _write(self, slices: list[SavedSlice], manifest: Manifest) -> None:
-        def write_own() -> tuple[str, str, bytes]:
-            self._partial.mkdir(parents=True, exist_ok=True)  # this machine may not see rank 0's yet, or ever
-            path = self._partial / f"__{dist.get_rank()}_0.distcp"
-            chunks = write_slices(path, slices)
-            return path.name, checksum(path), packed(chunks)
-
-        written = world.together(write_own, self._group)
+    def _write(self, slices: Iterable[SavedSlice], manifest: Manifest) -> None:
+        path = self._partial / f"__{dist.get_rank()}_0.distcp"
+        written = world.together(lambda: write_file(path, slices), self._group)
         world.on_first_rank(lambda: self._publish(manifest, written), self._group)
         self.is_writing = False
 
-    def _publish(self, manifest: Manifest, written: list[tuple[str, str, bytes]]) -> None:
-        files = {name: value for name, value, _ in written}
+    def _publish(self, manifest: Manifest, written: list[TensorFile]) -> None:
         require(
-            all((self._partial / name).exists() for name in files),
+            all((self._partial / file.name).exists() for file in written),
             f"Rank 0 cannot see what other ranks wrote in {self._folder}. Put run.dir on a shared file system.",
         )
-        write_indexes(self._partial, (chunks for *_, chunks in written))
+        link_files(self._frozen_files, self._frozen, self._partial)
+        written = written + self._frozen_files
+        files = {file.name: file.checksum for file in written}
+        write_indexes(self._partial, (file.chunks for file in written))
         small = [path for path in self._partial.rglob("*") if path.suffix != ".distcp"]
         # config.yaml is a copy for people: nothing reads it, so an edit does no damage.
         checked = [path for path in small if path.is_file() and path.name != "config.yaml"]
         files |= {str(path.relative_to(self._partial)): checksum(path) for path in checked}
         replace(manifest, files=files).write(self._partial)
         for path in (*small, *self._partial.glob("*.json"), self._partial):
-            _sync(path)
+            sync(path)
         final = self._folder / checkpoint_name(manifest.progress.step)
         self._partial.rename(final)
-        _sync(self._folder)
+        sync(self._folder)
         log.info("Saved %s", final)
 
     def _prune(self) -> None:
@@ -168,11 +178,3 @@ class CheckpointWriter:
             f"Cannot save a checkpoint in {self._folder}: {error.strerror or error} ({free:.1f} GiB free). Earlier "
             "checkpoints are intact. Make room, and the same command goes on from the newest."
         )
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

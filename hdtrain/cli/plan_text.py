@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from hdtrain.planner.traffic import GIB
+from hdtrain.planner.hardware import GIB
 
 Proposal = dict[str, Any]
 
@@ -81,6 +81,8 @@ def _sizes(proposal: Proposal) -> Iterator[str]:
         f"{_count(parameters['without_embeddings'])}, of which {_count(parameters['active_without_embeddings'])} "
         "are active."
     )
+    if parameters["trained"] != parameters["total"]:
+        yield f"{parameters['trained']:,} train, adapters included. The times and the memory below count that."
     yield ""
     yield f"Training FLOPs per token, with documents of {proposal['document_length']:,} tokens:"
     names = {"one_stream": "n=1", "planned": "this plan", "without_skip": "without the skip", "all_full": "all full"}
@@ -95,15 +97,17 @@ def _sizes(proposal: Proposal) -> Iterator[str]:
 
 def _stages(proposal: Proposal) -> Iterator[str]:
     gpus, peak = _plural(proposal["gpus"], "GPU"), proposal["hardware"]["peak_tflops"]
+    cost = [f"cost at {price:g}"] if (price := proposal["price"]) else []
     yield f"Stages, on {gpus} at an assumed MFU of {proposal['mfu']:.1%} of {peak:g} TFLOP/s:"
     rows = [
         (
             *(stage["name"], stage["streams"], f"{stage['steps']:,}", _count(stage["tokens"])),
             *(f"{stage['flops']:.2e}", f"{stage['days']:,.1f}", f"{stage['gpu_hours']:,.0f}"),
+            *([f"{stage['cost']:,.2f}"] if price else []),
         )
         for stage in proposal["stages"]
     ]
-    yield from _table(("stage", "n", "steps", "tokens", "FLOPs", "days", "GPU-hours"), rows)
+    yield from _table(("stage", "n", "steps", "tokens", "FLOPs", "days", "GPU-hours", *cost), rows)
 
 
 def _ranks(proposal: Proposal) -> Iterator[str]:
@@ -134,12 +138,33 @@ def _ranks(proposal: Proposal) -> Iterator[str]:
     usable = _bytes(hardware["usable_memory"] * hardware["memory_gib"] * GIB)
     verdict = "fits" if layout["fits"] else "DOES NOT FIT"
     yield f"It {verdict}: {_bytes(layout['peak_memory'])} of {usable} usable."
+    limit = f" of {hardware['host_memory_gib']:g} GiB" if hardware["host_memory_gib"] else ""
+    yield f"A node needs {_bytes(layout['host_memory'])}{limit} of host memory."
+    if layout["offload_seconds"]:
+        yield (
+            f"Offloading takes {_seconds(layout['offload_seconds'])} of a step's {_seconds(layout['step_seconds'])}, "
+            f"at {hardware['host_bandwidth']:g} GB/s. A larger train.global_batch spreads that over more tokens."
+        )
+
+
+def _remedies(proposal: Proposal) -> Iterator[str]:
+    if not proposal["remedies"]:
+        yield "No layout fits, nor with any change that was tried. Try a train.global_batch that more ranks divide."
+        return
+    yield "No layout fits. The least changes that would:"
+    rows = [
+        (each["gpus"], _bytes(each["peak_memory"]), _bytes(each["host_memory"]), f"{each['tokens_per_second']:,.0f}")
+        for each in proposal["remedies"]
+    ]
+    overrides = ["add", *(each["overrides"] for each in proposal["remedies"])]
+    for line, words in zip(_table(("GPUs", "memory", "host memory", "tokens/s"), rows), overrides, strict=True):
+        yield f"{line}  {words}".rstrip()
 
 
 def _layouts(proposal: Proposal, top: int) -> Iterator[str]:
     layouts, hardware = proposal["layouts"], proposal["hardware"]
     if not layouts:
-        yield "No layout fits. Use more GPUs, a shorter data.seq_len, or a train.global_batch that more ranks divide."
+        yield from _remedies(proposal)
         return
     yield f"Layouts that fit, fastest first ({min(top, len(layouts))} of {len(layouts)}):"
     rows = [

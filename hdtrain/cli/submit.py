@@ -20,6 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-m", "--multirun", action="store_true", help="a run for each combination of KEY=A,B")
     parser.add_argument("--dry-run", action="store_true", help="check, and print the scripts; needs no Slurm")
     parser.add_argument("--strict", action="store_true", help="refuse a layout that the planner says will not fit")
+    parser.add_argument("--auto-layout", action="store_true", help="give each stage the planner's fastest layout")
 
 
 def run(options: argparse.Namespace) -> None:
@@ -29,6 +30,10 @@ def run(options: argparse.Namespace) -> None:
         from hdtrain.training.sweep import warn_of_unswept_differences
 
         warn_of_unswept_differences(commands, options.config_dir)
+    if options.auto_layout:
+        from hdtrain.cluster.stages import with_planned_layouts
+
+        commands = [with_planned_layouts(overrides, options.config_dir) for overrides in commands]
     submit_runs(commands, options.config_dir, options.dry_run, options.strict)
 
 

@@ -1,5 +1,7 @@
 """From a command line to one checked job for each unfinished stage."""
 
+import logging
+import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -11,12 +13,15 @@ from hdtrain.config.overrides import key_of
 from hdtrain.config.schema import Config
 from hdtrain.errors import UserError, require
 from hdtrain.planner.estimate import USABLE_MEMORY, Estimator
-from hdtrain.planner.traffic import GIB, Hardware
+from hdtrain.planner.hardware import GIB, hardware_of
+from hdtrain.planner.ranks import as_overrides
 from hdtrain.training.chain import resolve_chain
 from hdtrain.training.changes import listed
 from hdtrain.training.plugins import frozen_plan
 from hdtrain.training.resume_plan import make_resume_plan
 from hdtrain.training.run import check_stage
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -54,20 +59,43 @@ def _check(config: Config) -> None:
     check_stage(replace(config, train=anywhere), config.cluster.ranks)
 
 
+def _estimator(config: Config) -> Estimator:
+    return Estimator(config, hardware_of(config.cluster), [config.data.seq_len], frozen_plan(config))
+
+
 def _too_large(config: Config) -> str | None:
     cluster = config.cluster
     if not cluster.gpus_per_node:
         return None
-    hardware = Hardware(cluster.gpu_memory, cluster.gpus_per_node)
-    estimator = Estimator(config, hardware, [config.data.seq_len], frozen_plan(config))
-    estimate = estimator.estimate(config, cluster.ranks)
+    estimator = _estimator(config)
+    estimate, hardware = estimator.estimate(config, cluster.ranks), estimator.hardware
     if estimate.fits:
         return None
+    if estimate.peak_memory <= USABLE_MEMORY * hardware.memory_gib * GIB:
+        need = f"{estimate.host_memory / GIB:,.1f} GiB on a node's host, and cluster.memory is {cluster.memory}"
+    else:
+        usable = f"{USABLE_MEMORY:.0%} of cluster.gpu_memory={hardware.memory_gib:g} counts as usable"
+        need = f"{estimate.peak_memory / GIB:,.1f} GiB on a GPU, and {usable}"
     return (
-        f"{config.stage.name} will not fit, by the planner: it needs {estimate.peak_memory / GIB:,.1f} GiB on a GPU, "
-        f"and {USABLE_MEMORY:.0%} of cluster.gpu_memory={cluster.gpu_memory:g} counts as usable. "
-        "hdtrain plan lists the layouts that fit."
+        f"{config.stage.name} will not fit, by the planner: it needs {need}. "
+        "hdtrain plan lists the layouts that fit, and --auto-layout takes the fastest."
     )
+
+
+def with_planned_layouts(overrides: Sequence[str], config_dir: Path | None) -> list[str]:
+    """`overrides`, and for each unfinished stage the layout that the planner finds fastest on its nodes."""
+    added = []
+    for config in make_resume_plan(resolve_chain(overrides, config_dir).stages).to_run:
+        name, ranks = config.stage.name, config.cluster.ranks
+        require(config.cluster.gpus_per_node, "--auto-layout plans for GPUs. Choose some, such as with cluster=gpu.")
+        fitting = _estimator(config).fitting(ranks)
+        require(fitting, f"No layout of {name} fits on {ranks} of these GPUs. `hdtrain plan` lists what would help.")
+        best = fitting[0].config
+        words = f"{as_overrides(best.parallel, config.parallel)} train.recompute={str(best.train.recompute).lower()}"
+        log.info("%s takes the planner's layout: %s", name, words)
+        added += [f"stages.{name}.{word}" for word in shlex.split(words)]
+    replaced = set(map(key_of, added))
+    return [override for override in overrides if key_of(override) not in replaced] + added
 
 
 def _for_earlier_stage(

@@ -41,7 +41,7 @@ def _check_frozen(config: Config) -> None:
             model.moe.experts or part not in ("experts", "router"), f"optim.frozen has {part}, but the model is dense."
         )
     ends_are_frozen = {"embeddings", "tables"} & set(frozen) and (model.tied_head or "head" in frozen)
-    require(not (ends_are_frozen and "backbone" in frozen), "optim.frozen leaves nothing to train.")
+    require(config.lora.rank or not (ends_are_frozen and "backbone" in frozen), "optim.frozen leaves nothing to train.")
     require(frozen or not config.optim.frozen_steps, "optim.frozen_steps is set, but optim.frozen names no part.")
 
 

@@ -9,6 +9,7 @@ from hdtrain.config.data import DataConfig
 from hdtrain.config.durability import CheckpointConfig, FailuresConfig
 from hdtrain.config.fields import choice, fraction, from_zero, verbatim
 from hdtrain.config.kernels import ATTENTION, SWITCH
+from hdtrain.config.lora import LoRAConfig
 from hdtrain.config.model import HDConfig, ModelConfig
 from hdtrain.config.objectives import DistillConfig, DPOConfig
 from hdtrain.config.tracking import TensorBoardConfig, WandbConfig
@@ -70,6 +71,7 @@ class OptimConfig:
     name: str = verbatim("adamw")  # or muon for the layers' matrices, or your own as FILE.py:CLASS or MODULE:CLASS
     muon_momentum: float = fraction(0.95, below_one=True)  # with Nesterov's look-ahead
     muon_scale: str = choice("match_rms_adamw", "original")  # torch's adjust_lr_fn; the first suits AdamW's optim.lr
+    offload: bool = False  # keep master weights and optimizer state in host memory
 
 
 @dataclass
@@ -124,6 +126,7 @@ class Config:
     distill: DistillConfig = field(default_factory=DistillConfig)
     dpo: DPOConfig = field(default_factory=DPOConfig)
     custom: dict[str, Any] = field(default_factory=dict)  # name → value, for your own classes to read
+    lora: LoRAConfig = field(default_factory=LoRAConfig)
 
     @property
     def step_tokens(self) -> int:

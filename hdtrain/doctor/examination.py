@@ -15,7 +15,7 @@ from hdtrain.doctor.attention import examine_attention, forms_of
 from hdtrain.doctor.deltanet import examine_deltanet
 from hdtrain.doctor.finding import Finding, failures
 from hdtrain.doctor.isolation import Examiner
-from hdtrain.doctor.training import examine_training
+from hdtrain.doctor.training import Savings, examine_training
 from hdtrain.engine import libraries, speed, world
 from hdtrain.engine.compiler import compiler_unsupported_reason
 from hdtrain.engine.settings import DTYPES, Execution
@@ -67,6 +67,7 @@ def findings(head_dims: Sequence[int]) -> Iterator[Finding]:
         yield from examine_training(examiner, first)
         for execution in others:
             yield examine_training(examiner, execution)[0]  # Adam is the same in all
+        yield from examine_training(examiner, [first, *others][-1], savings=Savings(lora=True, offload=True))
 
 
 def _worst_form(examiner: Examiner, name: str, dtype: torch.dtype, head_dim: int) -> Finding:

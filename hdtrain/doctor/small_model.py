@@ -1,6 +1,7 @@
 """A small model with every kind of part, sized to fit a layout, and data for one step of it."""
 
 import math
+import zlib
 from collections.abc import Sequence
 
 import numpy as np
@@ -8,6 +9,8 @@ import torch
 from torch import Tensor
 
 from hdtrain.backbone.layer import layer_parts
+from hdtrain.backbone.lora import is_adapter
+from hdtrain.backbone.part import Specs
 from hdtrain.config.model import HDConfig, ModelConfig, MoEConfig, RopeConfig
 from hdtrain.config.schema import ParallelConfig
 from hdtrain.data.sample import Sample, pack
@@ -71,7 +74,8 @@ class SteadyWeights:
     to the first or the last third of the experts, and the rest get no rows.
     """
 
-    def __init__(self, model: ModelConfig) -> None:
+    def __init__(self, model: ModelConfig, with_adapters: Specs | None = None) -> None:
+        self._specs = with_adapters or {}
         self._random, self._experts = RandomWeights(model, 0, torch.device("cpu")), model.moe.experts
 
     def read(self, key: str, index: SliceIndex) -> Tensor:
@@ -82,6 +86,10 @@ class SteadyWeights:
         elif key.endswith("router"):
             whole = torch.zeros(self._experts, index[1].stop)
             whole[:, 0] = torch.linspace(-1, 1, self._experts)
+        elif is_adapter(key):
+            generator, shape = torch.Generator().manual_seed(zlib.crc32(key.encode())), self._specs[key].shape
+            whole = 0.1 * torch.randn(shape, generator=generator)
+            whole[0] = 0
         else:
             whole = self._random.read(key, (slice(None),))
             if whole.dim() == 1:

@@ -14,7 +14,7 @@ from hdtrain.doctor.finding import Finding, failures
 from hdtrain.doctor.isolation import Examiner
 from hdtrain.doctor.mixers import KERNELS, MixerKernels
 from hdtrain.doctor.small_model import small_plan
-from hdtrain.doctor.training import check_training, examine_training
+from hdtrain.doctor.training import NO_SAVINGS, Savings, check_training, examine_training
 from hdtrain.engine import world
 from hdtrain.engine.compiler import compiler_unsupported_reason
 from hdtrain.engine.settings import Execution, execution_of
@@ -47,7 +47,8 @@ def checked_execution(config: Config) -> Execution:
             )
             execution = replace(execution, fuse=False)
     if config.train.startup_check and world.device().type == "cuda":
-        execution = verify(plan, execution, may_unfuse=config.train.fuse == "auto")
+        savings = Savings(config.lora.rank > 0, config.optim.offload)
+        execution = verify(plan, execution, may_unfuse=config.train.fuse == "auto", savings=savings)
         log.info("%s: the kernels agree with their references.", config.stage.name)
     log_choices(config.stage.name, plan, execution)
     return execution
@@ -64,15 +65,15 @@ def log_choices(title: str, plan: Plan, execution: Execution) -> None:
         log.warning("%s", advice)
 
 
-def verify(plan: Plan, execution: Execution, *, may_unfuse: bool = False) -> Execution:
+def verify(plan: Plan, execution: Execution, *, may_unfuse: bool = False, savings: Savings = NO_SAVINGS) -> Execution:
     """`execution`, less what `auto` chose and failed. Raises on all ranks if any device still gives a wrong result."""
     with Examiner(world.device()) as examiner:
         execution = _with_sound_mixers(examiner, [plan, small_plan(execution.parallel, plan.model)], execution)
         isolated = all(world.together(lambda: examiner.is_isolated))
         if isolated:
-            execution = _with_sound_step(examiner, plan, execution, may_unfuse)
+            execution = _with_sound_step(examiner, plan, execution, may_unfuse, savings)
     if dist.get_world_size() > 1 or not isolated:
-        _check_layout(plan, execution)
+        _check_layout(plan, execution, savings)
     return execution
 
 
@@ -111,7 +112,9 @@ def _failed_backends(examiner: Examiner, plans: Sequence[Plan], execution: Execu
     return failed
 
 
-def _with_sound_step(examiner: Examiner, plan: Plan, execution: Execution, may_unfuse: bool) -> Execution:
+def _with_sound_step(
+    examiner: Examiner, plan: Plan, execution: Execution, may_unfuse: bool, savings: Savings
+) -> Execution:
     """The first that passes of `execution`, and of it without Transformer Engine, without fusion, or without both."""
     ways = [execution]
     if execution.transformer_engine == "auto" and execution.uses_transformer_engine and not execution.fp8:
@@ -120,7 +123,7 @@ def _with_sound_step(examiner: Examiner, plan: Plan, execution: Execution, may_u
         ways += [replace(way, fuse=False) for way in ways]
     failed: list[Finding] = []
     for way in ways:
-        of_ranks = world.together(partial(examine_training, examiner, way, plan.model))
+        of_ranks = world.together(partial(examine_training, examiner, way, plan.model, savings))
         if not (newly_failed := failures(chain(*of_ranks))):
             if failed:
                 log.warning("Taking %s, as the start-up check failed for %s", way.summary, failed[0])
@@ -129,10 +132,10 @@ def _with_sound_step(examiner: Examiner, plan: Plan, execution: Execution, may_u
     raise failed_check(failed)
 
 
-def _check_layout(plan: Plan, execution: Execution) -> None:
+def _check_layout(plan: Plan, execution: Execution, savings: Savings) -> None:
     """The collectives need the job's own ranks."""
     try:
-        findings = check_training(execution, plan.model)
+        findings = check_training(execution, plan.model, savings)
     except Exception as error:
         error.add_note(f"This happened in the start-up check, on a small model. {REMEDY}")
         raise

@@ -11,14 +11,14 @@ from hdtrain.engine import libraries
 
 
 def accumulate_in_place(model: nn.Module) -> None:
-    """Call once DDP has given every parameter its `main_grad`."""
+    """Call once DDP has given the parameters that train their `main_grad`."""
     if not libraries.has_apex_accumulation():
         # Megatron's linears call apex by this name.
         layers.fused_weight_gradient_mlp_cuda = SimpleNamespace(wgrad_gemm_accum_fp32=add_weight_gradient)
     for module in model.modules():
         for switch in ("fuse_wgrad_accumulation", "gradient_accumulation_fusion"):  # Transformer Engine's; Megatron's
             if hasattr(module, switch):
-                setattr(module, switch, True)
+                setattr(module, switch, any(parameter.requires_grad for parameter in module.parameters()))
     for parameter in model.parameters():
         parameter.accumulates_in_place = parameter.requires_grad  # type: ignore[attr-defined]
 

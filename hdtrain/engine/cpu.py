@@ -7,13 +7,13 @@ import contextlib
 import ctypes
 import functools
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from megatron.core import optimizer, parallel_state  # noqa: F401  (the optimizer chooses its Adam at import)
+from megatron.core import optimizer, parallel_state  # noqa: F401  (DDP imports it only once it is built)
 from megatron.core.distributed import param_and_grad_buffer
 from megatron.core.tensor_parallel import random
 
@@ -37,15 +37,6 @@ class _Inert:
 
     def record_event(self, *args: Any) -> "_Inert":
         return self
-
-
-class _TypeName(str):
-    """The optimizer compares `Tensor.type()` with the names of CUDA types."""
-
-    __hash__ = str.__hash__
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, str) and str(self) == other.replace(".cuda.", ".")
 
 
 def _on_cpu(factory: Callable[..., Any]) -> Callable[..., Any]:
@@ -78,18 +69,6 @@ _CUDA = _Proxy(
 )
 _FACTORIES = {name: _on_cpu(getattr(torch, name)) for name in ("tensor", "zeros", "ones", "empty", "empty_like")}
 _TORCH = _Proxy(torch, cuda=_CUDA, **_FACTORIES)
-
-
-@contextlib.contextmanager
-def cuda_type_names() -> Iterator[None]:
-    """For while Megatron builds its optimizer."""
-    type_of = torch.Tensor.type
-
-    def tensor_type(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-        return type_of(tensor, *args, **kwargs) if args or kwargs else _TypeName(type_of(tensor))
-
-    with contextlib.nullcontext() if torch.cuda.is_available() else replaced(torch.Tensor, "type", tensor_type):
-        yield
 
 
 def _share_groups_of_one() -> None:

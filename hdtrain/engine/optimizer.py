@@ -1,37 +1,20 @@
-"""Megatron's DDP and distributed AdamW, with the shards that each rank owns laid open."""
+"""The distributed optimizer: AdamW, or another rule, on the shards that each rank owns."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from itertools import chain
-from typing import Any, TypeVar
+from functools import partial
+from typing import NamedTuple
 
 import torch
-from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
-from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
-from megatron.core.tensor_parallel import param_is_not_tensor_parallel_duplicate
-from megatron.core.transformer.module import param_is_not_shared
 from torch import Tensor, nn
+from torch.optim.adamw import adamw
 
 from hdtrain.config.schema import OptimConfig
-from hdtrain.engine import cpu, world
-from hdtrain.engine.accumulation import accumulate_in_place
+from hdtrain.engine import offload, world
+from hdtrain.engine.shards import OwnedState, data_parallel, owned_ranges, unwrap
 from hdtrain.errors import require
 
-Label = TypeVar("Label")
-
-BUCKET_ELEMENTS: int | None = None  # of one overlapped collective; None is Megatron's choice, 40 million or more
-
 ADAM_STATE = ("exp_avg", "exp_avg_sq")
-
-
-@dataclass(frozen=True)
-class OwnedState:
-    """A shard of a flattened parameter, from element `start` on, which this rank alone updates. All float32."""
-
-    parameter: nn.Parameter
-    start: int
-    master: Tensor  # its `grad` is the reduced and clipped gradient, or None while it is frozen
-    state: dict[str, Tensor]  # by name, each like `master`
 
 
 class UpdateRule:
@@ -47,176 +30,135 @@ class UpdateRule:
         return parameter.dim() > 1
 
     def prepare(self, shards: Sequence[OwnedState]) -> None:
-        """Every rank calls this once, with the shards that `step` will get."""
+        """Every rank calls this with the shards that `step` will get: at the start, and when frozen parts thaw."""
 
     def step(self, shards: Sequence[OwnedState], lr: float) -> None:
         """Changes each shard's `master` in place. Every rank calls this, even one without shards."""
         raise NotImplementedError(f"{type(self).__name__} must define step(self, shards, lr).")
 
 
-def _is_a_copy(parameter: Tensor) -> bool:
-    """Of what another tensor- or pipeline-parallel rank holds."""
-    return not (param_is_not_shared(parameter) and param_is_not_tensor_parallel_duplicate(parameter))
+class AdamGroup(NamedTuple):
+    lr_factor: float
+    weight_decay: float  # of matrices
+    missed_steps: int = 0  # of the optimizer's, as its weights were frozen. The bias correction leaves them out
 
 
 class Optimizer:
-    """Build it after the weights are set: it takes its float32 master copies from them.
+    """Of the parameters that need a gradient. Its float32 master copies start from the model's weights.
 
     With overlap, the model's weights lag behind a step until each module next runs. The master copies never lag.
     """
 
     def __init__(self, chunks: Sequence[nn.Module], optim: OptimConfig, rule: UpdateRule | None = None) -> None:
-        config: Any = chunks[0].config
-        ddp = DistributedDataParallelConfig(
-            grad_reduce_in_fp32=True,
-            use_distributed_optimizer=True,
-            check_for_nan_in_grad=False,
-            overlap_grad_reduce=config.overlap_data_parallel,
-            overlap_param_gather=config.overlap_data_parallel,
-            bucket_size=BUCKET_ELEMENTS,
-        )
-        self.wrapped = [DistributedDataParallel(config, ddp, chunk) for chunk in chunks]
-        config.finalize_model_grads_func = finalize_model_grads
-        if config.overlap_data_parallel:
-            # Without these, every micro-batch would start a reduction.
-            pauses = [chunk.no_sync for chunk in self.wrapped]
-            config.no_sync_func = pauses if len(pauses) > 1 else pauses[0]
-        if config.fused_accumulation:
-            for chunk in chunks:
-                accumulate_in_place(chunk)
-        self._clip = optim.clip
-        settings = OptimizerConfig(
-            lr=0.0,
-            weight_decay=optim.weight_decay,
-            adam_beta1=optim.beta1,
-            adam_beta2=optim.beta2,
-            adam_eps=optim.eps,
-            bf16=config.bf16,
-            params_dtype=config.params_dtype,
-            use_distributed_optimizer=True,
-        )
-        with cpu.cuda_type_names():
-            self._megatron = get_megatron_optimizer(settings, self.wrapped, use_gloo_process_groups=False)
-        # One for the dense weights, and one for experts that have a data-parallel group of their own.
-        self._parts = [part for part in self._megatron.chained_optimizers if not part.is_stub_optimizer]
-        self._rule, self._owned = rule, list(self._find_owned())
-        self._ruled = [shard for shard in self._owned if rule and rule.takes(shard.parameter)]
-        self._allocate_state()
-        for group in self._megatron.param_groups:
-            group["weight_decay"] = optim.weight_decay * group["wd_mult"]  # none on norms and biases
-            group["lr_factor"] = 1.0
-        self._in_the_norm = [state.master for state in self._owned if not _is_a_copy(state.parameter)]
-        self.missed_steps: Callable[[Tensor], int] = lambda parameter: 0  # of `steps_taken`, while it was frozen
-        self.set_steps_taken(0)
+        self.wrapped, self._optim, self._rule = data_parallel(chunks), optim, rule
+        self._owned = [self._shard(*each) for chunk in self.wrapped for each in owned_ranges(chunk)]
+        self._ruled = [shard for shard in self._owned if self._is_ruled(shard.parameter)]
+        self._in_the_norm = [each.gradient for each in self._owned if not getattr(each.parameter, "is_a_copy", False)]
+        self.steps_taken = 0
+        self.set_groups(lambda parameter: AdamGroup(1.0, optim.weight_decay))
+        if rule:
+            rule.prepare(self._ruled)
 
-    def _allocate_state(self) -> None:
-        ruled = {id(shard.master) for shard in self._ruled}
-        adam_states: dict[int, dict[str, Tensor]] = {}
-        for part in self._parts:
-            # Megatron still hands the rule's shards their gradients, and gathers their weights.
-            for group in part.optimizer.param_groups:
-                group["params"] = [master for master in group["params"] if id(master) not in ruled]
-            part.init_state_fn(part.optimizer)
-            adam_states |= {id(master): state for master, state in part.optimizer.state.items()}
+    def _is_ruled(self, parameter: Tensor) -> bool:
+        return self._rule is not None and self._rule.takes(parameter)
+
+    def _shard(self, parameter: nn.Parameter, own: slice) -> OwnedState:
+        names = self._rule.state_names if self._rule and self._is_ruled(parameter) else ADAM_STATE
+        weight, gradient = parameter.detach().view(-1)[own], parameter.main_grad.view(-1)[own]  # type: ignore[attr-defined]
+        if self._optim.offload:
+            master, *state = offload.host_zeros(1 + len(names), len(weight))
+        else:
+            master, state = weight.float(), [torch.zeros_like(gradient) for _ in names]
+        shard = OwnedState(parameter, own.start, master, dict(zip(names, state, strict=True)), weight, gradient)
+        for piece in offload.pieces([shard]) if self._optim.offload else ():
+            piece.master.copy_(piece.weight.float())
+        return shard
+
+    def set_groups(self, group_of: Callable[[Tensor], AdamGroup]) -> None:
+        self._groups: dict[AdamGroup, list[OwnedState]] = defaultdict(list)
         for shard in self._owned:
-            if self._rule and id(shard.master) in ruled:
-                shard.state.update({name: torch.zeros_like(shard.master) for name in self._rule.state_names})
+            group = group_of(shard.parameter)
+            if self._is_ruled(shard.parameter):
+                require(
+                    (group.lr_factor, group.weight_decay) == (1, self._optim.weight_decay),
+                    "optim.table_lr_factor and optim.table_weight_decay act on AdamW, but optim.name takes the "
+                    "embeddings.",
+                )
             else:
-                shard.state.update({name: adam_states[id(shard.master)][name] for name in ADAM_STATE})
-        if self._rule:
-            self._rule.prepare(self._ruled)
-
-    def add_parameter_group(self, is_wanted: Callable[[Tensor], bool], lr_factor: float, weight_decay: float) -> None:
-        """Gives some of AdamW's parameters a learning rate and a weight decay of their own."""
-        require(
-            not any(is_wanted(shard.parameter) for shard in self._ruled),
-            "optim.table_lr_factor and optim.table_weight_decay act on AdamW, but optim.name takes the embeddings.",
-        )
-        for group, wanted in self._regrouped(is_wanted):
-            if wanted:
-                group.update(lr_factor=lr_factor, weight_decay=weight_decay)
-
-    def _regrouped(self, label_of: Callable[[Tensor], Label]) -> Iterator[tuple[dict[str, Any], Label]]:
-        """Splits the parameter groups until each has one label."""
-        labels = {id(state.master): label_of(state.parameter) for state in self._owned}
-        for part in self._parts:
-            for group in list(part.optimizer.param_groups):
-                by_label: dict[Label, list[Tensor]] = {}
-                for master in group["params"]:
-                    by_label.setdefault(labels[id(master)], []).append(master)
-                groups = [group, *(dict(group) for _ in range(len(by_label) - 1))]
-                part.optimizer.param_groups += groups[1:]  # add_param_group refuses views of a buffer
-                for own, (label, masters) in zip(groups, by_label.items(), strict=False):
-                    own["params"] = masters
-                    yield own, label
-
-    @property
-    def name(self) -> str:
-        """Megatron takes Transformer Engine's FusedAdam, else apex's, else torch's AdamW."""
-        adam = type(self._parts[0].optimizer)
-        return f"{adam.__name__} of {adam.__module__.partition('.')[0]}"
-
-    def set_steps_taken(self, steps: int) -> None:
-        """Sets the counts behind Adam's bias correction, which torch keeps by parameter and FusedAdam by group."""
-        self.steps_taken = steps
-        states = {id(master): state for part in self._parts for master, state in part.optimizer.state.items()}
-        for group, missed in self._regrouped(self.missed_steps):
-            if isinstance(self._parts[0].optimizer, torch.optim.AdamW):
-                group["fused"] = True
-                for master in group["params"]:
-                    states[id(master)]["step"] = master.new_full((), steps - missed)
-            else:
-                group["step"] = steps - missed
+                self._groups[group if shard.parameter.dim() > 1 else group._replace(weight_decay=0.0)].append(shard)
 
     def owned(self) -> Iterator[OwnedState]:
         return iter(self._owned)
 
-    def _find_owned(self) -> Iterator[OwnedState]:
-        """Not by Megatron's index of the parameters, which is wrong where a group has both precisions."""
-        for part in self._parts:
-            parameters = chain(*part.model_float16_groups, *part.model_fp32_groups)
-            masters = chain(*part.shard_fp32_from_float16_groups, *part.shard_fp32_groups)
-            for parameter, master in zip(parameters, masters, strict=True):
-                yield OwnedState(parameter, part._get_model_param_range_map(parameter)["param"].start, master, {})
+    def release(self) -> None:
+        """Leaves the model free for another optimizer."""
+        for chunk in self.wrapped:
+            unwrap(chunk)
+        vars(self).clear()
 
     @torch.no_grad()
     def publish_masters(self) -> None:
         """Sets the model's weights, on all data-parallel ranks, from the master copies."""
-        for part in self._parts:
-            part._copy_main_params_to_model_params()
+        self._set_weights(self._owned)
         for chunk in self.wrapped:
             chunk.start_param_sync(force_sync=True)
 
     def zero_grad(self) -> None:
         for chunk in self.wrapped:
             chunk.zero_grad_buffer()
-        self._megatron.zero_grad()
 
-    def collect_gradients(self, is_frozen: Callable[[Tensor], bool] | None = None) -> Tensor:
-        """Hands the reduced gradients to the master copies. Frozen weights get none, so a step leaves them alone.
-
-        Returns this rank's share of the squared gradient norm, on the device: Megatron's own norm waits for it.
-        """
-        self._megatron.prepare_grads()
-        for state in self._owned:
-            if is_frozen and is_frozen(state.parameter):
-                state.master.grad = None
-        grads = [master.grad for master in self._in_the_norm if master.grad is not None]
-        if not grads:
+    def squared_gradient_norm(self) -> Tensor:
+        """This rank's share, on the device."""
+        if not self._in_the_norm:
             return torch.zeros((), dtype=torch.float64, device=world.device())
-        return torch.stack(torch._foreach_norm(grads)).double().square().sum()
+        return torch.stack(torch._foreach_norm(self._in_the_norm)).double().square().sum()
 
     @torch.no_grad()
     def step(self, lr: float, gradient_norm: float) -> None:
-        if 0 < self._clip < gradient_norm:
-            grads = [state.master.grad for state in self._owned if state.master.grad is not None]
-            if grads:
-                torch._foreach_mul_(grads, self._clip / (gradient_norm + 1e-6))
-        for group in self._megatron.param_groups:
-            group["lr"] = lr * group["lr_factor"]
+        if self._owned and 0 < self._optim.clip < gradient_norm:
+            torch._foreach_mul_([shard.gradient for shard in self._owned], self._optim.clip / (gradient_norm + 1e-6))
         if self._rule:
-            self._rule.step(self._ruled, lr)
-        self._megatron.step_with_ready_grads()
+            self._apply_rule(self._rule, lr)
+        for group, shards in self._groups.items():
+            if self._optim.offload:
+                offload.update_on_device(shards, partial(self._apply_adamw, group, lr))
+            else:
+                self._apply_adamw(group, lr, *shards)
+        for chunk in self.wrapped:
+            if not chunk.ddp_config.overlap_param_gather:
+                chunk.start_param_sync()
         self.steps_taken += 1
-        if any(state.master.grad is None for state in self._owned):
-            self.set_steps_taken(self.steps_taken)  # FusedAdam counts a step for frozen weights too
+
+    def _apply_rule(self, rule: UpdateRule, lr: float) -> None:
+        """A rule gets all its shards at once, so offloaded ones stay on the host, and their gradients go there."""
+        for shard in self._ruled:
+            shard.master.grad = shard.gradient.to(shard.master.device)
+        rule.step(self._ruled, lr)
+        for shard in self._ruled:
+            shard.master.grad = None
+        self._set_weights(self._ruled)
+
+    def _apply_adamw(self, group: AdamGroup, lr: float, *shards: OwnedState) -> None:
+        steps = shards[0].gradient.new_full([len(shards)], self.steps_taken - group.missed_steps)
+        adamw(
+            params=[shard.master for shard in shards],
+            grads=[shard.gradient for shard in shards],
+            exp_avgs=[shard.state["exp_avg"] for shard in shards],
+            exp_avg_sqs=[shard.state["exp_avg_sq"] for shard in shards],
+            max_exp_avg_sqs=[],
+            state_steps=list(steps.unbind()),
+            fused=True,
+            amsgrad=False,
+            beta1=self._optim.beta1,
+            beta2=self._optim.beta2,
+            lr=lr * group.lr_factor,
+            weight_decay=group.weight_decay,
+            eps=self._optim.eps,
+            maximize=False,
+        )
+        self._set_weights(shards)
+
+    def _set_weights(self, shards: Sequence[OwnedState]) -> None:
+        for shard in offload.pieces(shards) if self._optim.offload else shards:
+            if shard.master is not shard.weight:
+                shard.weight.copy_(shard.master.to(shard.weight.device))

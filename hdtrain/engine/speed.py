@@ -10,6 +10,7 @@ from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
 
+import psutil
 import torch
 
 from hdtrain.engine import world
@@ -57,6 +58,20 @@ def reset_peak_memory() -> None:
     with suppress(OSError, AttributeError):  # Linux with glibc only
         ctypes.CDLL(None).malloc_trim(0)
         Path("/proc/self/clear_refs").write_text("5")
+
+
+def free_host_memory() -> float:
+    """Within the limit of a container or a Slurm job, which is often far below the machine's."""
+    free = [psutil.virtual_memory().available]
+    membership = Path("/proc/self/cgroup")
+    for line in membership.read_text().splitlines() if membership.exists() else []:
+        if line.startswith("0::/"):
+            group = Path(line.removeprefix("0::/"))
+            for level in (group, *group.parents):
+                limit = Path("/sys/fs/cgroup") / level / "memory.max"
+                if limit.is_file() and (value := limit.read_text().strip()).isdigit():
+                    free.append(int(value) - psutil.Process().memory_info().rss)
+    return min(free)
 
 
 def device_name() -> str:

@@ -7,7 +7,6 @@ import os
 from pathlib import Path
 from pydoc_data.topics import topics
 
-import psutil
 import torch
 from torch.nn.attention import sdpa_kernel
 
@@ -15,6 +14,7 @@ from hdtrain.backbone.tensors import EVERY_TENSOR, parameter_count
 from hdtrain.checkpoint.manifest import MANIFEST, checkpoints
 from hdtrain.config.kernels import AUTO, KernelChoice
 from hdtrain.data.tokenizer import auto_tokenizer
+from hdtrain.engine.speed import free_host_memory
 from hdtrain.errors import require
 from hdtrain.hf.destination import check_destination, staged
 from hdtrain.hf.export import DTYPES, Cast, export_config, exported_tensors, write_folder
@@ -91,7 +91,7 @@ def _check_logprobs(stored: StoredModel, weights: Cast, folder: Path, plain: boo
     device = default_device()
     dtype = default_dtype(device)
     needed = 1.5 * dtype.itemsize * parameter_count(stored.model, stored.streams) + 2**28
-    free = min(_free_host_memory(), torch.cuda.mem_get_info()[0] if device.type == "cuda" else math.inf)
+    free = min(free_host_memory(), torch.cuda.mem_get_info()[0] if device.type == "cuda" else math.inf)
     if needed > free:
         log.warning(
             "The export's outputs are not checked: that needs %.1f GB, and %.1f GB are free.", needed / 1e9, free / 1e9
@@ -122,17 +122,3 @@ def _check_tokens(stored: StoredModel) -> list[int]:
     if stored.tokenizer is not None and stored.tokenizer.size <= stored.model.vocab:
         return stored.tokenizer.encode([_PASSAGE])[0][:length]
     return torch.randint(stored.model.vocab, (length,), generator=torch.Generator().manual_seed(0)).tolist()
-
-
-def _free_host_memory() -> float:
-    """Within the limit of a container or a Slurm job, which is often far below the machine's."""
-    free = [psutil.virtual_memory().available]
-    membership = Path("/proc/self/cgroup")
-    for line in membership.read_text().splitlines() if membership.exists() else []:
-        if line.startswith("0::/"):
-            group = Path(line.removeprefix("0::/"))
-            for level in (group, *group.parents):
-                limit = Path("/sys/fs/cgroup") / level / "memory.max"
-                if limit.is_file() and (value := limit.read_text().strip()).isdigit():
-                    free.append(int(value) - psutil.Process().memory_info().rss)
-    return min(free)

@@ -30,12 +30,13 @@ def activate_weighted(gate_up: Tensor, weights: Tensor, activation: Activation) 
 
 
 def activate_weighted_backward(
-    grad: Tensor, gate_up: Tensor, weights: Tensor, activation: Activation
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The gradients of both inputs, and the output once more."""
+    grad: Tensor, gate_up: Tensor, weights: Tensor, activation: Activation, with_output: bool
+) -> tuple[Tensor, Tensor, Any]:
+    """The gradients of both inputs, and if wanted the output once more."""
     hidden = activate(gate_up, activation)
     dweights = (hidden * grad).sum(1, keepdim=True, dtype=weights.dtype)
-    return activate_backward((grad * weights).to(grad.dtype), gate_up, activation), dweights, hidden.mul_(weights)
+    dgate_up = activate_backward((grad * weights).to(grad.dtype), gate_up, activation)
+    return dgate_up, dweights, hidden.mul_(weights) if with_output else None
 
 
 class Activate(torch.autograd.Function):
@@ -53,3 +54,20 @@ class Activate(torch.autograd.Function):
         (gate_up,) = ctx.saved_tensors
         rows = fused_if(ctx.fuse, activate_backward)(grad.flatten(0, -2), gate_up.flatten(0, -2), ctx.activation)
         return rows.view_as(gate_up), None, None
+
+
+class ActivateWeighted(torch.autograd.Function):
+    """[rows, 2 · width] → [rows, width], times the router's weights."""
+
+    @staticmethod
+    def forward(ctx: Any, gate_up: Tensor, weights: Tensor, activation: Activation, fuse: bool) -> Tensor:
+        ctx.save_for_backward(gate_up, weights)
+        ctx.activation, ctx.fuse = activation, fuse
+        return fused_if(fuse, activate_weighted)(gate_up, weights, activation)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None, None]:
+        (gate_up, weights), backward = ctx.saved_tensors, fused_if(ctx.fuse, activate_weighted_backward)
+        dgate_up, dweights, _ = backward(grad, gate_up, weights, ctx.activation, False)
+        return dgate_up, dweights, None, None

@@ -1,20 +1,29 @@
 """Megatron's parallel linears, norms and plain weights, each told which slices of the model it holds."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
-from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
+from megatron.core.tensor_parallel import (
+    ColumnParallelLinear,
+    RowParallelLinear,
+    gather_from_sequence_parallel_region,
+    reduce_scatter_to_sequence_parallel_region,
+)
 from torch import Tensor, nn
 
+from hdtrain.backbone.lora import A, B, adapter_specs
 from hdtrain.backbone.tensors import pattern_of, tensor_specs
+from hdtrain.config.lora import NO_LORA, LoRAConfig
 from hdtrain.engine import world
 from hdtrain.engine.settings import Execution, transformer_config
 from hdtrain.method.plan import Plan
 from hdtrain.model.experts import Experts
 from hdtrain.model.fused_norms import FusedNorm, FusedResidualNorm, FusedRotaryHeads
+from hdtrain.model.lora import AdaptedLinear, Adapter, Factors
 from hdtrain.model.norm import ResidualNorm, RMSNorm, SplitNorm
 from hdtrain.model.placement import TensorSlice, place, slice_of
 from hdtrain.model.rope import Rope, RotaryHeads
@@ -30,10 +39,11 @@ class Builder:
     row_type: Any = RowParallelLinear
     rope_type: type[Rope] = Rope
 
-    def __init__(self, plan: Plan, execution: Execution) -> None:
-        self.plan, self.model, self.execution = plan, plan.model, execution
+    def __init__(self, plan: Plan, execution: Execution, lora: LoRAConfig = NO_LORA) -> None:
+        self.plan, self.model, self.execution, self.lora = plan, plan.model, execution, lora
         self.config = transformer_config(plan, execution)
         self.specs = tensor_specs(plan.model, plan.streams)
+        self.specs |= adapter_specs(self.specs, lora)
         self.tp_group = parallel_state.get_tensor_model_parallel_group()
         self.tp, self.tp_rank = self.tp_group.size(), self.tp_group.rank()
 
@@ -107,10 +117,25 @@ class Builder:
     def column_linear(self, keys: Sequence[str]) -> nn.Module:
         """The projections `keys` as one matmul. A rank's output is its share of each, side by side."""
         outputs = sum(self.specs[key].shape[0] for key in keys)
-        return self._linear(self.column_type, keys, outputs, gather_output=False)
+        linear = self._linear(self.column_type, keys, outputs, gather_output=False)
+        adapter = self.adapter(keys, partial(gather_from_sequence_parallel_region, group=self.tp_group))
+        return AdaptedLinear(linear, adapter) if adapter else linear
 
     def row_linear(self, key: str) -> nn.Module:
-        return self._linear(self.row_type, [key], self.specs[key].shape[0], input_is_parallel=True)
+        linear = self._linear(self.row_type, [key], self.specs[key].shape[0], input_is_parallel=True)
+        adapter = self.adapter([key], partial(reduce_scatter_to_sequence_parallel_region, group=self.tp_group))
+        return AdaptedLinear(linear, adapter) if adapter else linear
+
+    def is_adapted(self, key: str) -> bool:
+        return key + A in self.specs
+
+    def adapter(self, keys: Sequence[str], exchange: Callable[[Tensor], Tensor] = lambda x: x) -> Adapter | None:
+        """LoRA for the projections `keys`, which are one matmul, unless it targets none of them."""
+        if not (adapted := list(filter(self.is_adapted, keys))):
+            return None
+        a, b = (self.parameter(*(key + factor for key in adapted)) for factor in (A, B))
+        heights = [self.slice_of(key).size[0] for key in keys]
+        return Adapter(Factors(a, b, heights, list(map(self.is_adapted, keys)), self.lora.scale), exchange)
 
     def _linear(self, kind: Any, keys: Sequence[str], outputs: int, **options: bool) -> nn.Module:
         biases = [f"{key}_bias" for key in keys]
@@ -130,8 +155,8 @@ class Builder:
             self.place(linear.bias, *biases)
         return linear
 
-    def experts(self, count: int) -> Any:
-        """A module like `Experts`, for this rank's `count`."""
+    def experts(self, count: int, with_adapters: bool = False) -> Any:
+        """A module like `Experts`, for this rank's `count`. Only that class itself can take adapters."""
         return Experts(count, self.expert_width, self.model, self.execution)
 
     @property

@@ -69,14 +69,16 @@ def _convolution(x: Tensor, weight: Tensor, positions: Tensor) -> Tensor:
     return F.silu(convolve(_taps(x, weight.shape[-1], positions), weight)).to(x.dtype)
 
 
-def _convolution_backward(grad: Tensor, x: Tensor, weight: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+def _convolution_backward(
+    grad: Tensor, x: Tensor, weight: Tensor, positions: Tensor, trains: bool
+) -> tuple[Tensor, Tensor | None]:
     size = weight.shape[-1]
     taps = _taps(x, size, positions)
     grad = torch.ops.aten.silu_backward(grad.float(), convolve(taps, weight))
-    dweight = torch.stack([(grad * tap).sum((0, 1)) for tap in taps], dim=-1)
+    dweight = torch.stack([(grad * tap).sum((0, 1)) for tap in taps], dim=-1).to(weight.dtype) if trains else None
     # The token `back` places later read this one, if that lies within its document.
     later = [F.pad(grad * (positions[..., None] >= back), (0, 0, 0, 0, 0, back))[back:] for back in range(size)]
-    return convolve(later[::-1], weight).to(x.dtype), dweight.to(weight.dtype)
+    return convolve(later[::-1], weight).to(x.dtype), dweight
 
 
 class _Convolution(torch.autograd.Function):
@@ -92,4 +94,5 @@ class _Convolution(torch.autograd.Function):
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return *fused_if(ctx.fuse, _convolution_backward)(grad.contiguous(), *ctx.saved_tensors), None, None
+        arguments = grad.contiguous(), *ctx.saved_tensors, ctx.needs_input_grad[1]
+        return *fused_if(ctx.fuse, _convolution_backward)(*arguments), None, None

@@ -54,7 +54,7 @@ class _GroupedMLP(torch.autograd.Function):
         inner = experts.matmuls.multiply(rows, gate_up.mT, groups)
         if bias is not None:
             inner.addmm_(groups.one_hot(rows), bias.view(len(gate_up), -1))
-        ctx.save_for_backward(rows, weights, inner)
+        ctx.save_for_backward(rows if gate_up.requires_grad else None, weights, inner)
         ctx.call = gate_up, down, bias, groups, experts
         hidden = fused_if(experts.fuse, activate_weighted)(inner, weights, experts.activation)
         return experts.matmuls.multiply(hidden, down.mT, groups)
@@ -64,10 +64,14 @@ class _GroupedMLP(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         rows, weights, inner = ctx.saved_tensors
         gate_up, down, bias, groups, experts = ctx.call
-        grad, dgate_up, ddown = grad.contiguous(), WeightGradient(gate_up), WeightGradient(down)
+        grad, matmuls, backward = grad.contiguous(), experts.matmuls, fused_if(experts.fuse, activate_weighted_backward)
+        dhidden, trains = matmuls.multiply(grad, down, groups), gate_up.requires_grad
+        dinner, dweights, hidden = backward(dhidden, inner, weights, experts.activation, trains)
+        del dhidden
+        if not trains:
+            return matmuls.multiply(dinner, gate_up, groups), dweights, None, None, None, None, None
 
-        matmuls, backward = experts.matmuls, fused_if(experts.fuse, activate_weighted_backward)
-        dinner, dweights, hidden = backward(matmuls.multiply(grad, down, groups), inner, weights, experts.activation)
+        dgate_up, ddown = WeightGradient(gate_up), WeightGradient(down)
         matmuls.add_weight_gradients(hidden, grad, ddown.total, groups)
         matmuls.add_weight_gradients(rows, dinner, dgate_up.total, groups)
         drows, dbias = matmuls.multiply(dinner, gate_up, groups), None

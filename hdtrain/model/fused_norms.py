@@ -49,12 +49,12 @@ def _norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     return x.float() * _inverse_rms(x.float(), eps) * weight
 
 
-def _norm_backward(grad: Tensor, x: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-    """The gradients of x, in float32, and of the weight."""
+def _norm_backward(grad: Tensor, x: Tensor, weight: Tensor, eps: float, trains: bool) -> tuple[Tensor, Tensor | None]:
+    """The gradients of x, in float32, and of the weight if that `trains`."""
     scale = _inverse_rms(x.float(), eps)
     unit, dunit = x * scale, grad.float() * weight
     dx = scale * (dunit - unit * (dunit * unit).mean(-1, keepdim=True))
-    return dx, (grad * unit).flatten(0, -2).sum(0).to(weight.dtype)
+    return dx, (grad * unit).flatten(0, -2).sum(0).to(weight.dtype) if trains else None
 
 
 def _add_and_norm(x: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
@@ -62,8 +62,10 @@ def _add_and_norm(x: Tensor, update: Tensor | None, weight: Tensor, eps: float) 
     return x, _norm(x, weight, eps).to(x.dtype)
 
 
-def _add_and_norm_backward(dsum: Tensor, dnormed: Tensor, x: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, ...]:
-    dx, dweight = _norm_backward(dnormed, x, weight, eps)
+def _add_and_norm_backward(
+    dsum: Tensor, dnormed: Tensor, x: Tensor, weight: Tensor, eps: float, trains: bool
+) -> tuple[Tensor, Tensor | None]:
+    dx, dweight = _norm_backward(dnormed, x, weight, eps, trains)
     return (dx + dsum).to(x.dtype), dweight
 
 
@@ -84,7 +86,8 @@ class _AddAndNorm(torch.autograd.Function):
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, dsum: Tensor, dnormed: Tensor) -> tuple[Tensor | None, ...]:
-        dx, dweight = fused(_add_and_norm_backward)(_rows(dsum), _rows(dnormed), *ctx.saved_tensors, ctx.eps)
+        (total, weight), trains = ctx.saved_tensors, ctx.needs_input_grad[2]
+        dx, dweight = fused(_add_and_norm_backward)(_rows(dsum), _rows(dnormed), total, weight, ctx.eps, trains)
         dx = dx.view(dsum.shape)
         return dx, dx if ctx.has_update else None, dweight, None
 
@@ -100,11 +103,11 @@ def _norm_and_rotate(x: Tensor, weight: Tensor | None, cos: Tensor, sin: Tensor,
 
 
 def _norm_and_rotate_backward(
-    grad: Tensor, x: Tensor | None, weight: Tensor | None, cos: Tensor, sin: Tensor, eps: float
+    grad: Tensor, x: Tensor | None, weight: Tensor | None, cos: Tensor, sin: Tensor, eps: float, trains: bool
 ) -> tuple[Tensor, Tensor | None]:
     dx, dweight = _rotate(grad.float(), cos, -sin), None
     if x is not None and weight is not None:
-        dx, dweight = _norm_backward(dx, x, weight, eps)
+        dx, dweight = _norm_backward(dx, x, weight, eps, trains)
     return dx.to(grad.dtype), dweight
 
 
@@ -120,4 +123,5 @@ class _NormAndRotate(torch.autograd.Function):
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return *fused(_norm_and_rotate_backward)(grad.contiguous(), *ctx.saved_tensors, ctx.eps), None, None, None
+        arguments = grad.contiguous(), *ctx.saved_tensors, ctx.eps, ctx.needs_input_grad[1]
+        return *fused(_norm_and_rotate_backward)(*arguments), None, None, None

@@ -19,11 +19,13 @@ class Compression(nn.Module):
     def __init__(self, builder: Builder, key: str) -> None:
         super().__init__()
         self.weight, self.bias = builder.parameter(key), builder.optional_parameter(f"{key}_bias")
+        self.adapter = builder.adapter([key])
         self.norm, (self.rank,) = builder.norm(f"{key}_norm", NORM_EPS), builder.specs[f"{key}_norm"].shape
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The latent, and the rest of the projection."""
-        latent, rest = F.linear(x, self.weight, self.bias).tensor_split([self.rank], dim=-1)
+        out = F.linear(x, self.weight, self.bias)
+        latent, rest = (self.adapter(x, out) if self.adapter else out).tensor_split([self.rank], dim=-1)
         return self.norm(latent), rest
 
 

@@ -116,7 +116,8 @@ class _ChunkedLoss(torch.autograd.Function):
         ctx: Any, x: Tensor, weight: Tensor, of_chunk: OfChunk, step: int, tied_here: bool, with_grad: bool
     ) -> tuple[Tensor, Tensor]:
         if with_grad:
-            dx, ctx.dweight, ctx.tied_here = torch.empty_like(x), WeightGradient(weight), tied_here
+            dx, ctx.tied_here = torch.empty_like(x), tied_here
+            ctx.dweight = WeightGradient(weight) if weight.requires_grad else None
             ctx.save_for_backward(dx)
         of_chunks = []
         for rows in (slice(first, first + step) for first in range(0, len(x), step)):
@@ -124,7 +125,8 @@ class _ChunkedLoss(torch.autograd.Function):
             of_chunks.append(values)
             if dlogits is not None:
                 torch.mm(dlogits, weight, out=dx[rows])
-                add_weight_gradient(x[rows], dlogits, ctx.dweight.total)
+                if ctx.dweight:
+                    add_weight_gradient(x[rows], dlogits, ctx.dweight.total)
             del dlogits
         values = torch.cat(of_chunks)
         ctx.mark_non_differentiable(values)
@@ -133,6 +135,8 @@ class _ChunkedLoss(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor, unused: Tensor) -> tuple[Tensor | None, ...]:
         (dx,) = ctx.saved_tensors
+        if ctx.dweight is None:
+            return dx * grad, None, None, None, None, None
         if not ctx.dweight.in_place:
             return dx * grad, ctx.dweight.for_autograd() * grad, None, None, None, None
         # The weight's gradient is in DDP's buffer already. Megatron scales that buffer, and never the loss.

@@ -1,15 +1,21 @@
 """The dense MLP and the mixture of experts, with their weights placed."""
 
+from itertools import compress
+from typing import Any
+
+import torch
 import torch.nn.functional as F
 from megatron.core import parallel_state
 from torch import Tensor, nn
 
+from hdtrain.backbone.lora import A, B
 from hdtrain.engine import world
 from hdtrain.method.plan import LayerPlan
 from hdtrain.model.activation import Activate, activation_of
 from hdtrain.model.batch import Batch
 from hdtrain.model.builder import Builder
 from hdtrain.model.dispatch import Dispatcher
+from hdtrain.model.lora import AdaptedExperts, Factors
 from hdtrain.model.placement import place
 from hdtrain.model.router import Router
 
@@ -34,17 +40,8 @@ class MixtureOfExperts(nn.Module):
         self.shared_gate = builder.optional_parameter(prefix + "shared_gate")
         self.router = Router(builder, plan)
         self.dispatcher = Dispatcher(moe.experts, world.device(), builder.execution.fuse)
-        self.experts = builder.experts(len(self.dispatcher.local_experts))
+        self.experts = _placed_experts(builder, [f"{prefix}experts.{at}." for at in self.dispatcher.local_experts])
         self.shared = DenseMLP(builder, prefix + "shared.") if moe.shared_hidden else None
-
-        names, matrices = [f"{prefix}experts.{at}." for at in self.dispatcher.local_experts], self.experts.matrices()
-        share = len(names) // len(matrices)
-        for at, (gate_up, down) in enumerate(matrices):
-            held = names[at * share : (at + 1) * share]
-            _place_experts(builder, gate_up, held, ["gate", "up"])
-            _place_experts(builder, down, held, ["down"])
-        if moe.linear_bias:
-            _place_experts(builder, self.experts.gate_up_bias, names, ["gate_bias", "up_bias"])
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         weights, choices = self.router(x, batch)
@@ -60,10 +57,43 @@ class MixtureOfExperts(nn.Module):
         return out.addcmul(F.linear(x, self.shared_gate).sigmoid(), self.shared(x, batch))
 
 
-def _place_experts(builder: Builder, weight: Tensor, experts: list[str], names: list[str]) -> None:
+def _placed_experts(builder: Builder, prefixes: list[str]) -> nn.Module:
+    factors = [_expert_factors(builder, prefixes, names) for names in (["gate", "up"], ["down"])]
+    experts = builder.experts(len(prefixes), with_adapters=any(factors))
+    matrices = experts.matrices()
+    share = len(prefixes) // len(matrices)
+    for at, (gate_up, down) in enumerate(matrices):
+        held = prefixes[at * share : (at + 1) * share]
+        _place_experts(builder, gate_up, held, ["gate", "up"])
+        _place_experts(builder, down, held, ["down"])
+    if builder.model.moe.linear_bias:
+        _place_experts(builder, experts.gate_up_bias, prefixes, ["gate_bias", "up_bias"])
+    group = parallel_state.get_expert_tensor_parallel_group()
+    return AdaptedExperts(experts, factors[0], factors[1], group) if any(factors) else experts
+
+
+def _expert_factors(builder: Builder, prefixes: list[str], names: list[str]) -> Factors | None:
+    group, first = parallel_state.get_expert_tensor_parallel_group(), prefixes[0]
+    adapted = [builder.is_adapted(first + name) for name in names]
+    if not any(adapted):
+        return None
+
+    def stacked(factor: str) -> nn.Parameter:
+        own = [name + factor for name in compress(names, adapted)]
+        rows, columns = builder.slice_of(first + own[0], group).size
+        empty = torch.empty(len(prefixes), len(own) * rows, columns, dtype=builder.dtype, device=world.device())
+        _place_experts(builder, parameter := nn.Parameter(empty), prefixes, own)
+        return parameter
+
+    heights = [builder.slice_of(first + name, group).size[0] for name in names]
+    return Factors(stacked(A), stacked(B), heights, adapted, builder.lora.scale)
+
+
+def _place_experts(builder: Builder, weight: Any, prefixes: list[str], names: list[str]) -> None:
     group, parallel = parallel_state.get_expert_tensor_parallel_group(), builder.execution.parallel
-    slices = [builder.slice_of(expert + name, group) for expert in experts for name in names]
-    # `split` even without expert TP: else the clipping norm takes experts on TP ranks above 0 for copies.
-    place(weight, slices, split=True, tp_rank=group.rank(), is_linear=builder.specs[slices[0].key].is_linear)
+    slices = [builder.slice_of(prefix + name, group) for prefix in prefixes for name in names]
+    spec = builder.specs[slices[0].key]
+    place(weight, slices, split=spec.split is not None, tp_rank=group.rank(), is_linear=spec.is_linear)
+    weight.sequence_parallel = False  # Megatron would sum the gradients of copies over the dense layers' group
     # False sums the gradient over the experts' own data-parallel group. Megatron forgets it when ep is 1.
-    weight.allreduce = parallel.ep == 1 and parallel.expert_tp == parallel.tp  # type: ignore[attr-defined]
+    weight.allreduce = parallel.ep == 1 and parallel.expert_tp == parallel.tp

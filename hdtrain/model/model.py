@@ -41,6 +41,8 @@ class HiddenDecodingModel(nn.Module):
     def forward(self, batch: Batch, at_head: Callable[[Logits], Any] = Logits.next_token_loss) -> Any:
         """What `at_head` makes of the logits, or else what the next pipeline rank needs."""
         x, waiting = (self.embedding(batch.tokens), {}) if self.pre_process else self._unpack(batch)
+        if torch.is_grad_enabled():
+            x.requires_grad_()  # behind frozen embeddings, recomputed layers would else get no gradient
         for index, layer in zip(self.span, self.layers, strict=True):
             run = layer.recomputed if self.recompute and torch.is_grad_enabled() else layer
             x, keys_values = run(x, batch, {index: waiting.pop(index)} if index in waiting else {})  # type: ignore[operator]

@@ -16,7 +16,8 @@ from megatron.core import parallel_state
 from torch import Tensor
 
 from hdtrain.engine import world
-from hdtrain.engine.optimizer import OwnedState, UpdateRule
+from hdtrain.engine.optimizer import UpdateRule
+from hdtrain.engine.shards import OwnedState
 from hdtrain.model.placement import TensorSlice, placement_of
 from hdtrain.planner.parameters import MUON_ELEMENTS_AT_ONCE
 
@@ -93,21 +94,17 @@ class Muon(UpdateRule):
 
     def step(self, shards: Sequence[OwnedState], lr: float) -> None:
         for shard in shards:
-            if shard.master.grad is not None:
-                shard.state["momentum"].lerp_(shard.master.grad, 1 - self.optim.muon_momentum)
-                shard.master.mul_(1 - lr * self.optim.weight_decay)
+            shard.state["momentum"].lerp_(_gradient(shard), 1 - self.optim.muon_momentum)
+            shard.master.mul_(1 - lr * self.optim.weight_decay)
         for each in self._rounds:
             own = [(shards[part.shard], part.flat) for _, part in each.own]
             updates = self._orthogonalized([self._look_ahead(*entry) for entry in own], each)
             for (shard, flat), update in zip(own, updates, strict=True):
-                if shard.master.grad is not None:
-                    shard.master[flat].add_(update, alpha=-lr * self._scale(*each.shape))
+                shard.master[flat].add_(update.to(shard.master.device), alpha=-lr * self._scale(*each.shape))
 
     def _look_ahead(self, shard: OwnedState, flat: slice) -> Tensor:
         momentum = shard.state["momentum"][flat]
-        if shard.master.grad is None:
-            return torch.zeros_like(momentum, dtype=torch.bfloat16)
-        return shard.master.grad[flat].lerp(momentum, self.optim.muon_momentum).bfloat16()
+        return _gradient(shard)[flat].lerp(momentum, self.optim.muon_momentum).bfloat16().to(world.device())
 
     def _scale(self, rows: int, columns: int) -> float:
         if self.optim.muon_scale == "original":
@@ -142,6 +139,11 @@ class Muon(UpdateRule):
         sent = torch.cat([received[:0], *tensors])
         dist.all_to_all_single(received, sent, by_rank(arriving), by_rank(leaving), self._group)
         return received.split([size for _, size in arriving]) if arriving else ()
+
+
+def _gradient(shard: OwnedState) -> Tensor:
+    assert shard.master.grad is not None
+    return shard.master.grad
 
 
 def _slices(shards: Sequence[OwnedState], rank: int) -> Iterator[_Slice]:

@@ -65,10 +65,10 @@ class _FewPasses(torch.autograd.Function):
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None]:
         x, weight, scale = ctx.saved_tensors
         product = (grad.float() * x).reshape(-1, x.shape[-1])
-        dweight = scale.flatten() @ product
+        dweight = (scale.flatten() @ product).to(weight.dtype) if ctx.needs_input_grad[1] else None
         along_x = (product @ weight.float()).view_as(scale) * scale.square() / x.shape[-1]
         dx = (grad * weight.float()).addcmul_(x, along_x, value=-1).mul_(scale)
-        return dx.to(x.dtype), dweight.to(weight.dtype), None
+        return dx.to(x.dtype), dweight, None

@@ -9,6 +9,7 @@ from megatron.core import parallel_state
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor, nn
 
+from hdtrain.config.lora import NO_LORA, LoRAConfig
 from hdtrain.data.sample import Sample
 from hdtrain.engine import world
 from hdtrain.engine.settings import Execution
@@ -24,10 +25,10 @@ from hdtrain.planner.pipeline import split_layers
 
 
 def build_chunks(
-    plan: Plan, execution: Execution, seq_len: int, weights: TensorSource | None
+    plan: Plan, execution: Execution, seq_len: int, weights: TensorSource | None, lora: LoRAConfig = NO_LORA
 ) -> list[HiddenDecodingModel]:
     """Call inside `world.layout`. Without `weights` they are zero, for an optimizer's state to replace."""
-    builder = (TEBuilder if execution.uses_transformer_engine else Builder)(plan, execution)
+    builder = (TEBuilder if execution.uses_transformer_engine else Builder)(plan, execution, lora)
     parallel = execution.parallel
     spans = split_layers(plan, parallel, seq_len)[parallel_state.get_pipeline_model_parallel_rank() :: parallel.pp]
     chunks = [HiddenDecodingModel(builder, span, at if parallel.vpp > 1 else None) for at, span in enumerate(spans)]

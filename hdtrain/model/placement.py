@@ -92,6 +92,7 @@ def place(
         "tensor_model_parallel": split,
         "sequence_parallel": not split,
         "shared": shared,
+        "is_a_copy": duplicate,  # so the gradient norm leaves it out
     }
     for name, value in attributes.items():
         setattr(tensor, name, value)
@@ -99,6 +100,11 @@ def place(
 
 def placement_of(tensor: Tensor) -> Placement:
     return tensor.placement  # type: ignore[attr-defined]
+
+
+def first_key(tensor: Tensor) -> str:
+    """Of its first slice. All its slices are of one part, and train or freeze together."""
+    return placement_of(tensor).blocks[0].key
 
 
 def placed_buffers(module: nn.Module) -> list[Tensor]:
@@ -113,10 +119,20 @@ def slices_of(tensor: Tensor) -> Iterator[tuple[TensorSlice, Tensor]]:
 def fill(module: nn.Module, source: TensorSource | None) -> None:
     """Sets every weight from `source`, one slice at a time. Padding is zero, and without a source all is."""
     for tensor in (*module.parameters(), *placed_buffers(module)):
-        tensor.zero_()
-        if source is not None:
-            for part, view in slices_of(tensor):
-                view.copy_(source.read(part.key, part.box))
+        fill_tensor(tensor, source)
+
+
+@torch.no_grad()
+def fill_tensor(tensor: Tensor, source: TensorSource | None) -> None:
+    tensor.zero_()
+    if source is not None:
+        for part, view in slices_of(tensor):
+            view.copy_(source.read(part.key, part.box))
+
+
+def free_values(parameter: Tensor) -> None:
+    """Until its `data` is set again, it is zeros that take no memory."""
+    parameter.data = parameter.new_zeros(()).expand_as(parameter)
 
 
 Block, block, pieces_of = TensorSlice, slice_of, slices_of  # their released names

@@ -43,11 +43,15 @@ class _Logits(torch.autograd.Function):
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None]:
         (rows,) = ctx.saved_tensors
-        grad, dweight = grad.to(rows.dtype), WeightGradient(ctx.weight)
+        grad = grad.to(rows.dtype)
+        drows = grad @ ctx.weight.to(grad.dtype)
+        if not ctx.weight.requires_grad:
+            return drows, None
+        dweight = WeightGradient(ctx.weight)
         add_weight_gradient(rows, grad, dweight.total)
-        return grad @ ctx.weight.to(grad.dtype), dweight.for_autograd()
+        return drows, dweight.for_autograd()
 
 
 class Router(nn.Module):

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from hdtrain.backbone.lora import A, is_adapter
+from hdtrain.backbone.part import Specs
 from hdtrain.backbone.tensors import tensor_specs
 from hdtrain.config.model import ModelConfig
 from hdtrain.method.growth import source_key
@@ -80,6 +82,24 @@ class WithNoise:
             first = self.source.read(key, (slice(0, min(self.model.vocab, 8192)), slice(0, self.model.hidden)))
             self._deviations[key] = first.double().std().item()
         return self._deviations[key]
+
+
+@dataclass(frozen=True)
+class WithNewAdapters:
+    """`source`, and adapters that change nothing yet: B is zero, and A is drawn as in PEFT."""
+
+    source: TensorSource
+    specs: Specs  # of the adapters
+    seed: int
+
+    def read(self, key: str, index: SliceIndex) -> Tensor:
+        if not is_adapter(key):
+            return self.source.read(key, index)
+        whole = torch.zeros(self.specs[key].shape)
+        if key.endswith(A):
+            bound = whole.shape[1] ** -0.5
+            whole.uniform_(-bound, bound, generator=torch.Generator().manual_seed(_seed_of(f"{self.seed}/{key}")))
+        return whole[index]
 
 
 def _seed_of(name: str) -> int:

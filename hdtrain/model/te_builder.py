@@ -12,6 +12,7 @@ from megatron.core.transformer.moe.moe_utils import get_default_pg_collection
 from torch import Tensor, nn
 
 from hdkernels.grouped import Groups, has_grouped_kernel
+from hdtrain.config.lora import NO_LORA, LoRAConfig
 from hdtrain.engine import world
 from hdtrain.engine.settings import FP8_MULTIPLE, Execution
 from hdtrain.engine.versions import grouped_linears
@@ -40,8 +41,8 @@ class FusedRope(Rope):
 class TEBuilder(Builder):
     column_type, row_type, rope_type = te.TEColumnParallelLinear, te.TERowParallelLinear, FusedRope
 
-    def __init__(self, plan: Plan, execution: Execution) -> None:
-        super().__init__(plan, execution)
+    def __init__(self, plan: Plan, execution: Execution, lora: LoRAConfig = NO_LORA) -> None:
+        super().__init__(plan, execution, lora)
         # Recomputing an earlier model marks Megatron's empty tracker as seeded, and a new linear would then fail on it.
         get_cuda_rng_tracker().reset()
 
@@ -52,23 +53,18 @@ class TEBuilder(Builder):
         self.place(norm.weight, key)
         return norm
 
-    def column_linear(self, keys: Sequence[str]) -> nn.Module:
-        return self._in_fp8_if_it_fits(super().column_linear(keys))
-
-    def row_linear(self, key: str) -> nn.Module:
-        return self._in_fp8_if_it_fits(super().row_linear(key))
-
-    def experts(self, count: int) -> Any:
+    def experts(self, count: int, with_adapters: bool = False) -> Any:
         """Transformer Engine needs each expert's row count on the host. `auto` does not add a wait just for that."""
         model, execution, shape = self.model, self.execution, (count, self.model.hidden, self.expert_width)
-        able = model.activation == "silu" and not model.moe.linear_bias
+        able = model.activation == "silu" and not model.moe.linear_bias and not with_adapters
         wanted = execution.transformer_engine == "on" or execution.fp8 or execution.parallel.ep > 1
         if able and (wanted or not has_grouped_kernel(world.device(), execution.dtype, shape)):
             return TEExperts(count, self.config)
         return super().experts(count)
 
-    def _in_fp8_if_it_fits(self, linear: Any) -> nn.Module:
+    def _linear(self, kind: Any, keys: Sequence[str], outputs: int, **options: bool) -> nn.Module:
         """An output gate's few columns can leave a width that FP8 does not take. That matmul stays in bf16."""
+        linear: Any = super()._linear(kind, keys, outputs, **options)
         fits = not any(size % FP8_MULTIPLE for size in linear.weight.shape)
         return _InFp8(self.config, linear) if self.config.fp8 and fits else linear
 

@@ -2,22 +2,22 @@
 
 import math
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 
 import torch
 import torch.distributed as dist
 
+from hdtrain.backbone.trainable import Trainable
 from hdtrain.config.schema import OptimConfig
 from hdtrain.data.sample import Sample
-from hdtrain.engine.optimizer import Optimizer, UpdateRule
+from hdtrain.engine.optimizer import AdamGroup, Optimizer, UpdateRule
 from hdtrain.extensions import named_class
-from hdtrain.model.freezing import frozen_counters, is_among, missed_by
 from hdtrain.model.model import HiddenDecodingModel
 from hdtrain.model.muon import Muon
 from hdtrain.model.objective import NEXT_TOKEN, Objective
 from hdtrain.model.pipeline import run_schedule
+from hdtrain.model.placement import first_key
 from hdtrain.model.router import Router
 
 UPDATE_RULES = {"adamw": UpdateRule, "muon": Muon}
@@ -53,28 +53,47 @@ class Trainer:
         micro_batch: int,
         objective: Objective = NEXT_TOKEN,
         frozen_chunks: Sequence[HiddenDecodingModel] = (),
+        trainable: Trainable | None = None,
     ) -> None:
-        self.chunks, self.micro_batch = chunks, micro_batch
+        self.chunks, self.micro_batch, self._optim = chunks, micro_batch, optim
         self.objective, self.frozen_chunks = objective, frozen_chunks
-        self.optimizer = Optimizer(chunks, optim, update_rule(optim))
-        plan = chunks[0].plan
-        self._model, self._streams = plan.model, plan.streams
-        self.missed_steps: Counter[str] = Counter()  # see `counter_of`
-        # Not a method: in a cycle, the optimizer would outlast the collection that should free the weights.
-        self.optimizer.missed_steps = partial(missed_by, self.missed_steps, plan.model)
-        if optim.table_lr_factor != 1 or optim.table_weight_decay is not None:
-            decay = optim.weight_decay if optim.table_weight_decay is None else optim.table_weight_decay
-            is_embedding = partial(is_among, parts=["embeddings"], model=plan.model)
-            self.optimizer.add_parameter_group(is_embedding, optim.table_lr_factor, decay)
+        self.is_in_passes = False  # forward or backward: a failure then leaves all as the last step left it
+        plan, self._rule = chunks[0].plan, update_rule(optim)
+        self._build_optimizer(trainable or Trainable(plan.model))
         for head in (chunk.head for chunk in chunks if chunk.post_process):
             head.cross_entropy = replace(head.cross_entropy, z_loss=optim.z_loss)
         self._moe, self._moe_layers = plan.model.moe, [layer.index for layer in plan.layers if layer.moe]
         self._routers = [module for chunk in chunks for module in chunk.modules() if isinstance(module, Router)]
 
-    def step(
-        self, samples: Sequence[Sample], lr: float, largest_norm: float = math.inf, frozen: Collection[str] = ()
-    ) -> StepResult:
+    def _build_optimizer(self, trainable: Trainable) -> None:
+        self.trainable = trainable
+        for chunk in self.chunks:
+            for parameter in chunk.parameters():
+                parameter.requires_grad_(trainable.trains(first_key(parameter)))
+        self.optimizer = Optimizer(self.chunks, self._optim, self._rule)
+        self.set_steps_taken(0, {})
+
+    def replace_optimizer(self, trainable: Trainable) -> None:
+        """By one without state. The modules stay, with any hooks that a user has put on them."""
+        self.optimizer.release()
+        self._build_optimizer(trainable)
+
+    def set_steps_taken(self, steps: int, missed: Mapping[str, int]) -> None:
+        """`missed` are by `Trainable.counter_of`."""
+        optim, self.missed_steps = self._optim, Counter(missed)
+        table_decay = optim.weight_decay if optim.table_weight_decay is None else optim.table_weight_decay
+
+        def group_of(parameter: torch.Tensor) -> AdamGroup:
+            key = first_key(parameter)
+            own = (optim.table_lr_factor, table_decay) if key.startswith("embedding.") else (1.0, optim.weight_decay)
+            return AdamGroup(*own, self.missed_steps[self.trainable.counter_of(key)])
+
+        self.optimizer.steps_taken = steps
+        self.optimizer.set_groups(group_of)
+
+    def step(self, samples: Sequence[Sample], lr: float, largest_norm: float = math.inf) -> StepResult:
         """`samples` are this data-parallel rank's. Every rank gets the same result, so all skip a step or none."""
+        self.is_in_passes = True
         self.optimizer.zero_grad()
         totals = run_schedule(
             self.optimizer.wrapped,
@@ -84,9 +103,8 @@ class Trainer:
             objective=self.objective,
             frozen_chunks=self.frozen_chunks,
         )
-        is_frozen = partial(is_among, parts=frozen, model=self._model)
-        squared_norm = self.optimizer.collect_gradients(is_frozen if frozen else None)
-        on_device = self._summed_over_ranks(totals, squared_norm)
+        self.is_in_passes = False
+        on_device = self._summed_over_ranks(totals, self.optimizer.squared_gradient_norm())
         on_host = on_device.cpu()  # the one wait for the device
         scalars, load_shape = len(totals) + 2, (len(self._moe_layers), self._moe.experts)
         count, *sums, imbalance, squared = on_host[:scalars].tolist()
@@ -94,11 +112,11 @@ class Trainer:
         grad_norm = math.sqrt(squared)
         applied = math.isfinite(loss) and math.isfinite(grad_norm) and grad_norm <= largest_norm
         if applied:
-            self.missed_steps.update(frozen_counters(frozen, self._model, self._streams))
+            self.missed_steps.update(self.trainable.frozen_counters(self.chunks[0].plan.streams))
             self.optimizer.step(lr, grad_norm)
             load = on_device[scalars:].view(load_shape)
             for router in self._routers:
-                if self.objective.updates_expert_bias and not is_frozen(router.weight):
+                if self.objective.updates_expert_bias and router.weight.requires_grad:
                     router.rebalance(load[self._moe_layers.index(router.plan.index)])
         has_balance_loss = self._moe_layers and self._moe.balance_loss
         balance = imbalance / max(count, 1) / len(self._moe_layers) if has_balance_loss else None

@@ -1,8 +1,11 @@
 """The frozen model of an objective: a teacher, or a reference."""
 
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
+import torch
 import torch.distributed as dist
+from torch import Tensor
 
 from hdtrain.config.schema import Config
 from hdtrain.data.tokenizer import Tokenizer
@@ -14,6 +17,7 @@ from hdtrain.method.plan import make_plan
 from hdtrain.model.model import HiddenDecodingModel
 from hdtrain.model.objective import Objective
 from hdtrain.model.pipeline import build_chunks
+from hdtrain.model.placement import fill_tensor, first_key, free_values, placed_buffers
 from hdtrain.planner.frozen import FrozenPlan
 from hdtrain.stored import StoredModel, open_model
 
@@ -43,13 +47,32 @@ class FrozenModel:
         return self.stored.fingerprint(world.shared_out)
 
     def build(self, config: Config, execution: Execution) -> list[HiddenDecodingModel]:
-        """Call inside `world.layout`. `execution` is the trained model's."""
+        """With no weights yet: see `load`. Call inside `world.layout`. `execution` is the trained model's."""
         own, plan = self.planned.config(config), self.planned.plan
         if own.model != config.model:  # it may need other kernels
             execution = checked_execution(replace(own, stage=replace(own.stage, name=self.planned.key)))
         execution = replace(execution, parallel=own.parallel, float32=self.stored.float32)
-        chunks = build_chunks(plan, execution, config.data.seq_len, self.stored.weights)
-        return [chunk.eval().requires_grad_(False) for chunk in chunks]
+        chunks = build_chunks(plan, execution, config.data.seq_len, None)
+        for chunk in chunks:
+            for parameter in chunk.eval().requires_grad_(False).parameters():
+                free_values(parameter)
+        return chunks
+
+    def load(self, chunks: Sequence[HiddenDecodingModel], never_trained: Iterable[Tensor]) -> None:
+        """It shares the memory of those of the trained model's weights that are equal to its own."""
+        twins = {_identity(weight): weight for weight in never_trained}
+        for chunk in chunks:
+            for buffer in placed_buffers(chunk):
+                fill_tensor(buffer, self.stored.weights)
+            for parameter in chunk.parameters():
+                parameter.data = parameter.new_empty(parameter.shape)
+                fill_tensor(parameter, self.stored.weights)
+                if (twin := twins.get(_identity(parameter))) is not None and torch.equal(twin, parameter):
+                    parameter.data = twin.data
+
+
+def _identity(weight: Tensor) -> tuple[str, torch.dtype]:
+    return first_key(weight), weight.dtype
 
 
 def open_frozen_model(config: Config, objective: Objective) -> FrozenModel | None:
@@ -72,4 +95,5 @@ def open_frozen_model(config: Config, objective: Objective) -> FrozenModel | Non
     model = replace(stored.model, vocab=vocab)
     hd = replace(stored.hd, skip=True, supervise="final" if stored.hd.supervise == "all" else stored.hd.supervise)
     keeps_hidden_states = type(objective).keep is not Objective.keep
-    return FrozenModel(stored, FrozenPlan(key, make_plan(model, hd, stored.streams), keeps_hidden_states))
+    is_the_base = name == config.init.checkpoint and stored.streams == config.stage.streams
+    return FrozenModel(stored, FrozenPlan(key, make_plan(model, hd, stored.streams), keeps_hidden_states, is_the_base))

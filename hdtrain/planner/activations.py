@@ -7,6 +7,7 @@ import math
 from dataclasses import dataclass
 
 from hdtrain.backbone.part import FLOAT32, Side
+from hdtrain.backbone.trainable import Trainable
 from hdtrain.config.schema import ParallelConfig
 from hdtrain.method.plan import LayerPlan, Plan
 from hdtrain.planner.parameters import layer_parameters, vocab_per_rank
@@ -24,6 +25,11 @@ class MicroBatch:
     sequences: int = 1
     transformer_engine: bool = False  # whether it may be used
     fp8: bool = False
+    given_trainable: Trainable | None = None
+
+    @property
+    def trainable(self) -> Trainable:
+        return self.given_trainable or Trainable(self.plan.model)
 
     def residual_bytes(self, streams: int) -> int:
         return self.tokens // self.parallel.tp * streams * self.plan.model.hidden * self.width
@@ -78,7 +84,8 @@ def layer_workspace(batch: MicroBatch, layer: LayerPlan) -> float:
     at_once = layer.query_streams / layer.key_streams if layer.cross_stream and not layer.shared_kv else 1
     mixer += max(0, 2 * at_once * fetched_bytes(batch, layer) - _feed_forward(batch, layer))
     routed = parts.feed_forward.top_k * parallel.expert_tp * batch.residual_bytes(layer.query_streams)
-    experts = layer_parameters(batch.plan, layer, parallel).experts * batch.width  # a placeholder gradient
+    trained = layer_parameters(batch.plan, layer, parallel, batch.trainable.trained)
+    experts = trained.experts * batch.width  # a placeholder gradient
     dense = queries * parts.feed_forward.workspace_bytes("query", *sizes)
     return 2 * gathered + max(mixer, 4 * routed + experts, dense)
 
@@ -113,10 +120,11 @@ def head_workspace(batch: MicroBatch) -> float:
 
 
 def _by_transformer_engine(batch: MicroBatch, layer: LayerPlan) -> float:
-    """Its experts keep their activation's output, which ours compute again. Its linears keep their weight in FP8."""
+    """Its experts keep their activation's output, as ours do under LoRA alone. Its linears keep their weight in FP8."""
     moe, parallel = batch.plan.model.moe, batch.parallel
     rows = batch.tokens // parallel.tp * layer.query_streams
-    activated = (batch.transformer_engine and layer.moe) * rows * moe.top_k * moe.hidden * batch.width
+    is_kept = batch.transformer_engine or batch.trainable.lora.rank > 0
+    activated = (is_kept and layer.moe) * rows * moe.top_k * moe.hidden * batch.width
     return activated + batch.fp8 * layer_parameters(batch.plan, layer, parallel).total
 
 

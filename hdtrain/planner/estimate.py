@@ -1,26 +1,30 @@
 """What a layout would take: memory, work and traffic for each pipeline rank, and the time of a step."""
 
+import math
 from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cache, partial
+from typing import NamedTuple
 
+from hdtrain.backbone.trainable import Trainable
 from hdtrain.config.schema import Config
 from hdtrain.method.plan import make_plan
 from hdtrain.planner import activations, traffic
 from hdtrain.planner.activations import FLOAT32, MicroBatch
-from hdtrain.planner.flops import TRAINING_PASSES
+from hdtrain.planner.flops import TRAINING_PASSES, spared_flops
 from hdtrain.planner.frozen import FrozenPlan
-from hdtrain.planner.parameters import Held, end_parameters, layer_parameters, muon_workspace
+from hdtrain.planner.hardware import GIB, Hardware
+from hdtrain.planner.parameters import Held, Select, end_parameters, layer_parameters, muon_workspace, vocab_per_rank
 from hdtrain.planner.pipeline import capped_counts, layer_costs, split_layers
 from hdtrain.planner.ranks import clashes, data_parallel_size, larger_micro_batches, micro_batch_size, workable_layouts
 from hdtrain.planner.timeline import most_held, rank_loads, step_length
-from hdtrain.planner.traffic import GIB, Hardware
 
 USABLE_MEMORY = 0.9  # the rest is for the CUDA context, NCCL, fragmentation and unevenly loaded experts
 INTERLEAVINGS = (1, 2, 4)
 HOST_SECONDS = 0.008  # to launch one layer's forward and backward kernels, however many rows; twice with experts
 GROWN_MEMORY = 2 / 3  # the share of a GPU up to which the default micro-batch may grow
+PROCESS_BYTES = 4 * GIB  # of the host's memory for a rank's libraries and data
 
 
 @dataclass(frozen=True)
@@ -58,6 +62,8 @@ class Estimate:
     busy: float  # the share of a step that the mean pipeline rank does not wait
     seconds: float
     fits: bool
+    host_memory: int  # of the fullest node, during a save
+    offload_seconds: float  # of `seconds`
 
     @property
     def peak_memory(self) -> int:
@@ -67,10 +73,19 @@ class Estimate:
 @dataclass(frozen=True)
 class _Layer:
     held: Held
+    trained: Held
     received: int  # by a chunk that begins here
     kept: float  # until the backward pass
     workspace: float
     seconds: float  # of communication
+
+
+class _State(NamedTuple):
+    """Bytes of one rank's master weights and optimizer state."""
+
+    on_device: int
+    offloaded: int
+    on_host: int  # with all else that the rank has there during a save
 
 
 class Estimator:
@@ -83,6 +98,8 @@ class Estimator:
         self.config, self.hardware, self.frozen = config, hardware, frozen
         self._frozen_flops = frozen.flops(lengths) if frozen else 0
         self.plan = make_plan(config.model, config.hd, config.stage.streams)
+        self.trainable = Trainable.of(config)
+        self._spared_flops = spared_flops(self.plan, self.trainable, sum(lengths))
         self._usable = USABLE_MEMORY * hardware.memory_gib * GIB
         self.width = FLOAT32 if config.train.precision == "fp32" else 2
         self._on_cuda = self.width < FLOAT32  # which takes no fp32
@@ -144,7 +161,8 @@ class Estimator:
         return estimate
 
     def _compute_seconds(self, config: Config, sequences: int) -> float:
-        flops = sequences * ((TRAINING_PASSES + config.train.recompute) * sum(self._costs) + self._frozen_flops)
+        own = (TRAINING_PASSES + config.train.recompute) * sum(self._costs) - self._spared_flops
+        flops = sequences * (own + self._frozen_flops)
         return flops / (config.parallel.tp * config.parallel.cp * self.hardware.tflops * 1e12)
 
     def _with_micro_batch(self, config: Config, gpus: int, size: int) -> Estimate:
@@ -158,11 +176,12 @@ class Estimator:
         kept = [self._kept(batch, span, layers) for span in spans]
         frozen_weights = self.frozen.weight_bytes(batch, config.data.seq_len) if self.frozen else [0] * pp
 
-        ranks, updates, copies = [], [], dp * parallel.cp
+        ranks, updates, on_hosts, transfers, copies = [], [], [], [], dp * parallel.cp
         for rank, load in enumerate(rank_loads(costs, pp)):
             own = [layers[index] for span in spans[rank::pp] for index in span]
-            ends = [end_parameters(self.plan, span, parallel.tp) for span in spans[rank::pp]]
-            held = sum([*ends, *(layer.held for layer in own)], Held())
+            held = sum((layer.held for layer in own), self._ends(spans[rank::pp], parallel.tp, dict))
+            in_layers = sum((layer.trained for layer in own), Held())
+            trained = in_layers + self._ends(spans[rank::pp], parallel.tp, self.trainable.trained)
             workspace = max(
                 *(layer.workspace for layer in own),
                 (rank == 0) * activations.table_workspace(batch),
@@ -173,30 +192,49 @@ class Estimator:
             workspace = max(workspace, self._workspace_between_passes(batch) - held_activations)
             if self.frozen and rank == pp - 1:
                 held_activations += self.frozen.kept_bytes(batch, count)
-            # Two moments, and a master copy of weights that are not float32 already. Muon has one moment.
-            optimizer = (2 + (self.width < FLOAT32)) * (held.dense / copies + held.experts / expert_dp)
-            if config.optim.name == "muon":
-                optimizer -= sum(layer.held.dense / copies + layer.held.experts / expert_dp for layer in own)
+            owned = (each.dense / copies + each.experts / expert_dp for each in (trained, in_layers))
+            state = self._optimizer_bytes(batch, *owned)
             memory = Memory(
                 weights=held.total * self.width + frozen_weights[rank],
-                gradients=held.total * FLOAT32,
-                optimizer=round(FLOAT32 * optimizer),
+                gradients=trained.total * FLOAT32,
+                optimizer=state.on_device,
                 activations=round(held_activations),
                 workspace=round(workspace + max(received[rank + 1 :: pp]) + self._on_cuda * activations.LIBRARY_BYTES),
             )
             sent = sum(received[rank + 1 :: pp]), sum(received[rank::pp])
             ranks.append(RankEstimate(spans[rank::pp], held.total, load / sum(costs), memory, *sent))
+            on_hosts.append(state.on_host)
+            transfers.append(traffic.offload_seconds(state.offloaded, hardware))
             updates.append(
-                traffic.update_seconds(held.dense, copies, gpus // pp, self.width, hardware)
-                + traffic.update_seconds(held.experts, expert_dp, gpus // pp, self.width, hardware)
+                traffic.update_seconds(trained.dense, copies, gpus // pp, self.width, hardware)
+                + traffic.update_seconds(trained.experts, expert_dp, gpus // pp, self.width, hardware)
+                + transfers[-1]
             )
 
         computing = self._compute_seconds(config, size)
         sending = sum(layer.seconds for layer in layers) + hardware.seconds(2 * sum(received), gpus)
         busy = self._busy_share(costs, pp, count)
         seconds = count * (computing + sending) / (pp * busy) + max(updates)
+        on_node = min(gpus, hardware.node_gpus)
+        of_gpus = [each for each in on_hosts for _ in range(gpus // pp)]
+        host_memory = max(sum(of_gpus[first : first + on_node]) for first in range(0, gpus, on_node))
         fits = all(rank.memory.total <= self._usable for rank in ranks)
-        return Estimate(config, gpus, size, count, ranks, busy, seconds, fits)
+        fits &= host_memory <= (hardware.host_memory_gib or math.inf) * GIB
+        return Estimate(config, gpus, size, count, ranks, busy, seconds, fits, host_memory, max(transfers))
+
+    def _ends(self, spans: list[range], tp: int, select: Select) -> Held:
+        return sum((end_parameters(self.plan, span, tp, select) for span in spans), Held())
+
+    def _optimizer_bytes(self, batch: MicroBatch, owned: float, in_layers: float) -> _State:
+        """Of a rank that updates `owned` parameters. Under Muon, those `in_layers` have one moment and not two."""
+        optim = self.config.optim
+        if optim.offload:  # a save copies one slice at a time, twice; Muon's gradients take the place of a moment
+            largest = vocab_per_rank(self.plan.model, batch.parallel.tp) * self.plan.model.hidden
+            offloaded = round(3 * FLOAT32 * owned)
+            return _State(0, offloaded, PROCESS_BYTES + offloaded + round(2 * FLOAT32 * min(largest, owned)))
+        has_master = self.width < FLOAT32
+        state = round(FLOAT32 * ((2 + has_master) * owned - (optim.name == "muon") * in_layers))
+        return _State(state, 0, PROCESS_BYTES + state + round(self.width * owned))
 
     def _workspace_between_passes(self, batch: MicroBatch) -> float:
         muon = muon_workspace(self.plan) if self.config.optim.name == "muon" else 0
@@ -207,7 +245,8 @@ class Estimator:
         parallel, train = config.parallel, config.train
         tokens = sequences * parallel.tokens_per_rank(config.data.seq_len)
         may_use_te = self._on_cuda and train.transformer_engine != "off"
-        return MicroBatch(self.plan, parallel, tokens, self.width, sequences, may_use_te, train.precision == "fp8")
+        fp8 = train.precision == "fp8"
+        return MicroBatch(self.plan, parallel, tokens, self.width, sequences, may_use_te, fp8, self.trainable)
 
     def _kept(self, batch: MicroBatch, span: range, layers: list[_Layer]) -> float:
         """What one pass through a chunk holds. K and V that only pass through stay too: all arrives as one tensor."""
@@ -241,8 +280,9 @@ class Estimator:
                 if recompute:
                     workspace += kept + activations.waiting_gradients(batch, layer)
                     kept = activations.layer_inputs(batch, layer)
-                held = layer_parameters(self.plan, layer, batch.parallel)
+                held = layer_parameters(self.plan, layer, parallel, self.trainable.with_adapters)
+                trained = layer_parameters(self.plan, layer, parallel, self.trainable.trained)
                 seconds = traffic.layer_seconds(batch, layer, self.hardware, recompute)
                 received = batch.boundary_bytes(layer.index)
-                self._layers[key].append(_Layer(held, received, kept, workspace, seconds))
+                self._layers[key].append(_Layer(held, trained, received, kept, workspace, seconds))
         return self._layers[key]

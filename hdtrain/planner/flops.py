@@ -1,8 +1,13 @@
 """Floating-point operations of the matmuls, from the rows that a plan really computes."""
 
 from collections.abc import Sequence
+from itertools import starmap
 
+from hdtrain.backbone.lora import is_adapter
+from hdtrain.backbone.part import TensorSpec
+from hdtrain.backbone.trainable import Trainable
 from hdtrain.method.plan import LayerPlan, Plan
+from hdtrain.planner.parameters import layer_specs
 
 TRAINING_PASSES = 3  # forward, and twice that backward; recomputation is not counted
 
@@ -40,3 +45,24 @@ def head_flops(plan: Plan, tokens: int) -> int:
 def training_flops(plan: Plan, lengths: Sequence[int]) -> int:
     forward = sum(layer_flops(plan, layer, lengths) for layer in plan.layers) + head_flops(plan, sum(lengths))
     return TRAINING_PASSES * forward
+
+
+def spared_flops(plan: Plan, trainable: Trainable, tokens: int) -> int:
+    """Of `training_flops`: the gradients of frozen weights, less all passes through adapters."""
+    if not trainable.frozen:
+        return 0
+
+    def spared(key: str, spec: TensorSpec) -> int:
+        passes = -TRAINING_PASSES if is_adapter(key) else not trainable.trains(key)
+        return 2 * spec.size * spec.is_linear * passes
+
+    head = "embedding.0" if plan.model.tied_head else "head"
+    per_token = 0 if trainable.trains(head) else head_flops(plan, 1)
+    for layer in plan.layers:
+        dense, expert = layer_specs(plan, layer, trainable.with_adapters)
+        sources = sum(reader.key_streams for reader in plan.fed_by(layer.index))
+        streams = {"query": layer.query_streams, "key": layer.key_streams, "source": sources}
+        routed = layer.query_streams * plan.parts[layer.index].feed_forward.top_k
+        per_token += sum(streams[spec.side] * spared(key, spec) for key, spec in dense.items())
+        per_token += routed * sum(starmap(spared, expert.items()))
+    return per_token * tokens

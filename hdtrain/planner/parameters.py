@@ -1,12 +1,16 @@
 """How many parameters a model has, how many a token uses, and how many one rank holds."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
+from hdtrain.backbone.part import Specs, TensorSpec
 from hdtrain.config.model import ModelConfig
 from hdtrain.config.schema import ParallelConfig
 from hdtrain.method.plan import LayerPlan, Plan
 
 MUON_ELEMENTS_AT_ONCE = 2**26  # of the matrices that a rank orthogonalises together
+
+Select = Callable[[Specs], Specs]  # the tensors to count, such as `Trainable.trained`
 
 
 @dataclass(frozen=True)
@@ -29,19 +33,31 @@ def vocab_per_rank(model: ModelConfig, tp: int) -> int:
     return -(-model.vocab // (8 * tp)) * 8
 
 
-def layer_parameters(plan: Plan, layer: LayerPlan, parallel: ParallelConfig) -> Held:
+def layer_specs(plan: Plan, layer: LayerPlan, select: Select = dict) -> tuple[Specs, Specs]:
+    """Of the layer without its routed experts, and of one of those."""
+    parts, prefix = plan.parts[layer.index], f"layers.{layer.index}."
+    dense = {prefix + name: spec for name, spec in parts.tensors.items()}
+    expert = {f"{prefix}experts.0.{name}": spec for name, spec in parts.feed_forward.expert_tensors.items()}
+    return select(dense), select(expert)
+
+
+def layer_parameters(plan: Plan, layer: LayerPlan, parallel: ParallelConfig, select: Select = dict) -> Held:
     """A mirror layer's K and V weights live with its source, where their input is."""
-    parts, readers = plan.parts[layer.index], len(plan.fed_by(layer.index))
-    dense = sum(spec.held(parallel.tp) * (readers if spec.side == "source" else 1) for spec in parts.tensors.values())
-    expert = sum(spec.held(parallel.expert_tp) for spec in parts.feed_forward.expert_tensors.values())
-    return Held(dense, parts.feed_forward.experts // parallel.ep * expert)
+    (dense, expert), readers = layer_specs(plan, layer, select), len(plan.fed_by(layer.index))
+    local_experts = plan.parts[layer.index].feed_forward.experts // parallel.ep
+    return Held(
+        sum(spec.held(parallel.tp) * (readers if spec.side == "source" else 1) for spec in dense.values()),
+        local_experts * sum(spec.held(parallel.expert_tp) for spec in expert.values()),
+    )
 
 
-def end_parameters(plan: Plan, span: range, tp: int) -> Held:
+def end_parameters(plan: Plan, span: range, tp: int, select: Select = dict) -> Held:
     """The embeddings and the head of the chunk with these layers. A tied head on a later chunk is a copy of E_0."""
-    model, first, last = plan.model, span.start == 0, span.stop == len(plan.layers)
-    tables = first * plan.streams + (last and not (first and model.tied_head))
-    return Held(tables * vocab_per_rank(model, tp) * model.hidden + last * model.hidden)
+    model, table = plan.model, TensorSpec((vocab_per_rank(plan.model, tp), plan.model.hidden))
+    specs = {f"embedding.{stream}": table for stream in range(plan.streams) if span.start == 0}
+    if span.stop == len(plan.layers):
+        specs |= {"final_norm": TensorSpec((model.hidden,)), "embedding.0" if model.tied_head else "head": table}
+    return Held(sum(spec.size for spec in select(specs).values()))
 
 
 def backbone_parameters(plan: Plan) -> int:

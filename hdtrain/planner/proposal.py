@@ -5,18 +5,20 @@ from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
+from hdtrain.backbone.tensors import tensor_specs
+from hdtrain.backbone.trainable import Trainable
 from hdtrain.config.schema import Config, ParallelConfig
 from hdtrain.method.plan import Plan, make_plan
 from hdtrain.planner.estimate import USABLE_MEMORY, Estimate, Estimator
 from hdtrain.planner.flops import TRAINING_PASSES, layer_flops, training_flops
 from hdtrain.planner.frozen import FrozenPlan, step_flops
+from hdtrain.planner.hardware import Hardware
 from hdtrain.planner.parameters import active_parameters, backbone_parameters, vocabulary_parameters
 from hdtrain.planner.pipeline import split_layers
 from hdtrain.planner.ranks import as_overrides, check_layout, clashes, data_parallel_size
-from hdtrain.planner.traffic import Hardware
+from hdtrain.planner.remedies import MOST_GPUS, RECOMPUTE, Remedy, find_remedies
 
 VERSION = 1
-MOST_GPUS = 16384  # where the search for a count that fits gives up
 
 
 def propose(
@@ -26,10 +28,12 @@ def propose(
     document: int | None,
     mfu: float | None = None,
     frozen_of: Callable[[Config], FrozenPlan | None] = lambda config: None,
+    price: float | None = None,
 ) -> dict[str, Any]:
     """The plan of the last stage. `document` is the length of a document; None fills a sequence with one.
 
-    All stages are taken to run at `mfu`, or else at what the modelled step of the last comes to.
+    All stages are taken to run at `mfu`, or else at what the modelled step of the last comes to. `price` is of one
+    GPU for an hour.
     """
     config = stages[-1]
     lengths = _lengths(config, document)
@@ -46,8 +50,16 @@ def propose(
     fitting = estimator.fitting(gpus)
     shown, why = _shown_layout(estimator, gpus, fitting)
     peak_rate = gpus * hardware.peak_tflops * 1e12
-    mfu = mfu or config.train.global_batch * step_flops(plan, frozen, lengths) / (shown.seconds * peak_rate)
+    mfu = mfu or config.train.global_batch * step_flops(plan, estimator.trainable, frozen, lengths) / (
+        shown.seconds * peak_rate
+    )
     even = replace(shown.config, parallel=replace(shown.config.parallel, split="even"))
+
+    def estimator_of(changed: Config) -> Estimator:
+        return Estimator(changed, hardware, _lengths(changed, document), frozen)
+
+    remedies = [] if fitting else find_remedies(config, gpus, estimator_of)
+    trained = estimator.trainable.trained(tensor_specs(plan.model, plan.streams))
     return {
         "version": VERSION,
         "stage": config.stage.name,
@@ -65,17 +77,20 @@ def propose(
             "total": backbone_parameters(plan) + vocabulary_parameters(plan),
             "without_embeddings": backbone_parameters(plan),
             "active_without_embeddings": active_parameters(plan),
+            "trained": sum(spec.held(1) for spec in trained.values()),
         },
         "flops_per_token": _compared_flops(plan, lengths),
         "frozen_model": frozen and _frozen_model(frozen, lengths),
-        "stages": [_budget(stage, frozen_of(stage), document, gpus, mfu * peak_rate) for stage in stages],
+        "stages": [_budget(stage, frozen_of(stage), document, gpus, mfu * peak_rate, price) for stage in stages],
         "mfu": mfu,
+        "price": price,
         "gpus": gpus,
         "gpus_given": counted,
         "hardware": asdict(hardware) | {"usable_memory": USABLE_MEMORY},
         "layout": _layout(shown, config.parallel)
         | {"shown_as": why, "even_split_seconds": estimator.estimate(even, gpus).seconds, "ranks": _ranks(shown)},
         "layouts": [_layout(estimate, config.parallel) for estimate in fitting],
+        "remedies": [_remedy(remedy, config.parallel) for remedy in remedies],
     }
 
 
@@ -138,11 +153,17 @@ def _frozen_model(frozen: FrozenPlan, lengths: list[int]) -> dict[str, Any]:
 
 
 def _budget(
-    config: Config, frozen: FrozenPlan | None, document: int | None, gpus: int, flops_per_second: float
+    config: Config,
+    frozen: FrozenPlan | None,
+    document: int | None,
+    gpus: int,
+    flops_per_second: float,
+    price: float | None,
 ) -> dict[str, Any]:
     plan = make_plan(config.model, config.hd, config.stage.streams)
-    per_sequence = step_flops(plan, frozen, _lengths(config, document))
+    per_sequence = step_flops(plan, Trainable.of(config), frozen, _lengths(config, document))
     flops = float(config.steps * config.train.global_batch * per_sequence)
+    gpu_hours = gpus * flops / flops_per_second / 3600
     return {
         "name": config.stage.name,
         "streams": config.stage.streams,
@@ -150,7 +171,8 @@ def _budget(
         "tokens": config.steps * config.step_tokens,
         "flops": flops,
         "days": flops / flops_per_second / 86400,
-        "gpu_hours": gpus * flops / flops_per_second / 3600,
+        "gpu_hours": gpu_hours,
+        "cost": None if price is None else price * gpu_hours,
     }
 
 
@@ -166,10 +188,22 @@ def _layout(estimate: Estimate, asked: ParallelConfig) -> dict[str, Any]:
         "micro_batches": estimate.micro_batches,
         "fits": estimate.fits,
         "peak_memory": estimate.peak_memory,
+        "host_memory": estimate.host_memory,
         "busy": estimate.busy,
+        "offload_seconds": estimate.offload_seconds,
         "step_seconds": estimate.seconds,
         "overrides": f"{as_overrides(parallel, asked)} train.recompute={str(recompute).lower()}",
     }
+
+
+def _remedy(remedy: Remedy, asked: ParallelConfig) -> dict[str, Any]:
+    estimate, layout = remedy.estimate, _layout(remedy.estimate, asked)
+    words = [change.override for change in remedy.changes]
+    if estimate.config.parallel != asked:
+        words.append(as_overrides(estimate.config.parallel, asked))
+    words += [RECOMPUTE.override] * estimate.config.train.recompute
+    tokens_per_second = estimate.config.step_tokens / estimate.seconds
+    return layout | {"gpus": estimate.gpus, "overrides": " ".join(words), "tokens_per_second": tokens_per_second}
 
 
 def _ranks(estimate: Estimate) -> list[dict[str, Any]]:

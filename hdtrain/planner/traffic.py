@@ -1,27 +1,8 @@
 """The time that a layout spends communicating, on assumed hardware. Nothing is taken to overlap."""
 
-from dataclasses import dataclass
-
 from hdtrain.method.plan import LayerPlan
 from hdtrain.planner.activations import FLOAT32, MicroBatch, fetched_bytes, seen_tokens
-
-GIB = 2**30
-
-
-@dataclass(frozen=True)
-class Hardware:
-    """The defaults are round figures for H100 nodes with one 400 Gb/s port for each GPU."""
-
-    memory_gib: float = 80.0
-    node_gpus: int = 8
-    tflops: float = 400.0  # sustained, on matmuls
-    node_bandwidth: float = 300.0  # gigabytes a second from one GPU, within a node
-    network_bandwidth: float = 40.0  # and between nodes
-    peak_tflops: float = 989.0  # on the data sheet, which MFU is a share of
-
-    def seconds(self, sent: float, reach: int) -> float:
-        """To send these bytes within a group that spreads over `reach` neighbouring ranks."""
-        return sent / (1e9 * (self.node_bandwidth if reach <= self.node_gpus else self.network_bandwidth))
+from hdtrain.planner.hardware import Hardware
 
 
 def layer_seconds(batch: MicroBatch, layer: LayerPlan, hardware: Hardware, recompute: bool) -> float:
@@ -55,3 +36,8 @@ def _context_seconds(batch: MicroBatch, layer: LayerPlan, hardware: Hardware, fo
 def update_seconds(parameters: int, copies: int, reach: int, width: int, hardware: Hardware) -> float:
     """Once a step, `copies` data-parallel ranks scatter their float32 gradients and gather the new weights."""
     return hardware.seconds(parameters * (FLOAT32 + width) * (copies - 1) / copies, reach)
+
+
+def offload_seconds(state_bytes: float, hardware: Hardware) -> float:
+    """Once a step, offloaded state comes to the device and goes back."""
+    return 2 * state_bytes / (1e9 * hardware.host_bandwidth)

@@ -12,8 +12,8 @@ from hdtrain.engine import world
 from hdtrain.errors import require
 from hdtrain.planner.estimate import Estimator
 from hdtrain.planner.frozen import FrozenPlan
+from hdtrain.planner.hardware import GIB, Hardware
 from hdtrain.planner.ranks import micro_batch_size
-from hdtrain.planner.traffic import GIB, Hardware
 
 log = logging.getLogger(__name__)
 

@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from hdtrain.backbone.lora import check_lora
 from hdtrain.checkpoint.manifest import DamagedCheckpoint, checkpoints
 from hdtrain.config.checks import check_config
 from hdtrain.config.compose import compose, options
@@ -122,6 +123,7 @@ def resolve_chain(overrides: Sequence[str], config_dir: Path | None = None) -> C
     for config in stages:
         check_config(config)
         make_plan(config.model, config.hd, config.stage.streams)
+        check_lora(config.model, config.lora)
         check_same_backbone(previous, config.model, owner)
         previous, owner = config.model, config.stage.name
     if origin and not base and not any(checkpoints(stage_folder(config)) for config in stages):

@@ -30,11 +30,11 @@ _INCIDENTAL = (
     *("run.", "parallel.", "checkpoint.", "hd.skip", "data.cache_dir", "data.valid_sequences", "data.valid_sets"),
     *("train.micro_batch", "train.fuse", "train.recompute", "train.valid_every", "train.log_every"),
     *("train.attention", "train.transformer_engine", "train.startup_check", "train.peak_tflops", "train.profile_step"),
-    *("train.callbacks", "cluster.", "wandb.", "tensorboard.", "failures."),
+    *("train.callbacks", "cluster.", "wandb.", "tensorboard.", "failures.", "optim.offload"),
     *("model.rope.mscale", "train.tokens"),  # they act through other keys
 )
 _CLASSES = ("train.objective", "data.source", "optim.name")  # fixed within a stage
-_OPTIONAL = ("optim.z_loss", "optim.table_lr_factor", "optim.table_weight_decay", "optim.frozen")
+_OPTIONAL = ("optim.z_loss", "optim.table_lr_factor", "optim.table_weight_decay", "optim.frozen", "lora.rank")
 
 
 def listed(changes: Changes) -> str:
@@ -100,7 +100,7 @@ def report_new_function(source: StoredModel, config: Config) -> None:
 def branch_notes(parent: Config, config: Config) -> list[str]:
     """A run from a checkpoint takes its model, and not how that was trained. So the differences are named."""
     before, after = recipe(parent), recipe(config)
-    own = {key: change for key, change in differences(parent.optim, config.optim, "optim.").items() if key in _OPTIONAL}
+    own = {key: change for key, change in differences(parent, config).items() if key in _OPTIONAL}
     changes = {name: (old, after[name]) for name, old in before.items() if old != after[name]} | own
     return [f"{config.stage.name} does not inherit its parent's recipe: {listed(changes)}"] if changes else []
 

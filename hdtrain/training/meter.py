@@ -8,6 +8,7 @@ import torch.distributed as dist
 from megatron.core import parallel_state
 from torch import Tensor
 
+from hdtrain.backbone.trainable import Trainable
 from hdtrain.config.schema import Config
 from hdtrain.data.sample import Sample
 from hdtrain.engine import speed, world
@@ -31,11 +32,13 @@ class Meter:
         tflops = self._config.train.peak_tflops
         return _over_ranks(tflops * 1e12 if tflops else speed.matmul_rate(execution_of(self._config).dtype))
 
-    def measure(self, samples: Sequence[Sample], seconds: float) -> dict[str, float]:
+    def measure(self, samples: Sequence[Sample], trainable: Trainable, seconds: float) -> dict[str, float]:
         """`samples` are this data-parallel rank's. Padding counts for nothing."""
         lengths = [length for sample in samples for length in sample.document_lengths]
         ranks_with_these_samples = dist.get_world_size() // parallel_state.get_data_parallel_world_size()
-        own = torch.tensor([float(step_flops(self._plan, self._frozen, lengths)), sum(lengths)], dtype=torch.float64)
+        own = torch.tensor(
+            [float(step_flops(self._plan, trainable, self._frozen, lengths)), sum(lengths)], dtype=torch.float64
+        )
         dist.all_reduce(own, group=world.host_group())
         flops, tokens = (own / ranks_with_these_samples).tolist()
         return {

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +27,7 @@ from hdtrain.training.allocation import check_gpus_found
 from hdtrain.training.chain import Chain, stage_folder
 from hdtrain.training.feeding import stage_data
 from hdtrain.training.heartbeat import Heartbeat
+from hdtrain.training.memory import out_of_memory_explained, warn_of_host_memory
 from hdtrain.training.metrics import whole_lines
 from hdtrain.training.plugins import BY_KEYS, Plugins
 from hdtrain.training.resume_plan import ResumePlan, make_resume_plan
@@ -126,7 +127,8 @@ def _run_stages(chain: Chain, to_run: Sequence[Config], stop: StopRequest, plugi
     for config, data in zip(to_run, datasets, strict=True):
         if any(on_any_rank(stop.arrived())):
             return False
-        with world.layout(config.parallel):
+        with world.layout(config.parallel), out_of_memory_explained(config, partial(_newest_here, chain)):
+            warn_of_host_memory(config)
             if not Stage(config, checked_execution(config), _source(chain), data, plugins).run(stop):
                 return False
     return True
@@ -134,7 +136,11 @@ def _run_stages(chain: Chain, to_run: Sequence[Config], stop: StopRequest, plugi
 
 def _newest(chain: Chain) -> Path | None:
     """As rank 0 sees it: another machine's listing of a shared folder may be stale."""
-    saved = world.on_first_rank(lambda: [path for config in chain.stages for path in checkpoints(stage_folder(config))])
+    return world.on_first_rank(lambda: _newest_here(chain))
+
+
+def _newest_here(chain: Chain) -> Path | None:
+    saved = [path for config in chain.stages for path in checkpoints(stage_folder(config))]
     return saved[-1] if saved else None
 
 

@@ -69,6 +69,17 @@ class Saver:
         """Whether finite steps would be lost without a save."""
         return progress.step > self._saved_step and not progress.non_finite_in_a_row
 
+    def _start_save(self, step: int) -> None:
+        self._complete_save()
+        self._save()
+        self._saved_step, self._saved_at, self._is_announced = step, time.monotonic(), False
+
+    def save_now(self, progress: Progress) -> None:
+        """Returns once this step's checkpoint is complete."""
+        if progress.step > self._saved_step:
+            self._start_save(progress.step)
+        self._complete_save()
+
     def after_step(self, progress: Progress, stop: StopRequest) -> bool:
         """Saves if it is time, and returns whether to leave the stage: then the save is complete."""
         every, minutes, step = self._config.checkpoint.every, self._config.checkpoint.minutes, progress.step
@@ -90,9 +101,7 @@ class Saver:
             self._writer.prune()
         due = overdue or (every and step // every > self._saved_step // every)
         if leaving or self._config.checkpoint.is_milestone(step) or (sound and due):
-            self._complete_save()
-            self._save()
-            self._saved_step, self._saved_at, self._is_announced = step, time.monotonic(), False
+            self._start_save(step)
         if leaving:
             if sound:
                 self._writer.prune()

@@ -15,8 +15,3 @@ def learning_rate(config: Config, step: int) -> float:
     progress = max(0, step - decay_start) / max(1, steps - decay_start)
     left = (1 + math.cos(math.pi * progress)) / 2 if optim.schedule == "cosine" else 1 - progress
     return config.peak_lr * (optim.final_lr_factor + (1 - optim.final_lr_factor) * left)
-
-
-def frozen_parts(config: Config, step: int) -> list[str]:
-    thaw = config.optim.frozen_steps
-    return config.optim.frozen if thaw is None or step <= thaw else []

@@ -4,6 +4,7 @@ import gc
 import json
 import logging
 import time
+import traceback
 from collections import Counter
 from contextlib import ExitStack
 from dataclasses import replace
@@ -14,7 +15,8 @@ import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
 
-from hdtrain.backbone.tensors import parameter_count
+from hdtrain.backbone.tensors import parameter_count, tensor_specs
+from hdtrain.backbone.trainable import Trainable
 from hdtrain.checkpoint.manifest import Manifest, Progress, checkpoint_name
 from hdtrain.checkpoint.state import owned_slices
 from hdtrain.checkpoint.writer import CheckpointWriter
@@ -29,18 +31,19 @@ from hdtrain.method.growth import noisy_streams
 from hdtrain.method.plan import make_plan
 from hdtrain.model.pipeline import build_chunks
 from hdtrain.objectives.frozen import open_frozen_model
-from hdtrain.stored import StoredModel
+from hdtrain.stored import StoredModel, open_checkpoint
 from hdtrain.training import guard
 from hdtrain.training.allocation import device_micro_batch
 from hdtrain.training.callbacks import Callbacks, RunningStage
 from hdtrain.training.chain import stage_folder
 from hdtrain.training.changes import changed_training, listed, report_new_function
+from hdtrain.training.memory import is_out_of_memory
 from hdtrain.training.meter import Meter, expert_extremes, expert_shares
 from hdtrain.training.metrics import Reporter, as_written
 from hdtrain.training.plugins import BY_KEYS, Plugins
 from hdtrain.training.saver import CannotGoOn, Saver, between_steps
-from hdtrain.training.schedule import frozen_parts, learning_rate
-from hdtrain.training.start import build_trainer
+from hdtrain.training.schedule import learning_rate
+from hdtrain.training.start import Start
 from hdtrain.training.stop import StopRequest
 from hdtrain.training.validation import Validation, describe, validate, validate_objective
 
@@ -74,15 +77,15 @@ class Stage:
         self._plugins, self._objective = plugins, plugins.objective(config)
         self._frozen = open_frozen_model(config, self._objective)
         self._describe()
-        checkpoint = source.checkpoint if source else None
-        resumed = checkpoint.manifest if checkpoint and checkpoint.folder.parent == self.folder else None
-        earlier = checkpoint.manifest.progress if checkpoint else Progress()
+        self._start = Start(config, execution, source, self._frozen)
+        resumed = self._start.resumed
+        earlier = source.checkpoint.manifest.progress if source and source.checkpoint else Progress()
         self.progress = self._resumed_progress(resumed) if resumed else earlier.at_new_stage()
         self._pin_frozen_model()
         if source and not resumed:
             self._grow(source)
         else:
-            self.trainer = build_trainer(config, execution, source, self._objective, self._frozen)
+            self.trainer = self._start.trainer(self._objective)
         self.meter = Meter(config, self.trainer.chunks[0].plan, self._frozen.planned if self._frozen else None)
         self.expert_load = torch.empty(0, 0)  # of the last step
         self.reporter = Reporter(self.folder, self.progress.step) if dist.get_rank() == 0 else None
@@ -122,6 +125,11 @@ class Stage:
             dist.get_world_size(),
             world.device().type,
         )
+        if (trainable := Trainable.of(config)).frozen:
+            trained = trainable.trained(tensor_specs(config.model, plan.streams))
+            adapters = f", with adapters of rank {config.lora.rank}" * (config.lora.rank > 0)
+            count = sum(spec.held(1) for spec in trained.values())
+            log.info("%s: %s parameters train%s", config.stage.name, f"{count:,}", adapters)
         if self._frozen:
             log.info(
                 "%s: %s runs frozen beside it, at n=%d", config.stage.name, self._frozen, self._frozen.stored.streams
@@ -144,7 +152,7 @@ class Stage:
             before = validate(chunks, self.data, device_micro_batch(config)).metrics
             del chunks
             _release_memory()
-        self.trainer = build_trainer(config, self.execution, source, self._objective, self._frozen)
+        self.trainer = self._start.trainer(self._objective)
         if before:
             after = self._validate().metrics
             event = f"expansion from n={old} to n={new}" if new > old else f"taking the model over at n={new}"
@@ -172,10 +180,14 @@ class Stage:
 
         config, saver = self.config, Saver(self.config, self.progress.step, self.writer, self._save, announce)
         try:
+            self._start.save_frozen(self.trainer, self.writer)
             between_steps(callbacks.start)
             if config.steps == 0:
                 saver.after_step(self.progress, stop)
             for step in range(self.progress.step + 1, config.steps + 1):
+                if Trainable.of(config, step) != self.trainer.trainable:
+                    saver.save_now(self.progress)
+                    self._thaw()
                 self._step_and_report(step, callbacks)
                 if saver.after_step(self.progress, stop):
                     break
@@ -189,6 +201,26 @@ class Stage:
                 raise UserError(f"{reason} The last save failed too. {error}") from error
             own_error = reason.__cause__ or reason  # a user's exception reaches the user as it was
             raise own_error from own_error.__cause__
+        except RuntimeError as error:
+            if is_out_of_memory(error):
+                traceback.clear_frames(error.__traceback__)  # they hold the step's activations
+                self._save_what_is_intact(saver)
+            raise
+
+    def _save_what_is_intact(self, saver: Saver) -> None:
+        """Other ranks would wait in a collective of the step, and take no part in a new save."""
+        self.writer.wait()
+        if dist.get_world_size() == 1 and self.trainer.is_in_passes and saver.is_behind(self.progress):
+            log.info("The run must stop: saving step %d.", self.progress.step)
+            self._save()
+            self.writer.wait()
+
+    def _thaw(self) -> None:
+        config, step = self.config, self.progress.step
+        log.info("%s: %s thaws after step %d.", config.stage.name, ", ".join(config.optim.frozen), step)
+        start = Start(config, self.execution, open_checkpoint(self.folder / checkpoint_name(step)), self._frozen)
+        start.thaw(self.trainer)
+        start.save_frozen(self.trainer, self.writer)
 
     def _step_and_report(self, step: int, callbacks: Callbacks) -> None:
         config, detail = self.config, None
@@ -217,9 +249,9 @@ class Stage:
         config, before, started = self.config, self.progress, time.perf_counter()
         samples, position = between_steps(partial(self.batches.take, is_last=step == config.steps))
         lr = learning_rate(config, step)
-        result = self.trainer.step(samples, lr, guard.largest_norm(config, before), frozen_parts(config, step))
+        result = self.trainer.step(samples, lr, guard.largest_norm(config, before))
         world.synchronize()
-        cost = self.meter.measure(samples, time.perf_counter() - started)
+        cost = self.meter.measure(samples, self.trainer.trainable, time.perf_counter() - started)
         after = replace(
             before,
             step=step,
@@ -259,5 +291,8 @@ class Stage:
     def _save_state(self) -> None:
         steps, missed = self.trainer.optimizer.steps_taken, dict(+self.trainer.missed_steps)
         progress = replace(self.progress, optimizer_steps=steps, missed_steps=missed)
-        manifest = Manifest(self.config, self.execution.precision, progress, float32=sorted(self.execution.float32))
-        self.writer.save(owned_slices(self.trainer.chunks, self.trainer.optimizer), manifest)
+        frozen, float32 = self.trainer.trainable.frozen_counters(self.config.stage.streams), self.execution.float32
+        manifest = Manifest(self.config, self.execution.precision, progress, float32=sorted(float32), frozen=frozen)
+        slices = owned_slices(self.trainer.chunks, self.trainer.optimizer)
+        # A copy of offloaded state would double the host's memory.
+        self.writer.save(slices, manifest, in_background=not self.config.optim.offload)

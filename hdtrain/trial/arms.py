@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
+from hdtrain.backbone.trainable import Trainable
 from hdtrain.config.compose import compose
 from hdtrain.config.convert import flatten
 from hdtrain.config.overrides import key_of
@@ -33,7 +34,8 @@ class TrialRun:
         """If each sequence is one document. Shorter ones cost less."""
         config = self.config
         plan = make_plan(config.model, config.hd, config.stage.streams)
-        return config.steps * config.train.global_batch * step_flops(plan, frozen_plan(config), [config.data.seq_len])
+        per_sequence = step_flops(plan, Trainable.of(config), frozen_plan(config), [config.data.seq_len])
+        return config.steps * config.train.global_batch * per_sequence
 
 
 @dataclass(frozen=True)

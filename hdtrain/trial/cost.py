@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from hdtrain.engine import speed
 from hdtrain.engine.settings import execution_of
-from hdtrain.planner.traffic import Hardware
+from hdtrain.planner.hardware import Hardware
 from hdtrain.trial.arms import Arm, TrialRun
 
 ASSUMED_MFU = 0.4

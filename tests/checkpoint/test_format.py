@@ -7,10 +7,10 @@ import pytest
 import torch
 from megatron.core import dist_checkpointing
 
+from hdtrain.checkpoint.files import write_indexes
 from hdtrain.checkpoint.index import Chunk, Index, packed
 from hdtrain.checkpoint.megatron_index import MegatronIndex
 from hdtrain.checkpoint.reader import EXP_AVG, WEIGHTS
-from hdtrain.checkpoint.writer import write_indexes
 from hdtrain.model.pipeline import build_chunks
 from hdtrain.stored import open_model
 from tests.support.commands import ROOT, hdtrain, refusal, saved_tensors, small_run, write_jsonl

@@ -4,7 +4,7 @@ import shlex
 import pytest
 
 from hdtrain.planner.estimate import Estimator
-from hdtrain.planner.traffic import Hardware
+from hdtrain.planner.hardware import Hardware
 from hdtrain.training.chain import resolve_chain
 from tests.support.commands import hdtrain, refusal
 

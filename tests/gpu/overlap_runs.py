@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 from unittest.mock import patch
 
-from hdtrain.engine import optimizer, world
+from hdtrain.engine import shards, world
 from tests.support.commands import hdtrain, small_run
 
 OVERLAP_RUN = ["+stage=hd2", "train.progressive=false", "train.steps=3", "train.valid_every=2", "checkpoint.every=2"]
@@ -26,7 +26,7 @@ OVERLAP_CASES = {
 def train_with_and_without_overlap(folder, corpus):
     from megatron.core.distributed.param_and_grad_buffer import _ParamAndGradBucketGroup as Buckets
 
-    optimizer.BUCKET_ELEMENTS = 2000  # many buckets, as in a real model
+    shards.BUCKET_ELEMENTS = 2000  # many buckets, as in a real model
     for at, overrides in enumerate(OVERLAP_CASES.values()):
         for mode in ("on", "off"):
             run, switches = folder / f"{at}-{mode}", [f"parallel.overlap={mode}"]

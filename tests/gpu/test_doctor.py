@@ -42,10 +42,11 @@ def test_a_sound_installation_passes(in_this_process):
     out = hdtrain("doctor", "--head-dim", 16).out
     assert torch.__version__ in out and "flash2 attention           no: it needs a CUDA device" in out
     assert (
-        out.count("  ok  ") == 6
+        out.count("  ok  ") == 8
         and out.count("ok      cpp attention") == 2
         and "FAILED" not in out
-        and "AdamW of torch" in out
+        and "with LoRA" in out
+        and "torch's fused AdamW, offloaded" in out
     )
 
 

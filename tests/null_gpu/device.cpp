@@ -50,7 +50,7 @@ struct Memory {
                               MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
     size_t handed_out = 0, in_use = 0;
     std::map<void*, size_t> blocks;
-    std::map<const char*, size_t> pinned;
+    std::map<const char*, size_t> pinned, registered;
 };
 
 Memory& memory() {
@@ -60,10 +60,14 @@ Memory& memory() {
 
 bool on_device(const void* pointer) { return pointer >= memory().start && pointer < memory().start + ADDRESS_SPACE; }
 
-bool is_pinned(const char* pointer) {
+bool is_within(const std::map<const char*, size_t>& blocks, const char* pointer) {
     std::lock_guard<std::mutex> lock(memory().mutex);
-    auto block = memory().pinned.upper_bound(pointer);
-    return block != memory().pinned.begin() && (--block, pointer < block->first + block->second);
+    auto block = blocks.upper_bound(pointer);
+    return block != blocks.begin() && (--block, pointer < block->first + block->second);
+}
+
+bool is_pinned(const char* pointer) {
+    return is_within(memory().pinned, pointer) || is_within(memory().registered, pointer);
 }
 
 thread_local const void* supplied;
@@ -72,7 +76,7 @@ thread_local size_t supplied_bytes;
 int copy(void* target, const void* source, size_t bytes) {
     if (keeps_values() || !(on_device(target) || on_device(source)))
         memmove(target, source, bytes);
-    else if (!on_device(target))
+    else if (!on_device(target) && !is_within(memory().registered, (char*)target))  // untouched, it takes no memory
         bytes == supplied_bytes ? memcpy(target, supplied, bytes) : memset(target, 0, bytes);
     return 0;
 }
@@ -222,6 +226,16 @@ EXPORT(cudaHostAlloc, void** pointer, size_t bytes) {
     return memory().pinned[(char*)*pointer] = bytes, 0;
 }
 EXPORT(cudaMallocHost, void** pointer, size_t bytes) { return own_cudaHostAlloc(pointer, bytes); }
+EXPORT(cudaHostRegister, char* pointer, size_t bytes) {
+    if (is_pinned(pointer)) return last_error = cudaErrorHostMemoryAlreadyRegistered;
+    std::lock_guard<std::mutex> lock(memory().mutex);
+    return memory().registered[pointer] = bytes, 0;
+}
+EXPORT(cudaHostUnregister, char* pointer) {
+    std::lock_guard<std::mutex> lock(memory().mutex);
+    if (!memory().registered.erase(pointer)) return last_error = cudaErrorHostMemoryNotRegistered;
+    return 0;
+}
 EXPORT(cudaPointerGetAttributes, cudaPointerAttributes* found, char* pointer) {
     *found = {};
     found->device = current_device;

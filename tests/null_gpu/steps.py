@@ -17,7 +17,7 @@ from hdtrain.data.sample import pack
 from hdtrain.doctor.startup import _uses, checked_execution
 from hdtrain.engine import world
 from hdtrain.planner.estimate import Estimator
-from hdtrain.planner.traffic import GIB, Hardware
+from hdtrain.planner.hardware import GIB, Hardware
 from hdtrain.training.plugins import frozen_plan
 from hdtrain.training.stage import Stage
 from tests.null_gpu import device

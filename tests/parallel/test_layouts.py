@@ -27,6 +27,7 @@ SIGMOID = (
     *("model.moe.balance_loss=0", "model.moe.shared_hidden=8", "model.tied_head=true", "model.output_gate=true"),
     *("model.qkv_bias=true", "model.output_bias=true", "model.rope.dims=4"),
 )
+LORA = ("lora.rank=3", "lora.alpha=6")
 # Clipping is off, so that the gradients are raw.
 MODELS = {
     "softmax": ("optim.clip=0",),
@@ -38,8 +39,8 @@ MODELS = {
     "shared": ("optim.clip=0", "hd.kv=shared"),
     "balance": ("optim.clip=0",),
     "recipe": (
-        *("optim.clip=0.1", "model.tied_head=true", "optim.z_loss=0.01", "optim.frozen=[backbone]"),
-        *("optim.frozen_steps=1", "optim.table_lr_factor=3", "optim.table_weight_decay=1"),
+        *("optim.clip=0.1", "model.tied_head=true", "optim.z_loss=0.01", "optim.frozen=[attention,experts]"),
+        *("optim.table_lr_factor=3", "optim.table_weight_decay=1"),
     ),
     "idle": ("optim.clip=0", "model.moe.router=sigmoid", "model.moe.expert_bias=true"),  # see `run_steps`
     # For context parallelism: one sequence at a time, of a length that no cp divides, and three heads.
@@ -48,8 +49,12 @@ MODELS = {
     "distill": (*SIGMOID, "train.objective=distill", "distill.temperature=2", "distill.next_token=0.25"),
     "dpo": (*SIGMOID, "model.moe.balance_loss=0.1", "train.objective=dpo", "data.pairs=true", "train.micro_batch=1"),
     "muon": (*SIGMOID, "optim.name=muon"),
+    "lora": (*SIGMOID, *LORA, "optim.clip=0.1", "optim.offload=true"),
+    "adapters-alone": ("optim.clip=0", *LORA, "lora.targets=[q,v,up]", "optim.frozen=[embeddings]"),
+    "tables-alone": ("optim.clip=0", "model.tied_head=true", "optim.frozen=[backbone,head]"),
 }
 MODELS |= dict.fromkeys(FAMILIES, ("optim.clip=0",))
+MODELS |= {f"{family}-lora": ("optim.clip=0", *LORA) for family in FAMILIES}
 WITH_EXPERTS = [family for family in FAMILIES if model_and_method(family)[0].moe.experts]
 DENSE = [family for family in FAMILIES if family not in WITH_EXPERTS]
 BOTH = ("softmax", "sigmoid")
@@ -101,11 +106,15 @@ LAYOUTS = {
 UNFUSED = [(layout, model) for layout, (_, _, models) in LAYOUTS.items() for model in models]
 EXTENDED = ("dp2", "tp2", "pp2-interleaved", "ep2", "cp2", "tp2-cp2-ep4", "tp4", "tp2-pp2-ep2", "everything")
 UNFUSED += [(layout, model) for layout in EXTENDED for model in ("distill", "dpo")]
+SAVING = (*EXTENDED, "pp2-recompute", "tp2-experts-whole", "tp2-ep2-experts-split", "pp4")
+UNFUSED += [(layout, model) for layout in SAVING for model in ("lora", "adapters-alone", "tables-alone")]
+UNFUSED += [("families-tp2", f"{family}-lora") for family in NEW_PARTS]
+UNFUSED += [("families-tp2-cp2", f"{family}-lora") for family in FAMILIES]
 # Each rank compiles, and eight add only data parallelism.
 FUSED = [
     (layout, model) for layout, model in UNFUSED if LAYOUTS[layout][0] < 8 and model in (*BOTH, "all-shared", "idle")
 ]
-FUSED += [("tp2", "distill"), ("tp2", "dpo")]
+FUSED += [("tp2", "distill"), ("tp2", "dpo"), ("tp2", "lora")]
 FUSED += [("cp2", "awkward"), ("cp2", "awkward-shared"), ("cp2", "qwen3_next")]
 FUSED += [("families-tp2" + "-ep2" * (family in WITH_EXPERTS), family) for family in NEW_PARTS]
 
@@ -113,11 +122,19 @@ FUSED += [("families-tp2" + "-ep2" * (family in WITH_EXPERTS), family) for famil
 def case(layout, model, fuse):
     two_ranks = LAYOUTS[layout][0] == 2
     if fuse == "on":  # a model of other widths compiles other kernels
-        mark = pytest.mark.long if model in ("sigmoid", "idle", "distill", "dpo", "muon") else pytest.mark.exhaustive
+        mark = (
+            pytest.mark.long
+            if model in ("sigmoid", "idle", "distill", "dpo", "muon", "lora")
+            else pytest.mark.exhaustive
+        )
     elif two_ranks:
         mark = ()
     else:
-        repeat = model in FAMILIES.keys() - NEW_PARTS or (model == "softmax" and "sigmoid" in LAYOUTS[layout][2])
+        repeat = (
+            model.endswith("-lora")
+            or model in FAMILIES.keys() - NEW_PARTS
+            or (model == "softmax" and "sigmoid" in LAYOUTS[layout][2])
+        )
         mark = pytest.mark.exhaustive if repeat else pytest.mark.long
     return pytest.param(layout, model, fuse, marks=mark)
 

@@ -16,7 +16,7 @@ from hdtrain.data.sample import pack
 from hdtrain.engine.settings import execution_of
 from hdtrain.model.batch import Batch, ContextBatch
 from hdtrain.planner.estimate import Estimator
-from hdtrain.planner.traffic import Hardware
+from hdtrain.planner.hardware import Hardware
 from hdtrain.training.start import build_trainer
 from tests.planner.live_bytes import LiveBytes
 from tests.support.commands import SMALL

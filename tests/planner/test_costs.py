@@ -25,6 +25,7 @@ from hdtrain.model.trainer import Trainer
 from hdtrain.planner.activations import MicroBatch
 from hdtrain.planner.estimate import Estimator
 from hdtrain.planner.flops import attended_pairs, training_flops
+from hdtrain.planner.hardware import Hardware
 from hdtrain.planner.parameters import (
     Held,
     active_parameters,
@@ -33,7 +34,6 @@ from hdtrain.planner.parameters import (
     layer_parameters,
     vocabulary_parameters,
 )
-from hdtrain.planner.traffic import Hardware
 from tests.families.cases import model_and_method
 from tests.planner.live_bytes import LiveBytes
 from tests.support.models import random_case, random_samples, random_weights, weights_of

@@ -6,8 +6,8 @@ import pytest
 from hdtrain.config.compose import compose
 from hdtrain.errors import UserError
 from hdtrain.planner.estimate import Estimator
+from hdtrain.planner.hardware import Hardware
 from hdtrain.planner.ranks import check_layout
-from hdtrain.planner.traffic import Hardware
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from hdtrain.backbone.trainable import Trainable
 from hdtrain.config.compose import compose
 from hdtrain.data.sample import NO_TARGET, pack
 from hdtrain.engine import world
@@ -22,9 +23,15 @@ from hdtrain.model.trainer import Trainer
 from hdtrain.objectives import objective_of
 from hdtrain.planner.frozen import FrozenPlan
 from hdtrain.planner.ranks import check_layout, micro_batch_size
-from hdtrain.training.schedule import frozen_parts
 from tests.families.cases import CASES, model_and_method
-from tests.support.models import STEADY_ADAM, owned_gradients, random_samples, random_weights, whole_tensors
+from tests.support.models import (
+    STEADY_ADAM,
+    owned_gradients,
+    random_adapters,
+    random_samples,
+    random_weights,
+    whole_tensors,
+)
 
 # n=4, seven layers of all kinds, a mirror, a dense layer among the MoE ones, an odd vocabulary, two KV heads.
 MODEL = [
@@ -81,6 +88,7 @@ def run_steps(overrides, variant=None):
 
     balance_loss_alone = variant == "balance"
     config = compose([*MODEL, *overrides])
+    variant = variant and variant.removesuffix("-lora")
     if variant in CASES:
         config.model, config.hd = model_and_method(variant)
     with world.layout(config.parallel):
@@ -97,16 +105,19 @@ def run_steps(overrides, variant=None):
             for bias in (value for key, value in weights.items() if key.endswith("expert_bias")):
                 bias[:2] += 10  # so no row goes to the other experts
         plan = make_plan(config.model, config.hd, 4)
-        chunks = build_chunks(plan, execution_of(config), config.data.seq_len, weights)
+        weights.update(random_adapters(config.model, config.lora, seed=0))
+        chunks = build_chunks(plan, execution_of(config), config.data.seq_len, weights, config.lora)
         micro_batch, objective = micro_batch_size(config, dist.get_world_size()), objective_of(config)
-        trainer = Trainer(chunks, config.optim, micro_batch, objective, frozen_chunks(config, variant))
+        trainer = Trainer(
+            chunks, config.optim, micro_batch, objective, frozen_chunks(config, variant), Trainable.of(config)
+        )
         rank, ranks = parallel_state.get_data_parallel_rank(), parallel_state.get_data_parallel_world_size()
         steps = []
         for step in range(1 if balance_loss_alone else 2 if variant in CASES else STEPS):
             draw = awkward_samples if variant in ("awkward", "awkward-shared") else random_samples
             samples = draw(step, config.train.global_batch, config.data.seq_len, config.model.vocab)
             samples = pairs_of(samples) if variant == "dpo" else samples
-            result = trainer.step(samples[rank::ranks], lr=1e-3, frozen=frozen_parts(config, step + 1))
+            result = trainer.step(samples[rank::ranks], lr=1e-3)
             gradients = from_all_ranks(owned_gradients(trainer.optimizer))
             steps.append({"gradients": gradients, **vars(result)})
         tensors = [tensor for chunk in chunks for tensor in (*chunk.parameters(), *placed_buffers(chunk))]

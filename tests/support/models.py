@@ -5,7 +5,8 @@ import random
 import numpy as np
 import torch
 
-from hdtrain.backbone.tensors import is_trained, tensor_shapes
+from hdtrain.backbone.lora import adapter_specs
+from hdtrain.backbone.tensors import is_trained, tensor_shapes, tensor_specs
 from hdtrain.config.model import HDConfig, ModelConfig, MoEConfig, RopeConfig
 from hdtrain.data.sample import pack
 from hdtrain.model.placement import placement_of, slices_of
@@ -92,6 +93,14 @@ def random_weights(model, streams, seed):
     return weights
 
 
+def random_adapters(model, lora, seed):
+    """B is not zero, as then A would have no gradient."""
+    generator, specs = torch.Generator().manual_seed(seed), adapter_specs(tensor_specs(model, 1), lora)
+    return {
+        key: torch.randn(spec.shape, generator=generator) / (4 * spec.shape[1] ** 0.5) for key, spec in specs.items()
+    }
+
+
 def whole_tensors(pieces):
     """Joins (block, values) pairs. What no piece covers is NaN."""
     tensors = Weights()
@@ -115,8 +124,7 @@ def owned_gradients(optimizer):
     return [
         (block, values.clone())
         for state in optimizer.owned()
-        if state.master.grad is not None
-        for block, values in placement_of(state.parameter).slices(state.master.grad, state.start)
+        for block, values in placement_of(state.parameter).slices(state.gradient, state.start)
     ]
 
 

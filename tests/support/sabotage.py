@@ -84,7 +84,7 @@ def scale_gradients(factors, rank=0, patch=setattr):
 
     def around(original, stage, step):
         optimizer = stage.trainer.optimizer
-        norm = optimizer.collect_gradients
+        norm = optimizer.squared_gradient_norm
 
         def scaled_norm(*arguments):
             if int(os.environ.get("RANK", 0)) == rank:
@@ -92,7 +92,7 @@ def scale_gradients(factors, rank=0, patch=setattr):
                     parameter.main_grad *= factors.get(step, 1)
             return norm(*arguments)
 
-        with mock.patch.object(optimizer, "collect_gradients", scaled_norm):
+        with mock.patch.object(optimizer, "squared_gradient_norm", scaled_norm):
             return original(stage, step)
 
     wrap(STEP, around, patch)

@@ -1,12 +1,8 @@
 """The parts of a model that `optim.frozen` can name."""
 
-from collections import Counter
 from collections.abc import Collection
 
-from torch import Tensor
-
 from hdtrain.config.model import ModelConfig
-from hdtrain.model.placement import placement_of
 
 _EMBEDDINGS = ("embeddings", "tables")  # two names of one part
 # By the start of a tensor's name within its layer. Any other is the mixer's.
@@ -18,27 +14,22 @@ _IN_A_LAYER = {
 }
 
 
+def part_of_layer(key: str) -> str:
+    name = key.split(".", 2)[2]
+    return next((part for part, starts in _IN_A_LAYER.items() if name.startswith(starts)), "attention")
+
+
 def parts_of(key: str, model: ModelConfig) -> set[str]:
     if key.startswith("embedding."):
         return {*_EMBEDDINGS, "head"} if key == "embedding.0" and model.tied_head else set(_EMBEDDINGS)
     if not key.startswith("layers."):
         return {"head"} if key == "head" else {"backbone", "norms"}
-    name = key.split(".", 2)[2]
-    return {"backbone", next((part for part, starts in _IN_A_LAYER.items() if name.startswith(starts)), "attention")}
-
-
-def is_among(tensor: Tensor, parts: Collection[str], model: ModelConfig) -> bool:
-    """A local tensor's slices are all of one part."""
-    return not parts_of(placement_of(tensor).blocks[0].key, model).isdisjoint(parts)
+    return {"backbone", part_of_layer(key)}
 
 
 def counter_of(key: str, model: ModelConfig) -> str:
     """Tensors that always freeze together share a count of the steps that they missed."""
     return key if key.startswith("embedding.") else min(parts_of(key, model) - {"backbone"})
-
-
-def missed_by(missed: Counter[str], model: ModelConfig, tensor: Tensor) -> int:
-    return missed[counter_of(placement_of(tensor).blocks[0].key, model)]
 
 
 def frozen_counters(parts: Collection[str], model: ModelConfig, streams: int) -> list[str]:
