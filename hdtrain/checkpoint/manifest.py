@@ -63,7 +63,8 @@ class Manifest:
         try:
             config = from_dict(Config, values["config"])
             progress = Progress(**values["progress"])
-            return cls(config, values["precision"], progress, values["files"], values.get("float32", []))
+            later = {name: values[name] for name in ("float32", "frozen") if name in values}
+            return cls(config, values["precision"], progress, values["files"], **later)
         except (OmegaConfBaseException, TypeError) as error:
             reason = str(error).splitlines()[0]
             raise UserError(f"{folder} has a setting that this hdtrain lacks ({reason}). Upgrade hdtrain.") from error

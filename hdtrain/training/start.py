@@ -101,6 +101,7 @@ class Start:
         for parameter in (parameter for chunk in chunks for parameter in chunk.parameters()):
             if self._trainable.trains(first_key(parameter)):
                 free_values(parameter)
+        torch.cuda.empty_cache()
 
     def _restore(self, trainer: Trainer) -> None:
         name = self._config.stage.name

@@ -7,6 +7,7 @@ from hdtrain.planner.estimate import Estimator
 from hdtrain.planner.hardware import Hardware
 from hdtrain.training.chain import resolve_chain
 from tests.support.commands import hdtrain, refusal
+from tests.support.hf import save_random_model
 
 LARGE = ("+stage=hd4", "model=qwen3-30b-a3b", "data.seq_len=4096", "train.global_batch=64")
 
@@ -47,7 +48,7 @@ def test_without_a_count_it_doubles_until_a_layout_fits():
 
 def test_it_says_when_nothing_fits():
     out = hdtrain("plan", *LARGE, "--gpus", 2).out
-    assert "DOES NOT FIT" in out and "Use more GPUs" in out
+    assert "DOES NOT FIT" in out and "The least changes that would" in out
 
 
 def test_short_documents_cost_less_attention():
@@ -116,3 +117,56 @@ def test_context_parallelism_fits_welm_80b_at_256k_on_256_gpus():
     layouts = plan(*run, "--gpus", 256)["layouts"]
     assert layouts and all(layout["cp"] > 1 and layout["tp"] <= 8 for layout in layouts)
     assert f"parallel.cp={layouts[0]['cp']}" in layouts[0]["overrides"]
+
+
+EIGHT_B = ("+stage=hd4", "model=qwen3-8b", "data.seq_len=4096")
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        (["--gpu", "h100"], [(1, "optim.offload"), (1, "lora.rank"), (4, "")]),
+        (["--gpu", "A100-80GB", "--host-memory", "64"], [(1, "lora.rank")]),
+        (["--gpu", "a100-40gb"], [(1, "optim.offload lora.rank data.seq_len"), (8, "")]),
+    ],
+)
+def test_each_remedy_fits_and_has_no_change_to_spare(options, expected):
+    remedies, found = plan(*EIGHT_B, "--gpus", 1, *options)["remedies"], []
+    for remedy in remedies:
+        words = shlex.split(remedy["overrides"])
+        assert plan(*EIGHT_B, *words, "--gpus", remedy["gpus"], *options)["layout"]["shown_as"] == "configured"
+        changes = [word for word in words if not word.startswith(("parallel.", "train.recompute"))]
+        for spared in changes:
+            assert not plan(*EIGHT_B, *set(changes) - {spared}, "--gpus", remedy["gpus"], *options)["layouts"]
+        assert remedy["fits"]
+        found.append((remedy["gpus"], " ".join(change.partition("=")[0] for change in changes)))
+    assert found[: len(expected)] == expected
+
+
+def test_offloading_moves_the_state_to_the_host_and_takes_time():
+    run = *EIGHT_B, "train.recompute=true", "--gpus", 1, "--memory", 400, "--host-bandwidth", 20
+    plain, offloaded = (plan(*run, f"optim.offload={switch}") for switch in ("false", "true"))
+    state = 12 * plain["parameters"]["total"]
+    assert plain["layout"]["peak_memory"] - offloaded["layout"]["peak_memory"] == pytest.approx(state)
+    assert state < offloaded["layout"]["host_memory"] < 1.1 * state
+    assert offloaded["layout"]["step_seconds"] - plain["layout"]["step_seconds"] == pytest.approx(2 * state / 20e9)
+
+
+def test_dpo_with_lora_is_planned_with_one_copy_of_the_base(tmp_path):
+    save_random_model(tmp_path, "llama")
+    run = "+stage=dpo", f"init.checkpoint={tmp_path}", "lora.rank=2", "optim.frozen=[embeddings]"
+    with_reference, alone = plan(*run), plan(*run, "train.objective=next_token", "data.pairs=false")
+    assert len({each["layout"]["ranks"][0]["memory"]["weights"] for each in (with_reference, alone)}) == 1
+
+
+def test_a_card_and_its_price():
+    found = plan(*EIGHT_B, "--gpu", "RTX 4090", "--gpus", 16, "--price", 0.4, "--tflops", 90)
+    assert [found["hardware"][key] for key in ("memory_gib", "peak_tflops", "tflops")] == [24, 165, 90]
+    assert all(stage["cost"] == pytest.approx(0.4 * stage["gpu_hours"]) for stage in found["stages"])
+    hardware = plan(*EIGHT_B, "cluster=gpu", "cluster.gpu_type=a100", "cluster.memory=500G")["hardware"]
+    assert (hardware["peak_tflops"], hardware["host_memory_gib"]) == (312, 500)
+    assert plan(*EIGHT_B, "--gpu", 8)["gpus"] == 8
+    assert "Choose from: h100" in refusal("plan", *EIGHT_B, "--gpu", "h10")
+    assert "--price is -1" in refusal("plan", *EIGHT_B, "--price", -1)
+    out = hdtrain("plan", *EIGHT_B, "--gpus", 1, "--price", 2).out
+    assert "cost at 2" in out and "The least changes" in out and "optim.offload=true train.recompute=true" in out

@@ -1,5 +1,6 @@
 """What `hdtrain submit` checks and writes. None of it needs Slurm."""
 
+import json
 import os
 import random
 import re
@@ -153,3 +154,15 @@ def test_a_layout_that_will_not_fit_gets_a_warning_or_a_refusal():
     assert "hd1 will not fit, by the planner" in warned.err and "#SBATCH" in warned.out
     assert "hd1 will not fit" in refusal(*run, "--strict")
     assert "will not fit" not in hdtrain(*run, "--strict", "cluster.gpu_memory=1000").err
+
+
+def test_each_stage_can_take_the_planners_layout(corpus):
+    run = "+stage=hd4", "model=qwen3-8b", "data.seq_len=8192", "train.global_batch=64", f"data.train={corpus}"
+    run += "cluster=gpu", "cluster.nodes=1", "parallel.pp=4"
+    assert "--auto-layout" in refusal("submit", "--dry-run", "--strict", *run)
+    jobs = [overrides_of(script) for script in scripts(*run, "--strict", "--auto-layout")]
+    assert len(jobs) == 3
+    for overrides in jobs:
+        planned = json.loads(hdtrain("plan", "--json", *overrides).out)
+        assert planned["layout"]["step_seconds"] == planned["layouts"][0]["step_seconds"]
+    assert "No layout of hd1 fits" in refusal("submit", "--dry-run", "--auto-layout", *run, "cluster.gpu_memory=8")

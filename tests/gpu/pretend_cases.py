@@ -68,6 +68,20 @@ def trains_resumes_scores_generates_and_exports(folder, corpus):
     assert "differ from the trainer's by" in hdtrain("export", model, folder / "export", "--no-startup-check").err
 
 
+def saves_memory(folder, corpus):
+    """The start-up check covers both."""
+
+    def train(name, *overrides):
+        return hdtrain("train", *small_run(folder / name, corpus, *QUICK, "lora.rank=3", *overrides)).err
+
+    assert "the kernels agree" in train("offloaded", "optim.offload=true")
+    train("plain", "train.startup_check=false")
+    assert_same_run(folder / "offloaded", folder / "plain")
+    thawing = "optim.frozen=[embeddings]", "optim.frozen_steps=1"
+    train("muon", "optim.offload=true", "optim.name=muon", *thawing, "train.startup_check=false")
+    assert "differ from the trainer's by" in hdtrain("export", folder / "muon/hd2", folder / "export").err
+
+
 def a_step(execution=None):
     execution = execution or Execution("bf16", fuse=True)
     plan, samples = small_plan(execution.parallel), small_samples(execution.parallel, [0, 1])
@@ -193,6 +207,7 @@ FAMILIES = {
     for family in ("olmo3", "gemma3_text", "gpt_oss", "deepseek_v3", "qwen3_next")
 }
 ONE_RANK = {
+    "LoRA and offloading": saves_memory,
     "a whole run": trains_resumes_scores_generates_and_exports,
     "gradients, unfused": partial(gradients_match_the_definition, False),
     "gradients, fused": partial(gradients_match_the_definition, True),

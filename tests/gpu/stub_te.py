@@ -117,25 +117,6 @@ class Fp8Unpadding(Fp8Padding):
         return torch.cat([part[:count] for part, count in zip(parts, counts, strict=True)])
 
 
-class FusedAdam(torch.optim.Optimizer):
-    """As in Transformer Engine and apex, the step count belongs to the group."""
-
-    def __init__(self, **kwargs):
-        given = _arguments("optimizers/fused_adam.py", "FusedAdam.__init__", self, **kwargs)
-        assert given.adam_w_mode
-        super().__init__(given.params, {name: kwargs[name] for name in ("lr", "betas", "eps", "weight_decay")})
-
-    @torch.no_grad()
-    def step(self):
-        for group in self.param_groups:
-            step = group["step"] = group.get("step", 0) + 1
-            first, second = group["betas"]
-            for weight in group["params"]:
-                mean = self.state[weight]["exp_avg"].lerp_(weight.grad, 1 - first) / (1 - first**step)
-                square = self.state[weight]["exp_avg_sq"].lerp_(weight.grad**2, 1 - second) / (1 - second**step)
-                weight -= group["lr"] * (mean / (square.sqrt() + group["eps"]) + group["weight_decay"] * weight)
-
-
 def apply_rotary_pos_emb(*args, **kwargs):
     """t is [positions, batch, heads, d] and freqs [positions, 1, 1, rotated dimensions]."""
     given = _arguments("attention/rope.py", "apply_rotary_pos_emb", *args, **kwargs)
@@ -201,7 +182,7 @@ def install(source, version):
     for thing in (Linear, GroupedLinear, RMSNorm, Fp8Padding, Fp8Unpadding, fp8_autocast):
         setattr(pytorch, thing.__name__, thing)
     pytorch.attention.rope.apply_rotary_pos_emb = apply_rotary_pos_emb
-    pytorch.optimizers.FusedAdam, pytorch.optimizers.FusedSGD = FusedAdam, torch.optim.SGD
+    pytorch.optimizers.FusedAdam, pytorch.optimizers.FusedSGD = torch.optim.AdamW, torch.optim.SGD
     pytorch.module.base.get_dummy_wgrad = lambda shape, dtype, zero=False: torch.full(shape, torch.nan, dtype=dtype)
     pytorch.fp8.check_fp8_support = lambda: (True, "")
     pytorch.fp8.FP8GlobalStateManager.is_fp8_enabled = lambda: state.fp8

@@ -105,6 +105,12 @@ def test_a_whole_run_follows_the_plain_one_and_can_be_scored(tmp_path, plain_los
     assert -sum(logprobs) / len(logprobs) < plain_losses[0] - 1
 
 
+def test_offloading_follows_the_plain_run_and_lora_learns(tmp_path, plain_losses):
+    assert losses(tmp_path / "offloaded", 1, "optim.offload=true") == pytest.approx(plain_losses, rel=0.05)
+    with_lora = losses(tmp_path / "lora", 1, "optim.offload=true", "lora.rank=8")
+    assert with_lora[-1] < with_lora[0] - 0.2
+
+
 @pytest.mark.parametrize("layout", ["tp=1", "tp=2", "pp=2", "pp=2 vpp=2", "ep=2", "tp=2 ep=2"])
 def test_two_gpus_follow_one(tmp_path, plain_losses, layout):
     skip_for(torch.cuda.device_count() < 2 and "needs two GPUs")

@@ -32,7 +32,7 @@ def test_loss_gradients_and_update_are_those_without_it(results, case):
     result = results[case]
     step, adam = result["findings"]
     assert step["passed"] and "Transformer Engine" in step["text"], step
-    assert adam["passed"] and "FusedAdam" in adam["text"], adam
+    assert adam["passed"], adam
     assert result["fused_accumulations"] and result["rotations"]
     assert bool(result["fp8_products"]) == ("fp8" in case)
 

@@ -12,9 +12,10 @@ import torch
 from hdtrain.config.compose import compose
 from hdtrain.engine.versions import VERSION
 from hdtrain.model.router import Router
+from hdtrain.planner.hardware import GIB
 from hdtrain.stored import StoredModel
 from tests.null_gpu import supplies
-from tests.null_gpu.shapes import DENSE, MOE, RECOMPUTED, SHAPES
+from tests.null_gpu.shapes import DENSE, MOE, ON_ONE_GPU, RECOMPUTED, SHAPES
 from tests.null_gpu.steps import one_of
 from tests.support.cases import run_cases
 
@@ -52,10 +53,12 @@ def is_steady(gpus, overrides, folder, *, rank=0, waits=WAITS, most_launches=Non
 def the_plan_covers_the_peak(shape, overrides, folder):
     gpus, settings = SHAPES[shape]
     with one_of(gpus, [*settings, *overrides]) as own:
+        at_the_start = torch.cuda.max_memory_allocated()
         own.step()
         step = own.step()
     assert step.peak <= own.planned_memory <= 1.08 * step.peak, (own.planned_memory, step.peak)
-    assert step.waits == WAITS or own.config.model.moe.experts
+    assert step.waits == WAITS or own.config.model.moe.experts or own.config.optim.offload
+    assert shape not in ON_ONE_GPU or max(step.peak, at_the_start) <= ON_ONE_GPU[shape][0] * GIB
 
 
 class WithoutFiles(StoredModel):
@@ -119,6 +122,7 @@ WITH_TORCH_ALONE = {
     "dense, first of pp2": steady(8, *SHALLOW, *DENSE, "parallel.pp=2", waits=None),
     "dense, last of pp2": steady(8, *SHALLOW, *DENSE, "parallel.pp=2", RECOMPUTED, rank=4, waits=None),
     "experts, on one rank": steady(4, *SHALLOW, *MOE, "parallel.ep=1", most_launches=220),
+    "experts, LoRA": steady(4, *SHALLOW, *MOE, "parallel.ep=1", "lora.rank=4"),
     "experts, ep8": steady(8, *SHALLOW, *MOE, waits=WAITS + 4 * 2),
     # flash-linear-attention waits once in a micro-batch, to send its index of chunks.
     "DeltaNet": steady(4, *HYBRID, "parallel.ep=1", waits=WAITS + 2, uses="fla for"),
@@ -129,7 +133,7 @@ WITH_TORCH_ALONE = {
     "an impossible launch": an_impossible_launch_is_refused,
     **{
         shape: partial(the_plan_covers_the_peak, shape, ())
-        for shape in ("Qwen3-8B, hd4, recomputed", "Qwen3-30B-A3B, hd2")
+        for shape in ("Qwen3-8B, hd4, recomputed", "Qwen3-30B-A3B, hd2", *ON_ONE_GPU)
     },
 }
 WITH_THE_LIBRARIES = {
@@ -138,6 +142,8 @@ WITH_THE_LIBRARIES = {
     "TE, unfused": steady(8, *SHALLOW, *DENSE, "train.fuse=off", uses="Transformer Engine's linears in bf16;"),
     "TE, cp4": steady(16, *SHALLOW, *DENSE, "parallel.cp=4", "data.seq_len=32768", rank=4, uses="flash4"),
     "TE, experts": steady(8, *SHALLOW, *MOE, waits=WAITS + 4 * 2, uses="flash4"),
+    "TE, LoRA in FP8": steady(8, *SHALLOW, *DENSE, "train.precision=fp8", "lora.rank=16", uses="in fp8"),
+    "TE, frozen experts": steady(8, *SHALLOW, *MOE, "lora.rank=16", "lora.targets=[attention]", waits=WAITS + 4 * 2),
     "TE, experts in FP8": steady(8, *SHALLOW, *MOE, "train.precision=fp8", RECOMPUTED, waits=WAITS + 4 * 2 * 2),
 }
 MEMORY = {

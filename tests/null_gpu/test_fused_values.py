@@ -45,7 +45,9 @@ def calls_of_a_step(monkeypatch):
         def call(*arguments):
             arguments = [x.detach() if torch.is_tensor(x) else x for x in arguments]
             name = f"{function.__module__}:{function.__name__}"
-            calls.setdefault((name, *(x is None for x in arguments)), (name, deepcopy(arguments), function))
+            calls.setdefault(
+                (name, *(x is None or x is False for x in arguments)), (name, deepcopy(arguments), function)
+            )
             return function(*arguments)
 
         return call
@@ -61,6 +63,8 @@ def calls_of_a_step(monkeypatch):
     logits = model(batch, lambda logits: logits)
     batch.of_frozen_model = replace(logits, hidden=logits.hidden.detach().roll(1, 0))
     Distill(temperature=2, next_token=0.25).at_head(logits, batch)
+    model.layers.requires_grad_(False)
+    model(batch)[0].backward()
     compiler.fused.cache_clear()
     return list(calls.values())
 
@@ -84,6 +88,9 @@ def test_each_region_has_its_values_in_tritons_interpreter(one_rank, null_shell,
     for (name, arguments, function), result in zip(calls, torch.load(tmp_path / "results.pt"), strict=True):
         exact = function(*(x.float() if torch.is_tensor(x) and x.is_floating_point() else x for x in arguments))
         for actual, expected in zip(tree_leaves(result), tree_leaves(exact), strict=True):
+            if expected is None:
+                assert actual is None
+                continue
             error = (actual.float() - expected).norm() / expected.norm()
             print(f"{name}: {error:.1e}")
             assert error < LIMIT, name

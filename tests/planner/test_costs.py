@@ -10,8 +10,10 @@ import torch
 from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import FlopCounterMode
 
+from hdtrain.backbone.trainable import Trainable
 from hdtrain.config.compose import compose
-from hdtrain.config.schema import OptimConfig, ParallelConfig
+from hdtrain.config.lora import LoRAConfig
+from hdtrain.config.schema import Config, OptimConfig, ParallelConfig
 from hdtrain.data.sample import pack
 from hdtrain.engine.settings import Execution, execution_of
 from hdtrain.method.plan import make_plan
@@ -24,7 +26,8 @@ from hdtrain.model.placement import fill
 from hdtrain.model.trainer import Trainer
 from hdtrain.planner.activations import MicroBatch
 from hdtrain.planner.estimate import Estimator
-from hdtrain.planner.flops import attended_pairs, training_flops
+from hdtrain.planner.flops import attended_pairs
+from hdtrain.planner.frozen import step_flops
 from hdtrain.planner.hardware import Hardware
 from hdtrain.planner.parameters import (
     Held,
@@ -36,7 +39,7 @@ from hdtrain.planner.parameters import (
 )
 from tests.families.cases import model_and_method
 from tests.planner.live_bytes import LiveBytes
-from tests.support.models import random_case, random_samples, random_weights, weights_of
+from tests.support.models import Weights, random_adapters, random_case, random_samples, random_weights, weights_of
 from tests.support.processes import run_module
 
 pytestmark = pytest.mark.usefixtures("one_rank")
@@ -100,15 +103,26 @@ def attention_flops(products, query_at, causal_at):
     return count
 
 
-@pytest.mark.parametrize("seed", range(16))
-def test_flops_are_those_of_a_real_step(seed, monkeypatch):
+@pytest.mark.parametrize(
+    ("seed", "frozen", "rank"),
+    [
+        *((seed, [], 0) for seed in range(16)),
+        *((seed, ["backbone", "head"], 0) for seed in range(4)),
+        *((seed, [], 8) for seed in range(4)),
+    ],
+)
+def test_flops_are_those_of_a_real_step(seed, frozen, rank, monkeypatch):
     # The norm as on CUDA. The CPU's takes its sums as matrix-vector products, which the counter would add.
     monkeypatch.setattr(RMSNorm, "forward", lambda norm, x: torch.rms_norm(x, x.shape[-1:], norm.weight, norm.eps))
     model, hd, streams = random_case(seed)
     model = replace(model, vocab=40)  # no padding
     hd = replace(hd, skip=seed % 4 > 0, supervise=("final", "final", "all", "final", "sum")[seed % 5])
     plan = make_plan(model, hd, streams)
-    trainer = Trainer(build_chunks(plan, Execution(), 1, random_weights(model, streams, seed)), OptimConfig(), 1)
+    # One projection in each matmul, since the zeros between the adapters of several are not counted.
+    lora = LoRAConfig(rank, targets=["o", "down"])
+    trainable = Trainable.of(Config(model=model, optim=OptimConfig(frozen=frozen), lora=lora))
+    weights = Weights(random_weights(model, streams, seed) | random_adapters(model, lora, seed))
+    trainer = Trainer(build_chunks(plan, Execution(), 1, weights, lora), OptimConfig(), 1, trainable=trainable)
     samples = [pack([np.arange(length) % 40 for length in lengths], 96) for lengths in ([96], [1, 70, 25])]
     formulas = {
         aten._scaled_dot_product_flash_attention_for_cpu: attention_flops(2, query_at=0, causal_at=4),
@@ -119,8 +133,9 @@ def test_flops_are_those_of_a_real_step(seed, monkeypatch):
         trainer.step(samples, lr=0)
     assert formulas.keys() <= counter.get_flop_counts()["Global"].keys()
     padding_rows = len(samples) * model.moe.experts * sum(layer.moe for layer in plan.layers)  # one for each expert
-    padding = padding_rows * 3 * 2 * 3 * model.hidden * model.moe.hidden
-    assert counter.get_total_flops() == training_flops(plan, [96, 1, 70, 25]) + padding
+    passes, adapter = 2 if trainable.frozen else 3, rank * (model.hidden + model.moe.hidden)
+    padding = padding_rows * 2 * (passes * 3 * model.hidden * model.moe.hidden + 3 * adapter)
+    assert counter.get_total_flops() == step_flops(plan, trainable, None, [96, 1, 70, 25]) + padding
 
 
 @pytest.mark.parametrize("seed", range(8))

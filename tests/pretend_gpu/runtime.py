@@ -74,6 +74,7 @@ def install():
     cuda.Stream = cuda.Event = _StreamOrEvent
     cuda.current_stream = cuda.default_stream = _always(stream)
     cuda.device = _Device
+    cuda.cudart = _always(SimpleNamespace(cudaHostRegister=_always(0), cudaHostUnregister=_always(0)))
     cuda.stream, cuda.synchronize = _always(nullcontext()), _always(None)
     cuda.nccl.version, torch.backends.cudnn.version = _always((2, 0, 0)), _always(92000)
     torch.Generator = _Generator

@@ -118,10 +118,10 @@ def assert_same_run(folder, undisturbed):
             for run in (folder, undisturbed)
         )
         assert ours == theirs
-        torch.testing.assert_close(*(_all_that_is_saved(run / stage) for run in (folder, undisturbed)), atol=0, rtol=0)
+        torch.testing.assert_close(*(all_that_is_saved(run / stage) for run in (folder, undisturbed)), atol=0, rtol=0)
 
 
-def _all_that_is_saved(stage_folder):
+def all_that_is_saved(stage_folder):
     checkpoint = open_model(str(stage_folder)).checkpoint
     tensors = (chunks[0] for chunks in Index(checkpoint.folder).tensors())
     return {each.key: checkpoint.read(each.key, tuple(slice(0, size) for size in each.shape)) for each in tensors}
