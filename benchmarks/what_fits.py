@@ -23,6 +23,7 @@ MODELS = {
 }
 MACHINES = [("rtx4090", 1), ("h100", 1), ("h100", 8)]
 WAYS = [[], ["optim.offload=true"], ["lora.rank=16"], ["lora.rank=16", "optim.offload=true"]]
+WAYS += [[*WAYS[-1], f"data.seq_len={length}"] for length in (2048, 1024)]
 
 
 def first_that_fits(model: list[str], card: str, gpus: int) -> str:
