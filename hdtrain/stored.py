@@ -13,6 +13,7 @@ from hdtrain.config.model import HDConfig, ModelConfig
 from hdtrain.data.tokenizer import Tokenizer, load_tokenizer
 from hdtrain.errors import UserError, require
 from hdtrain.families.family import DEFAULT_CONTEXT
+from hdtrain.hf.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Adapter, adapter_settings
 from hdtrain.hf.config import model_config, read_json
 from hdtrain.hf.export_config import MODEL_TYPE, read_stream_config
 from hdtrain.hf.tokens import carry_generation_config, quietly
@@ -79,15 +80,38 @@ class StoredModel:
     def tokenizer(self) -> Tokenizer | None:
         if self.checkpoint is not None:
             return Tokenizer.from_saved(self.folder / TOKENIZER) if (self.folder / TOKENIZER).is_dir() else None
-        if not any((self.folder / name).is_file() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
-            return None
-        with quietly():
-            return carry_generation_config(load_tokenizer(str(self.folder)), self.folder)
+        return _tokenizer_in(self.folder, self.folder)
 
     def verify(self, rank: int = 0, ranks: int = 1) -> None:
         """Fails if this rank's share of the files is damaged, or if Hugging Face weights do not fit their config."""
         if isinstance(self.weights, Section) and (problem := damage(self.folder, rank, ranks)):
             raise UserError(problem)
+
+
+@dataclass(frozen=True, kw_only=True)
+class AdaptedModel(StoredModel):
+    """A folder with PEFT's adapter, which names its base."""
+
+    base: StoredModel
+
+    @cached_property
+    def folder(self) -> Path:
+        return local_folder(self.name, [*TOKENIZER_FILES, ADAPTER_WEIGHTS])
+
+    @cached_property
+    def weights(self) -> SafetensorsWeights:
+        return SafetensorsWeights(self.base.folder, self.model, self.streams, Adapter(self.folder))
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer | None:
+        return _tokenizer_in(self.folder, self.base.folder) or self.base.tokenizer
+
+
+def _tokenizer_in(folder: Path, model_folder: Path) -> Tokenizer | None:
+    if not any((folder / name).is_file() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
+        return None
+    with quietly():
+        return carry_generation_config(load_tokenizer(str(folder)), model_folder)
 
 
 def open_checkpoint(folder: Path) -> StoredModel:
@@ -97,16 +121,28 @@ def open_checkpoint(folder: Path) -> StoredModel:
 
 
 def open_model(name: str) -> StoredModel:
-    """A stage folder (its newest checkpoint), a checkpoint folder, a Hugging Face folder or a hub name."""
-    folder = local_folder(name, ["config.json"])
+    """A stage folder (its newest checkpoint), a checkpoint folder, a Hugging Face folder or adapter, or a hub name."""
+    folder = local_folder(name, ["config.json", ADAPTER_CONFIG])
     if (folder / MANIFEST).exists():
         return open_checkpoint(folder)
     if found := checkpoints(folder):
         return open_checkpoint(found[-1])
     if stages := sorted(str(stage) for stage in folder.iterdir() if stage.is_dir() and checkpoints(stage)):
         raise UserError(f"{name} is a run. Name one of its stages: {', '.join(stages)}.")
-    require((folder / "config.json").is_file(), f"{name} holds neither a checkpoint nor a Hugging Face config.json.")
+    return _open_adapter(name, folder) if (folder / ADAPTER_CONFIG).is_file() else _open_hugging_face(name, folder)
 
+
+def _open_adapter(name: str, folder: Path) -> AdaptedModel:
+    base_name = adapter_settings(folder)["base_model_name_or_path"]
+    try:
+        base = _open_hugging_face(base_name, local_folder(base_name, ["config.json"]))
+    except UserError as error:
+        raise UserError(f"{name} is an adapter of base_model_name_or_path in its {ADAPTER_CONFIG}: {error}") from error
+    return AdaptedModel(name, base.model, base.hd, base.streams, base=base)
+
+
+def _open_hugging_face(name: str, folder: Path) -> StoredModel:
+    require((folder / "config.json").is_file(), f"{name} holds neither a checkpoint nor a Hugging Face config.json.")
     values, where = read_json(folder / "config.json"), f"{name}/config.json"
     if values.get("model_type") == MODEL_TYPE:
         return StoredModel(name, *read_stream_config(values, where))

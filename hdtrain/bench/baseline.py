@@ -1,4 +1,4 @@
-"""What a user would write otherwise: the model in Transformers, n embedding tables, attention over all rows."""
+"""Training in Transformers: the export, and what a user would write otherwise, with attention over all rows."""
 
 import copy
 from typing import Any
@@ -7,9 +7,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from hdtrain.backbone.tensors import tensor_shapes
 from hdtrain.config.schema import Config
 from hdtrain.engine import world
 from hdtrain.engine.settings import execution_of
+from hdtrain.hf.export import Cast
+from hdtrain.inference.causal_lm import assemble
+from hdtrain.model.sources import RandomWeights, Replicated
 
 
 def _backbone(config: Config) -> Any:
@@ -33,6 +37,23 @@ def _backbone(config: Config) -> Any:
     family = "qwen3_moe" if moe.experts else "qwen3" if model.k_norm else "llama"
     hf_config = transformers.AutoConfig.for_model(family, **settings)
     return transformers.AutoModelForCausalLM.from_config(hf_config, attn_implementation="sdpa")
+
+
+class Export:
+    """The modeling file, trained as the baseline is."""
+
+    def __init__(self, config: Config) -> None:
+        model, streams, dtype = config.model, config.stage.streams, execution_of(config).dtype
+        weights = Cast(Replicated(RandomWeights(model, config.train.seed, world.device()), 1), dtype)
+        shapes = tensor_shapes(model, streams)
+        self.model = assemble(model, config.hd, streams, lambda key: weights.whole(key, shapes[key])).train()
+        self.optimizer, self.clip = torch.optim.AdamW(self.model.parameters(), lr=0.0, fused=True), config.optim.clip
+
+    def step(self, tokens: Tensor) -> None:
+        self.optimizer.zero_grad()
+        self.model(tokens, labels=tokens).loss.backward()
+        nn.utils.clip_grad_norm_(self.model.parameters(), self.clip)
+        self.optimizer.step()
 
 
 class Baseline(nn.Module):

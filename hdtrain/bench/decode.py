@@ -4,6 +4,7 @@ import copy
 import statistics
 import time
 from collections.abc import Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +14,9 @@ from hdtrain.bench.results import Section
 from hdtrain.errors import require
 from hdtrain.hf.export import exported_tensors
 from hdtrain.hf.export_config import inference_plan, plain_config
-from hdtrain.inference.causal_lm import assemble, default_device, default_dtype, named, read_tensors
+from hdtrain.inference.causal_lm import assemble, default_device, default_dtype, named, tensor_reader
 from hdtrain.inference.comparison import markdown_table
+from hdtrain.method.growth import source_key
 from hdtrain.stored import StoredModel, open_model
 
 STREAMS = 4  # what a model of one stream is expanded to
@@ -45,19 +47,17 @@ def _contenders(stored: StoredModel, streams: int) -> dict[str, Any]:
     from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING
 
     device = default_device()
-    tensors = read_tensors(stored, device, default_dtype(device))
-    backbone = {key: value for key, value in tensors.items() if key == "embedding.0" or "embedding" not in key}
-    tables = {f"embedding.{stream}": tensors[f"embedding.{stream % stored.streams}"] for stream in range(streams)}
+    read = cache(tensor_reader(stored, device, default_dtype(device)))  # so that the models share their weights
     models = {}
     if plain := plain_config(inference_plan(stored.model, stored.hd, 1)):
         config = CONFIG_MAPPING[plain["model_type"]].from_dict(plain)
-        state = named(backbone, exported_tensors(plain, stored.model, 1))
+        state = named(read, exported_tensors(plain, stored.model, 1))
         family = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
         loaded = family.from_pretrained(None, config=config, state_dict=state, dtype=default_dtype(device))
         models["Transformers"] = loaded.to(device)
     return models | {
-        "n=1": assemble(stored.model, stored.hd, 1, backbone),
-        f"n={streams}": assemble(stored.model, stored.hd, streams, backbone | tables),
+        "n=1": assemble(stored.model, stored.hd, 1, read),
+        f"n={streams}": assemble(stored.model, stored.hd, streams, lambda key: read(source_key(key, stored.streams))),
     }
 
 
@@ -72,8 +72,8 @@ def _speeds(models: dict[str, Any], prefilled: dict[str, Any], batch: int, vocab
     from hdtrain.hf.modeling_hidden_decoding import CACHE_NAME
 
     caches = copy.deepcopy(prefilled)
-    for cache in caches.values():
-        cache.batch_repeat_interleave(batch)
+    for each in caches.values():
+        each.batch_repeat_interleave(batch)
     seconds: dict[str, list[float]] = {name: [] for name in models}
     # Different tokens in each row, so that a batch spreads over the experts.
     for tokens in torch.randint(vocab, (WARM_UP + STEPS, batch, 1), generator=torch.Generator().manual_seed(1)):

@@ -12,6 +12,7 @@ from hdtrain.bench.attention import time_attention
 from hdtrain.bench.results import Section
 from hdtrain.bench.steps import (
     ALL_FULL,
+    EXPORT,
     NO_SKIP,
     OURS,
     PEERS,
@@ -53,7 +54,7 @@ def _attempt(measure: Callable[[Case], None], case: Case) -> None:
     try:
         measure(case)
     except Exception as error:
-        if case.variant not in PEERS and not isinstance(error, torch.OutOfMemoryError):
+        if case.variant not in (*PEERS, EXPORT) and not isinstance(error, torch.OutOfMemoryError):
             raise
         first_line = str(error).strip().partition("\n")[0]
         case.failure = f"{type(error).__name__}: {first_line}"
@@ -65,7 +66,7 @@ def _measured(case: Case) -> dict[str, Any]:
         "step": case.variant,
         "streams": case.streams,
         "seq_len": case.config.data.seq_len,
-        "execution": None if case.variant in PEERS else case.execution.summary,
+        "execution": None if case.variant in (*PEERS, EXPORT) else case.execution.summary,
         "seconds": case.times,
         **{name: getattr(case, name) for name in ("flops", "activation_bytes", "peak_bytes", "failure")},
     }
@@ -109,6 +110,7 @@ def _comparisons(cases: Sequence[Case], n: int) -> str:
     pairs = {f"n=1 speed over {peer}": ((peer, 1), (OURS, 1)) for peer in PEERS}
     if n > 1:
         pairs[f"n={n} speed over Transformers"] = (TRANSFORMERS, n), (OURS, n)
+        pairs[f"n={n} speed of the export over Transformers"] = (TRANSFORMERS, n), (EXPORT, n)
         pairs[f"n={n} speed over all full"] = (ALL_FULL, n), (OURS, n)
         pairs[f"n={n} time over n=1"] = (OURS, n), (OURS, 1)
     pairs |= {

@@ -11,7 +11,7 @@ import torch
 
 from hdtrain.backbone.layer import layer_parts
 from hdtrain.backbone.trainable import Trainable
-from hdtrain.bench.baseline import Baseline
+from hdtrain.bench.baseline import Baseline, Export
 from hdtrain.bench.megatron_peer import MegatronPeer
 from hdtrain.config.lora import LoRAConfig
 from hdtrain.config.schema import Config
@@ -28,6 +28,7 @@ WARM_UP_TOKENS = 64
 MOST_STEPS_A_ROUND, ROUND_SECONDS = 3, 6.0  # a quick case is timed several times, to even out noise
 OURS, NO_SKIP, ALL_FULL = "hdtrain", "without the skip", "all full"
 TABLES_ALONE, WITH_LORA = "with the tables alone", "with LoRA"
+EXPORT = "the export"
 TRANSFORMERS, MEGATRON = PEERS = "Transformers", "Megatron"
 
 
@@ -88,6 +89,9 @@ def _stepper(case: Case) -> Callable[[int], object]:
         )
         peer = Baseline(config) if case.variant == TRANSFORMERS else MegatronPeer(config, case.execution)
         return lambda length: peer.step(torch.from_numpy(tokens(length)).to(world.device()))
+    if case.variant == EXPORT:
+        export = Export(config)
+        return lambda length: export.step(torch.from_numpy(tokens(length)).to(world.device()))
     trainer = build_trainer(config, case.execution, None)
     return lambda length: trainer.step([pack([row], length) for row in tokens(length)], lr=0.0)
 
@@ -132,6 +136,6 @@ def step_cases(config: Config, execution: Execution, streams: Sequence[int]) -> 
     wanted = [(OURS, n) for n in sorted({1, target, *streams})]
     if target > 1:
         wanted += [*((NO_SKIP, n) for n in sorted({target, *streams} - {1})), (ALL_FULL, target)]
-    wanted += [(TABLES_ALONE, target), (WITH_LORA, target)]
+    wanted += [(TABLES_ALONE, target), (WITH_LORA, target), (EXPORT, target)]
     wanted += [*((TRANSFORMERS, n) for n in sorted({1, target})), (MEGATRON, 1)]
     return [Case.of(config, execution, variant, n) for variant, n in wanted]

@@ -81,8 +81,8 @@ def _sizes(proposal: Proposal) -> Iterator[str]:
         f"{_count(parameters['without_embeddings'])}, of which {_count(parameters['active_without_embeddings'])} "
         "are active."
     )
-    if parameters["trained"] != parameters["total"]:
-        yield f"{parameters['trained']:,} train, adapters included. The times and the memory below count that."
+    if (trained := proposal["trained_parameters"]) != parameters["total"]:
+        yield f"{trained:,} train, adapters included. The times and the memory below count that."
     yield ""
     yield f"Training FLOPs per token, with documents of {proposal['document_length']:,} tokens:"
     names = {"one_stream": "n=1", "planned": "this plan", "without_skip": "without the skip", "all_full": "all full"}

@@ -114,6 +114,7 @@ class Optimizer:
         return torch.stack(torch._foreach_norm(self._in_the_norm)).double().square().sum()
 
     @torch.no_grad()
+    @torch.profiler.record_function("Optimizer.step#AdamW.step")  # as torch's own optimizers show in a trace
     def step(self, lr: float, gradient_norm: float) -> None:
         if self._owned and 0 < self._optim.clip < gradient_norm:
             torch._foreach_mul_([shard.gradient for shard in self._owned], self._optim.clip / (gradient_norm + 1e-6))

@@ -1,7 +1,7 @@
 """One self-contained file out of a module and the modules of ours that it imports."""
 
 import ast
-from importlib.util import find_spec
+from importlib.util import find_spec, resolve_name
 from pathlib import Path
 
 _OURS = ("hdtrain", "hdkernels")
@@ -19,7 +19,11 @@ def bundled(module: str) -> str:
         tree = ast.parse(source)
         statements = [node for node in tree.body if isinstance(node, ast.Import | ast.ImportFrom)]
         for node in statements:
-            origin = getattr(node, "module", "")
+            origin = (
+                resolve_name("." * node.level + (node.module or ""), spec.parent)
+                if isinstance(node, ast.ImportFrom)
+                else ""
+            )
             if not origin.startswith(_OURS):
                 imports[ast.unparse(node)] = None
             elif origin not in bodies:

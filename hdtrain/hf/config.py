@@ -58,6 +58,11 @@ def quantization_of(values: dict[str, Any]) -> dict[str, Any]:
     method = found.get("quant_method") if isinstance(found, dict) else None
     is_block_fp8 = method == "fp8" and len(found.get("weight_block_size") or ()) == 2
     require(
+        method != "bitsandbytes",
+        "bitsandbytes' weights are not read. Name the unquantised model or an adapter of it, or save what "
+        "dequantize() gives.",
+    )
+    require(
         not found or method == "mxfp4" or (is_block_fp8 and found.get("activation_scheme", "dynamic") == "dynamic"),
         f"this quantization_config (quant_method={method!r}) is not supported. These are: mxfp4, and fp8 with a "
         "weight_block_size and dynamic activations.",

@@ -56,12 +56,16 @@ def export_config(model: ModelConfig, hd: HDConfig, streams: int) -> dict[str, A
         values = CONFIG_MAPPING[family].from_dict(copy.deepcopy(plain)).to_diff_dict() | plain
         older = _older_rope_keys(plain["rope_parameters"])
         return values | older | {"architectures": [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[family]]}
-    classes = {"AutoConfig": "HiddenDecodingConfig", "AutoModelForCausalLM": "HiddenDecodingForCausalLM"}
-    values = stream_config(model, hd, streams)
-    # vLLM tells by this name whether a model keeps running states.
-    hybrid = not all(parts.mixer.softmax for parts in layer_parts(model))
-    return values | {
-        "architectures": ["HiddenDecodingHybridForCausalLM" if hybrid else classes["AutoModelForCausalLM"]],
+    # vLLM tells by its name whether a model keeps running states.
+    is_hybrid = not all(parts.mixer.softmax for parts in layer_parts(model))
+    classes = {
+        "AutoConfig": "HiddenDecodingConfig",
+        "AutoModel": "HiddenDecodingModel",
+        "AutoModelForCausalLM": "HiddenDecodingForCausalLM",
+        "AutoModelForSequenceClassification": "HiddenDecodingForSequenceClassification",
+    }
+    return stream_config(model, hd, streams) | {
+        "architectures": ["HiddenDecodingHybridForCausalLM" if is_hybrid else classes["AutoModelForCausalLM"]],
         "auto_map": {auto: f"{MODULE}.{name}" for auto, name in classes.items()},
     }
 

@@ -11,10 +11,11 @@ from hdtrain.config.model import HDConfig, ModelConfig, RopeConfig
 from hdtrain.config.schema import Config
 from hdtrain.errors import UserError, require
 from hdtrain.families import families
-from hdtrain.families.family import Family
+from hdtrain.families.family import STACKED_EXPERTS, Family, Joined
 from hdtrain.families.qwen3_moe import Qwen3Moe
 from hdtrain.families.rope import rope_parameters, yarn_scale
-from hdtrain.hf.config import model_config
+from hdtrain.hf.config import model_config, quantization_of
+from hdtrain.hf.names import HFTensor, hf_tensors
 from hdtrain.method.plan import Plan, make_plan
 
 FORMAT_VERSION = 2  # 1 has only the first release's parts, and lacks the keys of the others
@@ -25,7 +26,9 @@ _NOT_OF_THE_FUNCTION = (
     *("family", "max_length", "init_std", "window", "windowed", "ffn_hidden", "attention_scale"),
     *("rope", "moe", "deltanet"),  # these count only in the layers that have them
 )
-_FREE_TO_EDIT = ("hdtrain", "use_cache", "max_position_embeddings", "router_aux_loss_coef")
+_FREE_TO_EDIT = ("hdtrain", "use_cache", "max_position_embeddings", "router_aux_loss_coef", "output_router_logits")
+# That tools change along with the tensors, such as for new tokens.
+_FOLLOWED = {"vocab": "vocab_size", "tied_head": "tie_word_embeddings"}
 
 
 def inference_plan(model: ModelConfig, hd: HDConfig, streams: int) -> Plan:
@@ -42,6 +45,14 @@ def inference_plan(model: ModelConfig, hd: HDConfig, streams: int) -> Plan:
 def naming_family(model: ModelConfig) -> Family:
     """Whose tensor names the modeling file has. It joins no tensors, and of all families follows only Mixtral's."""
     return families()["mixtral"] if model.family == "mixtral" else Family()
+
+
+def tensors_in_memory(model: ModelConfig, streams: int) -> dict[str, HFTensor]:
+    """Those of the modeling file's model, which stacks its experts."""
+    mlp = "block_sparse_moe" if model.family == "mixtral" else "mlp"
+    forms = [*STACKED_EXPERTS, Joined("mlp.experts.gate_up_bias", ["experts.*.gate_bias", "experts.*.up_bias"])]
+    joined = [replace(form, name=form.name.replace("mlp", mlp)) for form in forms]
+    return hf_tensors(model, streams, naming_family(model), joined)
 
 
 def _with_planned_windows(plan: Plan) -> ModelConfig:
@@ -136,6 +147,7 @@ def _backbone_settings(model: ModelConfig) -> dict[str, Any]:
         "shared_expert_gate": moe.shared_gate,
         "moe_linear_bias": moe.linear_bias,
         **{name: getattr(model, name) for name in own},
+        **({"output_router_logits": False} if moe.experts else {}),  # by this key, TRL knows of a balance loss
         "latent": asdict(model.latent),
         "deltanet": asdict(model.deltanet),
     }
@@ -144,13 +156,15 @@ def _backbone_settings(model: ModelConfig) -> dict[str, Any]:
 def read_stream_config(values: dict[str, Any], where: str) -> tuple[ModelConfig, HDConfig, int]:
     """The model, method and n that `stream_config` was given. `values` is the file that messages call `where`."""
     try:
+        quantization_of(values)
         own = values["hdtrain"]
         require(
             own["format"] <= FORMAT_VERSION,
             f"it has export format {own['format']}, but this hdtrain reads up to {FORMAT_VERSION}. Upgrade hdtrain.",
         )
         stage = {"name": "export", "streams": own["streams"]}
-        config = from_dict(Config, {"model": own["model"], "hd": own["hd"], "stage": stage})
+        model = {**own["model"], **{ours: values[theirs] for ours, theirs in _FOLLOWED.items() if theirs in values}}
+        config = from_dict(Config, {"model": model, "hd": own["hd"], "stage": stage})
         check_config(config)
         expected = stream_config(config.model, config.hd, config.stage.streams)
     except (KeyError, TypeError, OmegaConfBaseException) as error:

@@ -46,11 +46,11 @@ def weight_files(folder: Path) -> list[Path]:
 class TensorFiles:
     """`headers` lists the tensors as they would be without quantisation."""
 
-    def __init__(self, folder: Path, quantization: dict[str, Any]) -> None:
+    def __init__(self, folder: Path, quantization: dict[str, Any], paths: list[Path] | None = None) -> None:
         self._folder, self._tile = folder, quantization.get("weight_block_size", ())
         self._files: dict[str, Path] = {}
         self.headers: dict[str, Header] = {}
-        for path in weight_files(folder):
+        for path in paths or weight_files(folder):
             with _open(path) as file:
                 for name in file.keys():  # noqa: SIM118  (not a dict)
                     part = file.get_slice(name)

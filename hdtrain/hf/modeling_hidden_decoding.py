@@ -1,105 +1,163 @@
 """A Hidden Decoding model for Transformers. An export has it as one file, which needs nothing of hdtrain.
 
-Each token is n rows, one for each stream, and the final stream predicts the next token. Activations are
-[batch, tokens, streams, hidden]. config.json says what each layer computes; a count of streams there means the last so
-many, and is 1 wherever the logits do not depend on the others.
+Each token is n rows, one for each stream, and the final stream predicts the next token. Arguments and results count
+tokens, never rows. config.json says what each layer computes: a layer leaves out the streams that the logits do not
+depend on.
 """
 
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
-from torch.nn.attention import sdpa_kernel
-from transformers import GenerationMixin, PreTrainedModel
-from transformers.modeling_outputs import CausalLMOutputWithPast
+from transformers import GenerationMixin, PreTrainedModel, initialization
+from transformers.modeling_layers import GradientCheckpointingLayer
+from transformers.modeling_outputs import (
+    MoeCausalLMOutputWithPast,
+    MoeModelOutputWithPast,
+    SequenceClassifierOutputWithPast,
+)
+from transformers.utils import can_return_tuple
 
-from hdtrain.hf.modeling.basics import Linear, make_norm
 from hdtrain.hf.modeling.cache import StreamCache
 from hdtrain.hf.modeling.configuration import CACHE_NAME, HiddenDecodingConfig
-from hdtrain.hf.modeling.feed_forward import MLP, MixtureOfExperts
+from hdtrain.hf.modeling.decoder import Decoder, Recorded
+from hdtrain.hf.modeling.experts import Experts, balance_loss, logits_by_stream, stack_experts_on_loading
 from hdtrain.hf.modeling.kernels import Kernels
-from hdtrain.hf.modeling.mixers import MIXERS
+from hdtrain.hf.modeling.layer import Layer, Router
+from hdtrain.hf.modeling.norms import ZeroCenteredRMSNorm
+from hdtrain.hf.modeling.parts import TorchParts
 from hdtrain.hf.modeling.rotation import make_ropes
 from hdtrain.hf.modeling.step import Step
 
-
-def last(x: Tensor, tokens: int, streams: int) -> Tensor:
-    return x if x.shape[1:3] == (tokens, streams) else x[:, -tokens:, -streams:]
-
-
-class HiddenDecodingLayer(nn.Module):
-    def __init__(self, config: HiddenDecodingConfig, layer: int) -> None:
-        super().__init__()
-        self.key_streams, self.query_streams = config.hd_key_streams[layer], config.hd_query_streams[layer]
-        hidden, pre, post = config.hidden_size, config.norm_position != "post", config.norm_position != "pre"
-        self.input_layernorm = make_norm(config, hidden, pre)
-        self.mixer_name, mixer = MIXERS[config.mixer_of(layer)]
-        self.add_module(self.mixer_name, mixer(config, layer))
-        self.attention_output_layernorm = make_norm(config, hidden, post)
-        self.post_attention_layernorm = make_norm(config, hidden, pre)  # by custom, the name of the MLP's input norm
-        moe = config.num_experts and layer not in config.mlp_only_layers
-        self.mlp_name = "block_sparse_moe" if config.base_model_type == "mixtral" else "mlp"
-        self.add_module(self.mlp_name, MixtureOfExperts(config) if moe else MLP(config, config.intermediate_size))
-        self.post_feedforward_layernorm = make_norm(config, hidden, post)
-
-    def forward(self, x: Tensor, mirrored: Tensor | None, tokens: int, step: Step) -> tuple[Tensor, Tensor]:
-        """The output for the last `tokens` tokens, and the normalised input, which a later layer may mirror."""
-        mixer, mlp, normed = getattr(self, self.mixer_name), getattr(self, self.mlp_name), self.input_layernorm(x)
-        source = normed if mirrored is None else mirrored
-        query_rows, key_rows = last(normed, tokens, self.query_streams), last(source, source.shape[1], self.key_streams)
-        x = last(x, tokens, self.query_streams) + self.attention_output_layernorm(mixer(query_rows, key_rows, step))
-        return x + self.post_feedforward_layernorm(mlp(self.post_attention_layernorm(x))), normed
+REFUSED = {
+    "inputs_embeds": "a token has an embedding for each stream. Pass input_ids",
+    "output_attentions": "its attention is between streams, and not between tokens",
+}
 
 
-class Backbone(nn.Module):
-    def __init__(self, config: HiddenDecodingConfig) -> None:
-        super().__init__()
-        shape, layers = (config.vocab_size, config.hidden_size), range(config.num_hidden_layers)
-        self.embed_tokens = nn.Embedding(*shape)
-        self.scale_seq_embed_tokens_list = nn.ModuleList(nn.Embedding(*shape) for _ in range(config.scale_seq_times))
-        self.layers = nn.ModuleList(HiddenDecodingLayer(config, layer) for layer in layers)
-        self.norm, self.embedding_scale = make_norm(config, config.hidden_size), config.embedding_scale
-        self.sources = dict(zip(config.kv_mirror_layers, config.kv_mirror_imitated_layers, strict=True))
-        self.last_source = max(self.sources.get(layer, layer) for layer in layers)
-        self.input_streams = config.hd_input_streams[0]
-
-    def forward(self, input_ids: Tensor, step: Step, keep: int, states: list[Tensor] | None) -> Tensor:
-        """The final stream of the last `keep` tokens. `states` gets that of each layer's input, and of the result."""
-        tables = [self.embed_tokens, *self.scale_seq_embed_tokens_list][-self.input_streams :]
-        rows = [table(input_ids) for table in tables]
-        x = torch.stack([row.to(rows[0].device) for row in rows], 2)
-        if self.embedding_scale != 1:
-            x = x * torch.tensor(self.embedding_scale, dtype=x.dtype, device="cpu")  # rounded, as in training
-        waiting: dict[int, Tensor] = {}
-        for index, layer in enumerate(self.layers):
-            if states is not None:
-                states.append(x[:, :, -1])
-            # Once all K and V have their source, the tokens before those kept need no output.
-            tokens = keep if index >= self.last_source else x.shape[1]
-            x, normed = layer(x, waiting.pop(self.sources[index]) if index in self.sources else None, tokens, step)
-            if index in self.sources.values():
-                waiting[index] = normed
-        x = self.norm(x[:, :, -1])
-        if states is not None:
-            states.append(x)
-        return x
+def give_peft_default_targets() -> None:
+    """PEFT knows a model's by its type alone."""
+    try:
+        from peft.utils import TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING as targets
+    except ImportError:
+        return
+    targets.setdefault(HiddenDecodingConfig.model_type, ["q_proj", "v_proj"])
 
 
-class HiddenDecodingForCausalLM(PreTrainedModel, GenerationMixin):
+class HiddenDecodingLayer(GradientCheckpointingLayer, Layer):
+    forward = Layer.forward
+
+
+class HiddenDecodingPreTrainedModel(PreTrainedModel):
     config_class = HiddenDecodingConfig
     base_model_prefix = "model"
-    _supports_sdpa = True
+    supports_gradient_checkpointing = _supports_sdpa = True
     _no_split_modules: ClassVar = ["HiddenDecodingLayer"]
-    _tied_weights_keys: ClassVar = {"lm_head.weight": "model.embed_tokens.weight"}
     _keep_in_fp32_modules_strict: ClassVar = ["expert_bias"]
+
+    @classmethod
+    def from_pretrained(cls, *arguments: Any, **keywords: Any) -> Any:
+        give_peft_default_targets()
+        return super().from_pretrained(*arguments, **keywords)
+
+    def _init_weights(self, module: nn.Module) -> None:
+        if isinstance(module, ZeroCenteredRMSNorm):
+            initialization.zeros_(module.weight)
+        elif isinstance(module, Experts | Router):
+            for name, weight in module.named_parameters():
+                initialization.normal_(weight, std=0.0 if "bias" in name else self.config.initializer_range)
+        else:
+            super()._init_weights(module)
+
+    def resize_token_embeddings(
+        self, new_num_tokens: int | None = None, pad_to_multiple_of: int | None = None, mean_resizing: bool = True
+    ) -> nn.Embedding:
+        """Of every stream's table."""
+        first = super().resize_token_embeddings(new_num_tokens, pad_to_multiple_of, mean_resizing)
+        others = self.base_model.scale_seq_embed_tokens_list
+        for stream, table in enumerate(others):
+            resized = self._get_resized_embeddings(table, first.num_embeddings, mean_resizing=mean_resizing)
+            others[stream] = resized.requires_grad_(table.weight.requires_grad)
+        return first
+
+
+class HiddenDecodingModel(HiddenDecodingPreTrainedModel, Decoder):
+    """Its hidden states are the final stream's."""
+
+    config: HiddenDecodingConfig
+
+    def __init__(self, config: HiddenDecodingConfig) -> None:
+        super().__init__(config)
+        self.build(TorchParts(config), HiddenDecodingLayer)
+        self.ropes = make_ropes(config)  # not buffers, which a cast would round
+        self.kernels, self.gradient_checkpointing = Kernels(), False
+        self.post_init()  # type: ignore[operator]
+
+    @can_return_tuple
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        past_key_values: StreamCache | None = None,
+        use_cache: bool | None = None,
+        output_hidden_states: bool | None = None,
+        output_router_logits: bool | None = None,
+        cache: StreamCache | None = None,
+        tokens_to_keep: int = 0,
+        **others: Any,
+    ) -> MoeModelOutputWithPast:
+        """With `tokens_to_keep`, the result may have only the last so many tokens."""
+        for name, reason in REFUSED.items():
+            if others.get(name) is not None and others[name] is not False:
+                raise ValueError(f"A Hidden Decoding model takes no {name}: {reason}.")
+        if input_ids is None:
+            raise ValueError("A Hidden Decoding model needs input_ids.")
+        is_recomputed = self.gradient_checkpointing and self.training and torch.is_grad_enabled()
+        cache = self._cache(past_key_values if cache is None else cache, use_cache, is_recomputed)
+        past, tokens = 0 if cache is None else cache.get_seq_length(), input_ids.shape[1]
+        if position_ids is None and attention_mask is not None and attention_mask.ndim == 2:
+            position_ids = (attention_mask.long().cumsum(1)[:, -tokens:] - 1).clamp(min=0)
+        elif position_ids is None:
+            position_ids = torch.arange(past, past + tokens, device=input_ids.device)[None]
+        step = Step(self.config.scale_seq_times + 1, self.ropes, position_ids, attention_mask, cache, self.kernels)
+
+        asked = {"output_hidden_states": output_hidden_states, "output_router_logits": output_router_logits}
+        wanted = [getattr(self.config, name, False) if value is None else value for name, value in asked.items()]
+        states, router_logits = recorded = Recorded(*([] if is_wanted else None for is_wanted in wanted))
+        x = self.embed(input_ids)
+        if is_recomputed:
+            x.requires_grad_()  # a reentrant checkpoint would else pass over the layers behind frozen tables
+        hidden = self.decode(x, step, None if any(wanted) else tokens_to_keep or None, recorded)
+        return MoeModelOutputWithPast(
+            last_hidden_state=hidden,
+            hidden_states=tuple(states) if states else None,
+            router_logits=logits_by_stream(router_logits, self.config) if router_logits else None,
+            **{CACHE_NAME: cache},
+        )
+
+    def _cache(self, given: Any, use_cache: bool | None, is_recomputed: bool) -> StreamCache | None:
+        if given is None:
+            wanted = self.config.use_cache and not self.training if use_cache is None else use_cache
+            return StreamCache(self.config) if wanted and not is_recomputed else None
+        if not isinstance(given, StreamCache):
+            raise TypeError(f"A {type(given).__name__} cannot hold streams. Pass no cache, or one from this model.")
+        if is_recomputed:
+            raise ValueError("Gradient checkpointing would write to the cache twice. Pass no cache, or turn that off.")
+        return given
+
+
+stack_experts_on_loading(HiddenDecodingModel)
+
+
+class HiddenDecodingForCausalLM(HiddenDecodingPreTrainedModel, GenerationMixin):
+    _tied_weights_keys: ClassVar = {"lm_head.weight": "model.embed_tokens.weight"}
     _supported_generation_modes: ClassVar = ["greedy_search", "sample", "beam_search", "beam_sample"]
 
     def __init__(self, config: HiddenDecodingConfig) -> None:
         super().__init__(config)
-        self.model = Backbone(config)
-        self.lm_head = Linear(config.hidden_size, config.vocab_size, bias=False)
-        self.ropes = make_ropes(config)  # not buffers, which a cast would round
-        self.kernels = Kernels()
+        self.model = HiddenDecodingModel(config)
+        self.lm_head = nn.Linear(config.hidden_size, config.vocab_size, bias=False)
         self.post_init()
 
     @classmethod
@@ -107,12 +165,10 @@ class HiddenDecodingForCausalLM(PreTrainedModel, GenerationMixin):
         """So that `generate` leaves it to `forward` to make the cache."""
         return False
 
-    def get_input_embeddings(self) -> nn.Module:
-        return self.model.embed_tokens
-
+    @can_return_tuple
     def forward(
         self,
-        input_ids: Tensor,
+        input_ids: Tensor | None = None,
         attention_mask: Tensor | None = None,
         position_ids: Tensor | None = None,
         past_key_values: StreamCache | None = None,
@@ -121,33 +177,60 @@ class HiddenDecodingForCausalLM(PreTrainedModel, GenerationMixin):
         logits_to_keep: int | Tensor = 0,
         output_hidden_states: bool | None = None,
         cache: StreamCache | None = None,
+        output_router_logits: bool | None = None,
         **others: Any,
-    ) -> CausalLMOutputWithPast:
-        """As for any causal model: arguments and results count tokens, never rows."""
-        if others.get("inputs_embeds") is not None or others.get("output_attentions"):
-            raise ValueError("A Hidden Decoding model takes neither inputs_embeds nor output_attentions.")
-        cache = past_key_values if cache is None else cache
-        if cache is None and (self.config.use_cache and not self.training if use_cache is None else use_cache):
-            cache = StreamCache(self.config)
-        if cache is not None and not isinstance(cache, StreamCache):
-            raise TypeError(f"A {type(cache).__name__} cannot hold streams. Pass no cache, or one from this model.")
-        past, tokens = 0 if cache is None else cache.get_seq_length(), input_ids.shape[1]
-        if position_ids is None and attention_mask is not None and attention_mask.ndim == 2:
-            position_ids = (attention_mask.long().cumsum(1)[:, -tokens:] - 1).clamp(min=0)
-        elif position_ids is None:
-            position_ids = torch.arange(past, past + tokens, device=input_ids.device)[None]
-        step = Step(self.config.scale_seq_times + 1, self.ropes, position_ids, attention_mask, cache, self.kernels)
-
-        states: list[Tensor] | None = [] if output_hidden_states else None
-        with sdpa_kernel(list(self.kernels.sdpa)):
-            if isinstance(logits_to_keep, int):
-                keep = min(logits_to_keep or tokens, tokens)
-                hidden = self.model(input_ids, step, keep if states is None else tokens, states)[:, -keep:]
-            else:
-                hidden = self.model(input_ids, step, tokens, states)[:, logits_to_keep]
-        logits = self.lm_head(hidden)
-        loss = None if labels is None else self.loss_function(logits, labels, self.config.vocab_size, **others)
-        output = CausalLMOutputWithPast(
-            loss=loss, logits=logits, hidden_states=tuple(states) if states else None, **{CACHE_NAME: cache}
+    ) -> MoeCausalLMOutputWithPast:
+        is_a_count = isinstance(logits_to_keep, int)
+        output = self.model(
+            input_ids,
+            attention_mask,
+            position_ids,
+            use_cache=use_cache,
+            output_hidden_states=output_hidden_states,
+            output_router_logits=output_router_logits,
+            cache=past_key_values if cache is None else cache,
+            tokens_to_keep=logits_to_keep if is_a_count else 0,
+            **others | {"return_dict": True},
         )
-        return output.to_tuple() if others.get("return_dict") is False else output
+        kept = slice(-logits_to_keep, None) if is_a_count else logits_to_keep
+        logits, loss, aux_loss = self.lm_head(output.last_hidden_state[:, kept]), None, None
+        if output.router_logits:
+            real = None if attention_mask is None else attention_mask[:, -output.last_hidden_state.shape[1] :]
+            aux_loss = balance_loss(output.router_logits, self.config.num_experts_per_tok, real)
+        if labels is not None:
+            loss = self.loss_function(logits, labels, self.config.vocab_size, **others)
+            loss = loss if aux_loss is None else loss + self.config.router_aux_loss_coef * aux_loss.to(loss.device)
+        passed_on = {name: output.get(name) for name in (CACHE_NAME, "hidden_states", "router_logits")}
+        return MoeCausalLMOutputWithPast(loss=loss, aux_loss=aux_loss, logits=logits, **passed_on)
+
+
+class HiddenDecodingForSequenceClassification(HiddenDecodingPreTrainedModel):
+    """It scores the last token that is not padding, as Transformers' own classifiers do."""
+
+    def __init__(self, config: HiddenDecodingConfig) -> None:
+        super().__init__(config)
+        self.model, self.num_labels = HiddenDecodingModel(config), config.num_labels
+        self.score = nn.Linear(config.hidden_size, config.num_labels, bias=False)
+        self.post_init()
+
+    @can_return_tuple
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        labels: Tensor | None = None,
+        **others: Any,
+    ) -> SequenceClassifierOutputWithPast:
+        output = self.model(input_ids, attention_mask, position_ids, **others | {"return_dict": True})
+        assert input_ids is not None
+        logits, padding = self.score(output.last_hidden_state), getattr(self.config, "pad_token_id", None)
+        if padding is None and len(input_ids) > 1:
+            raise ValueError("A batch of several sequences needs config.pad_token_id, to find where each ends.")
+        is_real = torch.ones_like(input_ids) if padding is None else input_ids != padding
+        ends = (torch.arange(input_ids.shape[1], device=input_ids.device) * is_real).argmax(1).to(logits.device)
+        pooled, loss = logits[torch.arange(len(logits), device=logits.device), ends], None
+        if labels is not None:
+            loss = self.loss_function(logits=logits, labels=labels, pooled_logits=pooled, config=self.config)
+        passed_on = {name: output.get(name) for name in (CACHE_NAME, "hidden_states")}
+        return SequenceClassifierOutputWithPast(loss=loss, logits=pooled, **passed_on)

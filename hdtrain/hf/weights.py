@@ -15,8 +15,9 @@ from hdtrain.config.model import ModelConfig
 from hdtrain.errors import require
 from hdtrain.families import families
 from hdtrain.families.family import STACKED_EXPERTS, Family
+from hdtrain.hf.adapter import Adapter
 from hdtrain.hf.config import quantization_of, read_json, text_config
-from hdtrain.hf.export_config import MODEL_TYPE, naming_family
+from hdtrain.hf.export_config import MODEL_TYPE, naming_family, tensors_in_memory
 from hdtrain.hf.files import FLOATS, FP8, MXFP4, TensorFiles, weight_files
 from hdtrain.hf.names import HEAD, TABLE, HFTensor, hf_tensors
 from hdtrain.model.placement import SliceIndex
@@ -35,8 +36,8 @@ def _some(names: Collection[str]) -> str:
 class SafetensorsWeights:
     """Checks at once that the files hold every tensor of the model, in its shape, and nothing that is not known."""
 
-    def __init__(self, folder: Path, model: ModelConfig, streams: int) -> None:
-        self._folder, self._config = folder, read_json(folder / "config.json")
+    def __init__(self, folder: Path, model: ModelConfig, streams: int, adapter: Adapter | None = None) -> None:
+        self._folder, self._config, self._adapter = folder, read_json(folder / "config.json"), adapter
         self._files = TensorFiles(folder, quantization_of(self._config))
         left_out = {name: reason for name in self._files.headers if (reason := self._why_left_out(name, model))}
         kept = [name for name in self._files.headers if name not in left_out and not name.endswith("emb.inv_freq")]
@@ -45,8 +46,10 @@ class SafetensorsWeights:
             self._untie()
         tensors = self._expected(model, streams)
         self._check(tensors)
+        if adapter:
+            adapter.check({name: tensor.shape for name, tensor in tensors.items()})
         self._places = {
-            key: (self._stored[name], tensor, member, part)
+            key: (name, tensor, member, part)
             for name, tensor in tensors.items()
             for member, keys in enumerate(tensor.keys)
             for part, key in enumerate(keys)
@@ -61,10 +64,11 @@ class SafetensorsWeights:
 
     @property
     def paths(self) -> list[Path]:
-        return weight_files(self._folder)
+        return weight_files(self._folder) + ([self._adapter.path] if self._adapter else [])
 
     def _float32_patterns(self) -> frozenset[str]:
-        dtypes = {key: self._files.headers[name].dtype for key, (name, *_) in self._places.items() if is_trained(key)}
+        headers = {key: self._files.headers[self._stored[name]] for key, (name, *_) in self._places.items()}
+        dtypes = {key: header.dtype for key, header in headers.items() if is_trained(key)}
         if set(dtypes.values()) == {"F32"}:
             return frozenset([EVERY_TENSOR])
         return frozenset(pattern_of(key) for key, dtype in dtypes.items() if dtype == "F32")
@@ -72,6 +76,8 @@ class SafetensorsWeights:
     def _why_left_out(self, name: str, model: ModelConfig) -> str | None:
         if "text_config" in self._config and _VISION.match(name):
             return "the vision model"
+        if name == "score.weight":
+            return "the classifier's head"
         text = text_config(self._config)
         further = text.get("num_nextn_predict_layers") or text.get("num_mtp_layers") or 0
         layer = re.match(r"model\.layers\.(\d+)\.", name)
@@ -95,6 +101,8 @@ class SafetensorsWeights:
         family = naming_family(model) if self._config["model_type"] == MODEL_TYPE else families()[str(model.family)]
         joined = [form for form in family.joined(model) if form not in STACKED_EXPERTS]
         if any(name.endswith(".experts.gate_up_proj") for name in self._stored):
+            if self._config["model_type"] == MODEL_TYPE:
+                return tensors_in_memory(model, streams)
             joined = [*STACKED_EXPERTS, *joined]
             family = Family() if family.name == "mixtral" else family  # stacked, it has no names of its own
         return hf_tensors(model, streams, family, joined)
@@ -102,6 +110,10 @@ class SafetensorsWeights:
     def _check(self, tensors: dict[str, HFTensor]) -> None:
         folder, missing = self._folder, tensors.keys() - self._stored.keys()
         unknown = [self._stored[name] for name in self._stored.keys() - tensors.keys()]
+        require(
+            HEAD not in missing or "score.weight" not in self._files.headers,
+            f"{folder} is a classifier, such as a reward model, and has no {HEAD} to predict tokens with.",
+        )
         problems = [f"{what} {_some(names)}" for what, names in (("lacks", missing), ("has unknown", unknown)) if names]
         require(not problems, f"{folder} does not match its config.json: it {', and '.join(problems)}.")
         for name, tensor in tensors.items():
@@ -118,4 +130,6 @@ class SafetensorsWeights:
 
     def read(self, key: str, index: SliceIndex) -> Tensor:
         name, tensor, member, part = self._places[key]
-        return tensor.read_slice(member, part, index, partial(self._files.read, name))
+        read = partial(self._files.read, self._stored[name])
+        merged = partial(self._adapter.read, name, of_base=read) if self._adapter else read
+        return tensor.read_slice(member, part, index, merged)

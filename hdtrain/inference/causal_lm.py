@@ -1,20 +1,22 @@
 """Any stored model as the model of the modeling file, in memory: what generation and the harness run."""
 
-from collections.abc import Mapping
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from hdtrain.backbone.tensors import tensor_shapes
 from hdtrain.config.kernels import AUTO, KernelChoice
 from hdtrain.config.model import HDConfig, ModelConfig
 from hdtrain.doctor.inference import generation_kernels
-from hdtrain.hf.export import Cast, exported_tensors
-from hdtrain.hf.export_config import inference_plan, stream_config
+from hdtrain.hf.export import Cast
+from hdtrain.hf.export_config import inference_plan, stream_config, tensors_in_memory
 from hdtrain.hf.names import HEAD, TABLE, HFTensor
 from hdtrain.hf.tokens import SPECIAL_IDS, generation_settings
 from hdtrain.stored import StoredModel
+
+FEW_ROWS = 32
 
 
 def default_device() -> torch.device:
@@ -25,27 +27,39 @@ def default_dtype(device: torch.device) -> torch.dtype:
     return torch.float32 if device.type == "cpu" else torch.bfloat16
 
 
-def read_tensors(stored: StoredModel, device: torch.device, dtype: torch.dtype) -> dict[str, Tensor]:
+class FewRowsLinear(nn.Linear):
+    """A CPU's BLAS reads the weights once for a few rows only if they are the left factor."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not (x.is_cpu and x.dtype == torch.float32 and 1 < x.numel() // self.in_features <= FEW_ROWS):
+            return super().forward(x)
+        out = (self.weight @ x.reshape(-1, self.in_features).contiguous().T).T.contiguous().view(*x.shape[:-1], -1)
+        return out if self.bias is None else out + self.bias
+
+
+def tensor_reader(stored: StoredModel, device: torch.device, dtype: torch.dtype) -> Callable[[str], Tensor]:
     stored.verify()
     weights, shapes = Cast(stored.weights, dtype), tensor_shapes(stored.model, stored.streams)
     # A copy, as a slice of a safetensors file is an unaligned view of that file.
-    return {key: weights.whole(key, shape).to(device, copy=True) for key, shape in shapes.items()}
+    return lambda key: weights.whole(key, shapes[key]).to(device, copy=True)
 
 
-def named(tensors: Mapping[str, Tensor], expected: dict[str, HFTensor]) -> dict[str, Tensor]:
-    return {name: tensor.assemble(lambda key, shape: tensors[key]) for name, tensor in expected.items()}
+def named(read: Callable[[str], Tensor], expected: dict[str, HFTensor]) -> dict[str, Tensor]:
+    return {name: tensor.assemble(lambda key, shape: read(key)) for name, tensor in expected.items()}
 
 
-def assemble(model_config: ModelConfig, hd: HDConfig, streams: int, tensors: Mapping[str, Tensor]) -> Any:
-    """The model of the modeling file around `tensors`, which have our names and are not copied."""
+def assemble(model_config: ModelConfig, hd: HDConfig, streams: int, read: Callable[[str], Tensor]) -> Any:
+    """The model of the modeling file, around the tensors that `read` gives by our names."""
     from hdtrain.hf.modeling_hidden_decoding import HiddenDecodingConfig, HiddenDecodingForCausalLM
 
-    config = stream_config(model_config, hd, streams)
     with torch.device("meta"):
-        model = HiddenDecodingForCausalLM(HiddenDecodingConfig(**config))
-    state = named(tensors, exported_tensors(config, model_config, streams))
+        model = HiddenDecodingForCausalLM(HiddenDecodingConfig(**stream_config(model_config, hd, streams)))
+    state = named(read, tensors_in_memory(model_config, streams))
     model.load_state_dict({HEAD: state[TABLE]} | state, assign=True)
     model.tie_weights()
+    for module in model.modules():
+        if isinstance(module, nn.Linear) and module.weight.is_cpu:
+            module.__class__ = FewRowsLinear
     return model.eval()
 
 
@@ -60,8 +74,8 @@ def causal_lm(
     device = device or default_device()
     dtype = dtype or default_dtype(device)
     checked = generation_kernels(stored.model, device, dtype, kernels)
-    model = assemble(stored.served, stored.hd, stored.streams, read_tensors(stored, device, dtype))
-    model.kernels = checked
+    model = assemble(stored.served, stored.hd, stored.streams, tensor_reader(stored, device, dtype))
+    model.model.kernels = checked
     settings = generation_settings(stored.tokenizer)
     for name in SPECIAL_IDS:
         setattr(model.generation_config, name, settings[name])

@@ -94,5 +94,5 @@ class _Convolution(torch.autograd.Function):
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        arguments = grad.contiguous(), *ctx.saved_tensors, ctx.needs_input_grad[1]
-        return *fused_if(ctx.fuse, _convolution_backward)(*arguments), None, None
+        (x, weight, positions), backward = ctx.saved_tensors, fused_if(ctx.fuse, _convolution_backward)
+        return *backward(grad.contiguous(), x, weight, positions, ctx.needs_input_grad[1]), None, None

@@ -1,4 +1,4 @@
-"""`--engine vllm`: runs `vllm serve`, on a temporary export if the model is a checkpoint."""
+"""`--engine vllm`: runs `vllm serve`, on a temporary export if the model is a checkpoint or an adapter."""
 
 import logging
 import os
@@ -27,15 +27,15 @@ def find_vllm() -> str:
 
 def run_vllm(vllm: str, model: str, arguments: Sequence[str], api_key: str | None) -> int:
     from hdtrain.inference.export import export
-    from hdtrain.stored import open_model
+    from hdtrain.stored import AdaptedModel, open_model
 
     stored = open_model(model)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the export is removed
     with tempfile.TemporaryDirectory(prefix="hdtrain-serve-") as scratch:
-        if stored.checkpoint is not None:
+        folder = stored.folder.absolute()
+        if stored.checkpoint is not None or isinstance(stored, AdaptedModel):
             log.info("Exporting for vLLM. To do that only once, serve the result of `hdtrain export`.")
-            export(model, Path(scratch, "model"))
-        folder = Path(scratch, "model") if stored.checkpoint is not None else stored.folder.absolute()
+            export(model, folder := Path(scratch, "model"))
         key = {} if api_key is None else {"VLLM_API_KEY": api_key}  # an argument would show in `ps`
         with subprocess.Popen([vllm, "serve", str(folder), *arguments], env=os.environ | key) as server:
             for stop in (signal.SIGTERM, signal.SIGINT):

@@ -238,10 +238,9 @@ class Lion(hdtrain.UpdateRule):
 
     def step(self, shards, lr):
         for shard in shards:
-            if (grad := shard.master.grad) is not None:
-                shard.master.mul_(1 - lr * self.optim.weight_decay)
-                shard.master.sub_(shard.state["momentum"].lerp(grad, 0.1).sign(), alpha=lr)
-                shard.state["momentum"].lerp_(grad, 0.01)
+            shard.master.mul_(1 - lr * self.optim.weight_decay)
+            shard.master.sub_(shard.state["momentum"].lerp(shard.master.grad, 0.1).sign(), alpha=lr)
+            shard.state["momentum"].lerp_(shard.master.grad, 0.01)
 """
 
 

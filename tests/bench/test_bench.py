@@ -19,7 +19,7 @@ def test_one_run_reports_every_case(tmp_path):
     assert re.findall(r"^\| ([A-Za-z ]+) \| (\d) \|", out, re.MULTILINE) == [
         *(("hdtrain", n) for n in "124"),
         *(("without the skip", n) for n in "24"),
-        *((variant, "4") for variant in ("all full", "with the tables alone", "with LoRA")),
+        *((variant, "4") for variant in ("all full", "with the tables alone", "with LoRA", "the export")),
         *(("Transformers", n) for n in "14"),
         ("Megatron", "1"),
     ]

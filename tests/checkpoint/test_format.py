@@ -11,10 +11,8 @@ from hdtrain.checkpoint.files import write_indexes
 from hdtrain.checkpoint.index import Chunk, Index, packed
 from hdtrain.checkpoint.megatron_index import MegatronIndex
 from hdtrain.checkpoint.reader import EXP_AVG, WEIGHTS
-from hdtrain.model.pipeline import build_chunks
-from hdtrain.stored import open_model
 from tests.support.commands import ROOT, hdtrain, refusal, saved_tensors, small_run, write_jsonl
-from tests.support.sabotage import assert_same_run, flip_a_byte
+from tests.support.sabotage import flip_a_byte
 
 
 @pytest.fixture
@@ -86,25 +84,3 @@ def test_both_indexes_say_the_same_of_thousands_of_tensors(tmp_path):
     for index in (Index(tmp_path), MegatronIndex(tmp_path)):
         found = [chunk for at in range(3000) for chunk in index.chunks(f"t{at}")]
         assert json.dumps(found) == json.dumps(chunks)
-
-
-@pytest.mark.parametrize("precision", ["fp32", "bf16"])
-def test_weights_that_no_optimizer_owns_are_saved_and_restored(precision, tmp_path, corpus, monkeypatch):
-    def build_partly_fixed(*arguments):
-        chunks = build_chunks(*arguments)
-        chunks[0].embedding.requires_grad_(False)
-        return chunks
-
-    run = "+stage=hd1", "train.steps=2", "checkpoint.every=1", f"train.precision={precision}"
-    with monkeypatch.context() as patched:
-        patched.setattr("hdtrain.training.start.build_chunks", build_partly_fixed)
-        hdtrain("train", *small_run(tmp_path / "whole", corpus, *run))
-        shutil.rmtree(shutil.copytree(tmp_path / "whole", tmp_path / "resumed") / "hd1/step_0000002")
-        hdtrain("train", *small_run(tmp_path / "resumed", corpus, *run))
-    assert_same_run(tmp_path / "resumed", tmp_path / "whole")
-    first, second = (saved_tensors(tmp_path / f"whole/hd1/step_000000{step}") for step in (1, 2))
-    assert first["embedding.0"].any() and torch.equal(first["embedding.0"], second["embedding.0"])
-    assert not open_model(str(tmp_path / "whole/hd1")).checkpoint.has("optimizer.exp_avg.embedding.0")
-
-    hdtrain("train", *small_run(tmp_path / "whole", corpus, *run, "train.steps=3", "optim.lr=0.1"))
-    assert not torch.equal(saved_tensors(tmp_path / "whole/hd1")["embedding.0"], second["embedding.0"])

@@ -198,7 +198,7 @@ def other_commands_choose_and_check_their_kernels(folder, corpus):
         assert "as cudnn failed" in hdtrain("generate", model, TEXTS[0], "--max-new-tokens=1").err
 
     by_sdpa, by_backend = (api.load(model, kernels=api.KernelChoice(name)) for name in ("torch", "cudnn"))
-    assert by_backend.module.kernels.causal and not by_sdpa.module.kernels.causal
+    assert by_backend.module.model.kernels.causal and not by_sdpa.module.model.kernels.causal
     assert by_backend.score(TEXTS[:1])[0] == pytest.approx(by_sdpa.score(TEXTS[:1])[0], abs=0.05)
 
 

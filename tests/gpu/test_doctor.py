@@ -81,8 +81,7 @@ def test_each_fault_is_found_in_bf16_where_it_matters(monkeypatch, in_this_proce
 
 
 def wrong_step_count(patch):
-    set_steps_taken = Optimizer.set_steps_taken
-    patch.setattr(Optimizer, "set_steps_taken", lambda optimizer, steps: set_steps_taken(optimizer, 0))
+    patch.setattr(Optimizer, "steps_taken", property(lambda optimizer: 0, lambda optimizer, steps: None), raising=False)
 
 
 @pytest.mark.parametrize(
@@ -107,7 +106,7 @@ def test_the_start_up_check_stops_training(one_rank, monkeypatch, in_this_proces
 def test_only_what_auto_chose_is_left_out_after_a_failed_step(
     one_rank, monkeypatch, switch, may_unfuse, faulty, expected
 ):
-    def step(examiner, execution, like):
+    def step(examiner, execution, like, savings):
         return [Finding(execution.summary, faulty in execution.summary, 0, "the loss")]
 
     monkeypatch.setattr(Examiner, "is_isolated", True)

@@ -23,12 +23,12 @@ KINDS = HDConfig(layout=["local", "intra", "full", "intra", "intra", "local"], w
 
 def case(seed):
     model, hd, n = random_case(seed)
-    return assemble(model, hd, n, random_weights(model, n, seed))
+    return assemble(model, hd, n, random_weights(model, n, seed).get)
 
 
 @pytest.fixture(scope="module")
 def model():
-    return assemble(SHAPE, KINDS, 4, random_weights(SHAPE, 4, 0))
+    return assemble(SHAPE, KINDS, 4, random_weights(SHAPE, 4, 0).get)
 
 
 def tokens(*shape, seed=0):
@@ -51,7 +51,7 @@ def test_log_probabilities_match_the_definition(seed, monkeypatch):
     model, hd, n = random_case(seed)
     weights, ids = random_weights(model, n, seed), tokens(19, seed=seed)
     expected, _, _ = reference.forward(model, hd, n, weights.differentiable(), pack([ids.numpy()], 19))
-    assert_close(logprobs(assemble(model, hd, n, weights), ids.tolist()), expected[:-1, -1].detach())
+    assert_close(logprobs(assemble(model, hd, n, weights.get), ids.tolist()), expected[:-1, -1].detach())
 
 
 @pytest.mark.parametrize("seed", range(30))
@@ -122,7 +122,7 @@ def test_labels_give_the_mean_loss_and_its_gradients_in_a_right_padded_batch():
     expected = -reference.forward(model, hd, n, exact, pack(documents, 17))[0].sum() / 15
     expected.backward()
 
-    module = assemble(model, hd, n, weights).train()
+    module = assemble(model, hd, n, weights.get).train()
     labels = torch.tensor([[*documents[0]], [*documents[1], *[-100] * 5]])
     output = module(labels.clamp(min=0), labels >= 0, labels=labels, output_hidden_states=True)
     output.loss.backward()

@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from hdtrain.backbone.trainable import Trainable
 from hdtrain.config.model import MoEConfig
 from hdtrain.config.schema import OptimConfig
 from hdtrain.engine.settings import Execution
@@ -79,6 +80,7 @@ def test_frozen_parts_and_the_tables_own_rate_match_plain_adamw():
     weights = random_weights(MODEL, 2, 0)
     optim = OptimConfig(clip=0.5, weight_decay=0.3, eps=1e-4, table_lr_factor=4, table_weight_decay=0.05)
     trainer, exact = trainer_of(MODEL, weights, optim, 1), weights.differentiable()
+    trainer.replace_optimizer(Trainable(MODEL, frozenset(["experts", "router"])))
     trained = {key: value for key, value in exact.items() if "experts" not in key and "router" not in key}
     groups = [
         {"params": [value], "lr": 0.04, "weight_decay": 0.05}
@@ -93,7 +95,7 @@ def test_frozen_parts_and_the_tables_own_rate_match_plain_adamw():
         mean_objective(MODEL, exact, samples)[0].backward()
         norm = torch.nn.utils.clip_grad_norm_(trained.values(), optim.clip).item()
         adam.step()
-        assert trainer.step(samples, 0.01, frozen=["experts", "router"]).grad_norm == pytest.approx(norm, rel=1e-5)
+        assert trainer.step(samples, 0.01).grad_norm == pytest.approx(norm, rel=1e-5)
     assert_same_tensors(weights_of(trainer.chunks[0]), exact, 1e-5)
 
 

@@ -6,10 +6,14 @@ import multiprocessing
 import os
 import sys
 import traceback
+from functools import partial
 from pathlib import Path
 
 import torch
+from safetensors.torch import load_file
 from vllm import LLM, SamplingParams
+from vllm.config import set_current_vllm_config
+from vllm.model_executor.model_loader.reload import finalize_layerwise_reload, initialize_layerwise_reload
 
 ENGINE = {
     **{"dtype": "float32", "enforce_eager": True, "skip_tokenizer_init": True, "disable_log_stats": False},
@@ -42,6 +46,31 @@ def cache_bytes_per_token(worker):
     return config.kv_cache_tensors[0].size / config.num_blocks * blocks
 
 
+def load_one_by_one(worker, path):
+    """As vLLM's weight transfer does."""
+    model, tensors = worker.model_runner.get_model(), load_file(path)
+    with set_current_vllm_config(worker.vllm_config):
+        initialize_layerwise_reload(model)
+        for name, tensor in tensors.items():
+            model.load_weights([(name, tensor)])
+        finalize_layerwise_reload(model, worker.vllm_config.model_config)
+
+
+def reloaded(engine, case):
+    """The engine started on other weights. Returns what it generates after each way of loading the case's own."""
+    ways = {
+        "whole": partial(engine.collective_rpc, "reload_weights", kwargs={"weights_path": case["model"]}),
+        "away": partial(engine.collective_rpc, "reload_weights", kwargs={"weights_path": case["first_model"]}),
+        "by tensor": partial(engine.collective_rpc, load_one_by_one, args=(case["in_memory"],)),
+    }
+    results = {}
+    for way, load in ways.items():
+        load()
+        engine.reset_prefix_cache()
+        results[way] = generate(engine, case["prompts"], case["new_tokens"], score_prompts=True)
+    return results
+
+
 def run(case):
     if (ENGINE | case["options"])["enforce_eager"]:
         # vLLM would still compile a helper of its sampler, in each process, which takes longer than the case.
@@ -49,11 +78,12 @@ def run(case):
         os.environ["TORCHDYNAMO_DISABLE"] = "1"
     try:
         engine, prompts, new_tokens = (
-            LLM(case["model"], **ENGINE | case["options"]),
+            LLM(case.get("first_model", case["model"]), **ENGINE | case["options"]),
             case["prompts"],
             case["new_tokens"],
         )
-        result = {"together": generate(engine, prompts, new_tokens, score_prompts=True)}
+        result = reloaded(engine, case) if "first_model" in case else {}
+        result["together"] = generate(engine, prompts, new_tokens, score_prompts=True)
         result["preemptions"] = sum(each.value for each in engine.get_metrics() if each.name == "vllm:num_preemptions")
         result["again"] = generate(engine, prompts, new_tokens)
         engine.reset_prefix_cache()

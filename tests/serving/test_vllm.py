@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import save_file
 
 from hdtrain.config.model import HDConfig, ModelConfig
 from hdtrain.hf.config import model_config
@@ -17,7 +18,7 @@ from tests.families.cases import CASES as FAMILIES
 from tests.families.cases import NEW_PARTS, hf_config
 from tests.serving.support import beside_vllm, require_vllm
 from tests.support.commands import ROOT
-from tests.support.hf import edit_config, save_stream_model
+from tests.support.hf import edit_config, load_export, save_stream_model
 from tests.support.models import random_weights
 from tests.support.selection import exhaustive_among, selected_parameters
 
@@ -38,6 +39,7 @@ class Case:
     options: dict = field(default_factory=dict)  # vLLM's
     edits: dict = field(default_factory=dict)  # of config.json
     refusal: str | None = None
+    reloaded: bool = False  # into an engine that started on other weights
 
 
 def family(name, mirror_layers=2, **changes):
@@ -78,6 +80,9 @@ CASES = {
     # Dense, since in bf16 a router now and then chooses another expert.
     "deltanet": Case(hybrid("qwen3_next", mlp_only_layers=[0, 1, 2, 3]), 4, LOCAL_FULL, BF16),
     "deltanet last, two ranks": Case(hybrid("qwen3_5_text"), 2, LOCAL_FULL, BF16 | TWO_RANKS),
+    "reloaded, tied": Case(family("olmo2", tie_word_embeddings=True), reloaded=True),
+    "reloaded, two ranks": Case(family("gpt_oss"), options=TWO_RANKS, reloaded=True),
+    "reloaded, deltanet": Case(hybrid("qwen3_5_text"), 2, LOCAL_FULL, BF16, reloaded=True),
     "latent": Case(family("deepseek_v3"), refusal="cannot serve latent attention, which layer 0 has"),
     "other swiglu": Case(family("gpt_oss", swiglu_limit=5.0), refusal=r"swiglu_limit.*5\.0"),
     "later format": Case(family("llama"), edits={"hdtrain": {"format": 99}}, refusal="format 99"),
@@ -85,16 +90,23 @@ CASES = {
 }
 
 
-def export_of(case, folder):
+def export_of(case, folder, seed=0):
     if isinstance(case.model, Path):
         return case.model
-    weights = random_weights(case.model, case.streams, 0)
+    weights = random_weights(case.model, case.streams, seed)
     # Else log-probabilities would be near −30, where float32 is not good to 1e-4.
     weights["embedding.0"] /= case.model.hidden**0.5 if case.model.tied_head else 1
     edit = save_stream_model(folder, case.model, case.hd, case.streams, weights)
     if case.edits:
         edit_config(edit, **case.edits)
     return folder
+
+
+def to_reload(case, folder):
+    """Other weights to start on, and the case's own as a trainer has them in memory."""
+    tensors = {name: value.clone() for name, value in load_export(folder).state_dict().items()}
+    save_file(tensors, in_memory := f"{folder}.safetensors")
+    return {"first_model": str(export_of(case, Path(f"{folder}-first"), seed=1)), "in_memory": in_memory}
 
 
 @pytest.fixture(scope="module")
@@ -105,6 +117,7 @@ def served(request, tmp_path_factory):
     for name in dict.fromkeys(each["name"] for each in selected_parameters(request)):
         folder = root / str(len(launch))
         paths = {"model": str(export_of(CASES[name], folder)), "result": f"{folder}.json"}
+        paths |= to_reload(CASES[name], folder) if CASES[name].reloaded else {}
         launch[name] = paths | {"options": CASES[name].options, "prompts": PROMPTS, "new_tokens": NEW_TOKENS}
     (root / "cases.json").write_text(json.dumps(list(launch.values())))
     beside_vllm(
@@ -112,6 +125,7 @@ def served(request, tmp_path_factory):
         VLLM_ENABLE_V1_MULTIPROCESSING="0",
         VLLM_CPU_CI_ENV="1",  # traces, but compiles no C++
         VLLM_DISABLE_COMPILE_CACHE="1",
+        VLLM_ALLOW_INSECURE_SERIALIZATION="1",  # to send the test's own function to the second rank
     )
     return {name: (each["model"], json.loads(Path(each["result"]).read_text())) for name, each in launch.items()}
 
@@ -149,6 +163,13 @@ def test_it_scores_and_decodes_as_the_trainer_does(served, name):
     else:
         together, again, alone = ([each["ids"] for each in result[way]] for way in ("together", "again", "alone"))
         assert errors.max() < 1e-4 and together == again and alone[0] == together[0]
+
+
+@pytest.mark.parametrize("name", [name for name, case in CASES.items() if case.reloaded])
+def test_weights_that_are_loaded_again_replace_the_first(served, name):
+    """The test above holds the last of these ways to the trainer."""
+    _, result = result_of(served, name)
+    assert result["whole"] == result["by tensor"] == result["together"] != result["away"]
 
 
 @pytest.mark.parametrize("name", ["no window"])

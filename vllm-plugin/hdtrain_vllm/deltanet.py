@@ -55,19 +55,19 @@ class GatedDeltaNet(QwenGatedDeltaNetAttention):
         self.conv1d.weight.weight_loader = self._load_convolution
         self.A_log.weight_loader = self.dt_bias.weight_loader = self._load_by_head
 
-    def _load_by_head(self, parameter: Tensor, whole: Tensor) -> None:
+    def _load_by_head(self, param: Tensor, whole: Tensor) -> None:
         """This rank's heads, once for each stream."""
-        parameter.data.copy_(torch.cat([whole.chunk(self.tp_size)[self.tp_rank]] * self.streams))
+        param.data.copy_(torch.cat([whole.chunk(self.tp_size)[self.tp_rank]] * self.streams))
 
-    def _load_convolution(self, parameter: Tensor, whole: Tensor, place: int) -> None:
+    def _load_convolution(self, param: Tensor, whole: Tensor, place: int) -> None:
         widths = [width // self.tp_size for width in (self.key_dim, self.key_dim, self.value_dim)]
-        self._load_by_head(parameter.data.split(widths)[place], whole[:, None])
+        self._load_by_head(param.data.split(widths)[place], whole[:, None])
 
     def get_kv_cache_spec(self, vllm_config: VllmConfig) -> Any:
         """vLLM has sized its pages for one stream."""
         spec = super().get_kv_cache_spec(vllm_config)
         return replace(spec, page_size_padded=spec.page_size_padded and spec.page_size_padded * self.streams)
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, *unused: Any) -> Tensor:
         padded = F.pad(x, (0, 0, self.streams - x.shape[1], 0)) if x.shape[1] < self.streams else x
         return super().forward(padded).view(padded.shape)[:, -x.shape[1] :]

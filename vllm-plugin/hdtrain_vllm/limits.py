@@ -41,7 +41,7 @@ def check_supported(config: HiddenDecodingConfig, vllm_config: VllmConfig) -> No
 
 
 def _check_hybrid(vllm_config: VllmConfig) -> None:
-    if not vllm_config.model_config.is_hybrid:  # Transformers' save_pretrained writes its own class there
+    if not vllm_config.model_config.is_hybrid:  # as save_pretrained left it with an earlier export
         raise ValueError(
             'With DeltaNet layers, config.json needs "architectures": ["HiddenDecodingHybridForCausalLM"].'
         )

@@ -117,7 +117,7 @@ class PagedAttention(nn.Module):
         else:
             self.attn = _RowAttention(self.rows, window, **options)
 
-    def forward(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, *unused: Any) -> Tensor:
         query_streams, head_dim = q.shape[1], q.shape[3]
         if query_streams < self.rows:  # the skip: the kernels take a query for every row
             q = F.pad(q, (0, 0, 0, 0, self.rows - query_streams, 0))

@@ -1,4 +1,7 @@
-"""From an export's tensors to vLLM's joined and sharded parameters."""
+"""From an export's tensors to vLLM's joined and sharded parameters.
+
+A loader must call its first argument `param`: when weights come again, vLLM passes it by that name.
+"""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -22,15 +25,23 @@ _JOINED_IN_DELTANET = {
 }
 _EXPERT_PARTS = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}  # Mixtral has these names already
 _EXPERT = re.compile(r"(.+)\.experts\.(\d+)\.(\w+)\.(weight|bias)")
+# As the export's model holds them, and so as a trainer sends them.
+_STACKED_PARTS = {
+    "experts.gate_up_proj": (("w1", "w3"), "weight"),
+    "experts.gate_up_bias": (("w1", "w3"), "bias"),
+    "experts.down_proj": (("w2",), "weight"),
+    "down_biases": (("w2",), "bias"),
+}
+_STACKED = re.compile(rf"(.+)\.({'|'.join(_STACKED_PARTS)})")
 
 Load = tuple[str, Tensor, tuple[Any, ...]]  # a parameter's name, the tensor, and its loader's other arguments
 
 
 def load(model: nn.Module, tensors: Iterable[tuple[str, Tensor]]) -> set[str]:
-    """Returns the names of the parameters that were written."""
+    """All tensors or any of them, any number of times. Returns the names of the parameters that were written."""
     parameters, loaded = dict(model.named_parameters()), set()
     for exported, tensor in tensors:
-        for name, part, arguments in _loads(exported.replace(".block_sparse_moe.", ".mlp."), tensor, parameters):
+        for name, part, arguments in _loads(exported, tensor, parameters):
             if name not in parameters:
                 raise ValueError(f"The export has the tensor {exported}, for which its config.json has no place.")
             getattr(parameters[name], "weight_loader", default_weight_loader)(parameters[name], part, *arguments)
@@ -42,9 +53,11 @@ def _loads(name: str, tensor: Tensor, parameters: dict[str, Any]) -> Iterator[Lo
     if expert := _EXPERT.fullmatch(name):
         mlp, index, part, kind = expert.groups()
         yield _of_expert(mlp, int(index), _EXPERT_PARTS.get(part, part), kind, tensor)
-    elif name.endswith(".down_biases"):
-        for index, bias in enumerate(tensor):
-            yield _of_expert(name.removesuffix(".down_biases"), index, "w2", "bias", bias)
+    elif stacked := _STACKED.fullmatch(name):
+        parts, kind = _STACKED_PARTS[stacked[2]]
+        for index, of_expert in enumerate(tensor):
+            for part, values in zip(parts, of_expert.chunk(len(parts)), strict=True):
+                yield _of_expert(stacked[1], index, part, kind, values)
     elif (part := name.partition(".linear_attn.")[2]) in _JOINED_IN_DELTANET:
         joined, position = _JOINED_IN_DELTANET[part]
         yield f"{name.removesuffix(part)}{joined}.weight", tensor, (position,)

@@ -16,6 +16,7 @@ class LayerCache(DynamicLayer):
     keys: Tensor
     values: Tensor
     is_croppable = False
+    up_matrices: tuple[Tensor, ...] | None = None  # of latent attention, once it decodes
 
     def __init__(self, rows_per_token: int, window: int | None) -> None:
         super().__init__()

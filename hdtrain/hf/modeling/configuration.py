@@ -8,6 +8,7 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 # Transformers renamed it during version 5.
 CACHE_NAME = "cache" if "cache" in CausalLMOutputWithPast.__dataclass_fields__ else "past_key_values"
 RECURRENT_MIXERS = ("deltanet",)
+CAUSAL_LM, HYBRID_CAUSAL_LM = "HiddenDecodingForCausalLM", "HiddenDecodingHybridForCausalLM"
 
 
 class HiddenDecodingConfig(PreTrainedConfig):
@@ -15,7 +16,7 @@ class HiddenDecodingConfig(PreTrainedConfig):
 
     model_type = "hidden_decoding"
     use_cache: bool = True
-    keys_to_ignore_at_inference: ClassVar = [CACHE_NAME]
+    keys_to_ignore_at_inference: ClassVar = [CACHE_NAME, "router_logits", "aux_loss"]
 
     norm_position, embedding_scale, swiglu_alpha, swiglu_limit, n_group, topk_group = "pre", 1.0, 1.702, 7.0, 1, 1
     zero_centered_norms = qk_norm_across_heads = elementwise_gate = attention_sinks = False
@@ -24,6 +25,13 @@ class HiddenDecodingConfig(PreTrainedConfig):
     rope_local_base_freq: Any = None
     hd_mixers: Any = None
     hd_ropes: Any = None
+
+    def to_dict(self) -> dict[str, Any]:
+        """`save_pretrained` names the class. vLLM needs another name to know that layers keep running states."""
+        values = super().to_dict()
+        if values.get("architectures") == [CAUSAL_LM] and set(self.hd_mixers or ()) & set(RECURRENT_MIXERS):
+            values["architectures"] = [HYBRID_CAUSAL_LM]
+        return values
 
     def mixer_of(self, layer: int) -> str:
         return self.hd_mixers[layer] if self.hd_mixers else "attention"
@@ -38,3 +46,15 @@ class HiddenDecodingConfig(PreTrainedConfig):
     def rows_per_token(self, layer: int) -> int:
         """Along the sequence. An intra layer has one, as it holds its streams side by side, like further heads."""
         return 1 if self.scale_seq_attn_per_suffix_layerwise[layer] else self.scale_seq_times + 1
+
+    def has_experts(self, layer: int) -> bool:
+        return self.num_experts > 0 and layer not in self.mlp_only_layers
+
+    def activation_settings(self) -> tuple[str, float, float]:
+        return self.hidden_act, self.swiglu_alpha, self.swiglu_limit
+
+    def routing_settings(self) -> tuple[str, int, bool, int, int]:
+        return self.scoring_func, self.num_experts_per_tok, self.norm_topk_prob, self.n_group, self.topk_group
+
+    def softmax_scale(self) -> float:
+        return self.attention_scale or self.head_dim**-0.5

@@ -51,3 +51,22 @@ def rotated(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     if dims == x.shape[-1]:
         return torch.addcmul(x * cos, x.roll(dims // 2, -1), sin)
     return torch.cat([x[..., :dims] * cos + x[..., :dims].roll(dims // 2, -1) * sin, x[..., dims:]], -1)
+
+
+class Rotations:
+    """What the layers of one forward pass share. `positions` are […, tokens]."""
+
+    def __init__(self, streams: int, ropes: Ropes, positions: Tensor) -> None:
+        self.streams, self.ropes, self.positions = streams, ropes, positions
+        self.made: dict[tuple[Any, ...], Any] = {}
+
+    def rotate(self, x: Tensor, rope: str | None, rule: str) -> Tensor:
+        """x is […, tokens, the last streams, heads, head_dim]."""
+        return x if rope is None else rotated(x, *self.cos_and_sin(x, rope, rule))
+
+    def cos_and_sin(self, x: Tensor, rope: str, rule: str) -> tuple[Tensor, Tensor]:
+        key = rope, rule, x.shape[-3], x.dtype, str(x.device)
+        if key not in self.made:
+            positions = self.positions.to(x.device)
+            self.made[key] = rotation(positions, self.streams, x.shape[-3], rule, *self.ropes[rope], x.dtype)
+        return self.made[key]

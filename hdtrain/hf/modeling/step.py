@@ -1,7 +1,6 @@
 """Positions and masks, which the layers of one forward pass share."""
 
 from functools import cached_property
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -9,7 +8,7 @@ from torch import Tensor
 from transformers.cache_utils import Cache
 
 from hdtrain.hf.modeling.kernels import Kernels
-from hdtrain.hf.modeling.rotation import Ropes, rotated, rotation
+from hdtrain.hf.modeling.rotation import Ropes, Rotations
 
 QUERY_BLOCK = 256  # tokens whose mask is made at once
 
@@ -24,7 +23,7 @@ def _softmax_attention(
     return torch.cat([scores, sinks.float()], -1).softmax(-1)[..., :-1].to(v.dtype) @ v
 
 
-class Step:
+class Step(Rotations):
     """`positions` is [batch or 1, new tokens], and `attention_mask` [batch, all tokens]."""
 
     def __init__(
@@ -36,8 +35,8 @@ class Step:
         cache: Cache | None,
         kernels: Kernels,
     ) -> None:
-        self.kernels = kernels
-        self.streams, self.ropes, self.positions, self.cache = streams, ropes, positions, cache
+        super().__init__(streams, ropes, positions)
+        self.kernels, self.cache = kernels, cache
         past = 0 if cache is None else cache.get_seq_length()
         self.tokens = past + positions.shape[1]
         if attention_mask is not None and attention_mask.shape[1:] != (self.tokens,):
@@ -50,7 +49,6 @@ class Step:
             self.documents = documents if documents.any() else None
         # A token sees only those of its own segment, which sets padding and packed documents apart.
         self.segments = self.documents if self.real is None else self.real
-        self._made: dict[tuple[Any, ...], Any] = {}
 
     @cached_property
     def positions_in_documents(self) -> Tensor | None:
@@ -59,15 +57,10 @@ class Step:
         index = torch.arange(self.tokens, device=self.documents.device)
         return index - (index * F.pad(self.documents.diff(), (1, 0))).cummax(1).values
 
-    def rotate(self, x: Tensor, rope: str | None, rule: str) -> Tensor:
-        """x is [batch, the last tokens, the last streams, heads, head_dim]."""
-        if rope is None:
-            return x
-        key = (rope, rule, x.shape[1], x.shape[2], x.device)
-        if key not in self._made:
-            positions = self.positions[:, -x.shape[1] :].to(x.device)
-            self._made[key] = rotation(positions, self.streams, x.shape[2], rule, *self.ropes[rope], x.dtype)
-        return rotated(x, *self._made[key])
+    def cos_and_sin(self, x: Tensor, rope: str, rule: str) -> tuple[Tensor, Tensor]:
+        """x may have only the last tokens."""
+        cos, sin = super().cos_and_sin(x, rope, rule)
+        return (cos, sin) if x.shape[1] == cos.shape[1] else (cos[:, -x.shape[1] :], sin[:, -x.shape[1] :])
 
     def attend(
         self,
@@ -91,15 +84,15 @@ class Step:
         if tokens == 1 and k.shape[2] < reach + query_streams:
             # The heads that share a key become its queries, so the cache is read once and never repeated.
             key = (query_streams, rows, start, reach, q.device)
-            if key not in self._made:
+            if key not in self.made:
                 sees_all = query_streams == 1 and self.segments is None
                 newest, keys = range(self.tokens - 1, self.tokens), range(start, end)
-                self._made[key] = (
+                self.made[key] = (
                     None if sees_all else self._mask(newest, query_streams, keys, rows, reach, q).tile(group, 1)
                 )
             grouped = q.reshape(*k.shape[:2], group * query_streams, -1)
             sinks = None if sinks is None else sinks.reshape(*grouped.shape[:3], 1)
-            return _softmax_attention(grouped, k, v, self._made[key], scale, sinks).reshape(q.shape)
+            return _softmax_attention(grouped, k, v, self.made[key], scale, sinks).reshape(q.shape)
 
         only_causal = q.shape[2] == k.shape[2] <= reach and self.segments is None and sinks is None
         if only_causal and self.kernels.causal:

@@ -1,0 +1,47 @@
+"""The export's modules. Linears are plain, so that tools can quantise or adapt them."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from hdkernels.activations import Activation, gated
+from hdtrain.hf.modeling.experts import GroupedMixtureOfExperts
+from hdtrain.hf.modeling.layer import Parts, Projections
+from hdtrain.hf.modeling.mixers import OTHER_MIXERS, SoftmaxAttention
+from hdtrain.hf.modeling.norms import make_norm
+
+
+class TorchParts(Parts):
+    def embedding(self) -> nn.Module:
+        return nn.Embedding(self.config.vocab_size, self.config.hidden_size)
+
+    def norm(self, width: int) -> nn.Module:
+        return make_norm(self.config, width)
+
+    def norm_across_heads(self, heads: int) -> nn.Module:
+        return self.norm(heads * self.config.head_dim)
+
+    def projections(self, owner: nn.Module, widths: dict[str, int], bias: bool) -> Projections:
+        for name, width in widths.items():
+            owner.add_module(name, nn.Linear(self.config.hidden_size, width, bias))
+        return Projections(tuple(widths))
+
+    def output_projection(self, name: str, width: int, bias: bool) -> nn.Module:
+        return nn.Linear(width, self.config.hidden_size, bias)
+
+    def activation(self) -> Callable[..., Tensor]:
+        return partial(gated, activation=Activation(*self.config.activation_settings()))
+
+    def sinks(self, layer: int) -> nn.Parameter:
+        return nn.Parameter(torch.zeros(self.config.num_attention_heads))
+
+    def softmax_attention(self, layer: int, sinks: Tensor | None) -> nn.Module:
+        return SoftmaxAttention(self.config, layer)
+
+    def mixture_of_experts(self, layer: int) -> nn.Module:
+        return GroupedMixtureOfExperts(self)
+
+    def other_mixer(self, layer: int) -> nn.Module:
+        return OTHER_MIXERS[self.config.mixer_of(layer)](self.config, layer)

@@ -1,0 +1,116 @@
+"""PEFT and bitsandbytes on exports."""
+
+import peft
+import pytest
+import torch
+import transformers
+
+from tests.post_training.support import FAMILY_OF, IDS, MAIN, base_config, make_trainer, train_and_check
+from tests.support.commands import refusal, scores, write_jsonl
+from tests.support.hf import greedy_without_cache, logprobs, randomize
+
+QUANTISED = {
+    8: transformers.BitsAndBytesConfig(load_in_8bit=True),
+    4: transformers.BitsAndBytesConfig(load_in_4bit=True),
+}
+TOKENS = torch.tensor([IDS])
+
+
+def load(folder, **options):
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=True, **options)
+
+
+def adapted(model, **settings):
+    torch.manual_seed(0)
+    return peft.get_peft_model(model, peft.LoraConfig(init_lora_weights=False, **settings))
+
+
+@pytest.mark.parametrize("targets", [None, "all-linear"])
+@pytest.mark.parametrize("kind", FAMILY_OF)
+def test_every_adapter_has_a_gradient_and_merging_changes_no_logit(kind, targets, export_of, tmp_path):
+    plain = load(export_of(kind))(TOKENS).logits
+    model = adapted(load(export_of(kind)), target_modules=targets)
+    model(TOKENS, labels=TOKENS).loss.backward()
+    assert all(weight.grad.any() for weight in model.parameters() if weight.requires_grad)
+    logits, expected = model.eval()(TOKENS).logits, logprobs(model, IDS)
+    assert (logits - plain).abs().max() > 0.01
+    generated = model.generate(TOKENS, max_new_tokens=5, min_new_tokens=5)[0, len(IDS) :]
+    assert generated.tolist() == greedy_without_cache(model, IDS, 5)
+
+    model.save_pretrained(tmp_path / "adapter")
+    merged = model.merge_and_unload()
+    torch.testing.assert_close(merged(TOKENS).logits, logits, atol=1e-4, rtol=0)
+    merged.save_pretrained(tmp_path / "merged")
+    documents = write_jsonl(tmp_path / "documents.jsonl", [{"input_ids": IDS}])
+    for saved in ("adapter", "merged"):
+        torch.testing.assert_close(torch.tensor(scores(tmp_path / saved, documents)[0]), expected, atol=1e-4, rtol=0)
+
+
+def test_experts_and_routers_can_be_adapted_by_name(export_of):
+    model = adapted(load(export_of("moe")), target_modules=[], target_parameters=["experts.down_proj", "gate.weight"])
+    model(TOKENS, labels=TOKENS).loss.backward()
+    assert all(weight.grad.any() for weight in model.parameters() if weight.requires_grad)
+    logits = model.eval()(TOKENS).logits
+    torch.testing.assert_close(model.merge_and_unload()(TOKENS).logits, logits, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("family", ["dense", "plain"])
+def test_an_adapter_may_have_its_own_scale_and_whole_modules(family, export_of, tmp_path):
+    randomize(transformers.AutoModelForCausalLM.from_config(base_config("moe"))).save_pretrained(tmp_path / "plain")
+    base = tmp_path / "plain" if family == "plain" else export_of(family)
+    model = adapted(
+        load(base), target_modules=["o_proj"], use_rslora=True, lora_alpha=3, modules_to_save=["input_layernorm"]
+    )
+    with torch.no_grad():
+        for weight in (weight for weight in model.parameters() if weight.requires_grad and weight.dim() == 1):
+            weight += 0.3
+    model.eval().save_pretrained(tmp_path / "adapter")
+    (found,) = scores(tmp_path / "adapter", write_jsonl(tmp_path / "documents.jsonl", [{"input_ids": IDS}]))
+    torch.testing.assert_close(torch.tensor(found), logprobs(model, IDS), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("settings", "named"),
+    [
+        ({"use_dora": True}, "use_dora"),
+        ({"alpha_pattern": {"q_proj": 2}}, "alpha_pattern"),
+        ({"target_modules": ["embed_tokens"]}, "lora_embedding"),
+    ],
+)
+def test_an_adapter_that_means_more_is_refused(settings, named, export_of, tmp_path):
+    adapted(load(export_of("moe")), **settings).save_pretrained(tmp_path / "adapter")
+    message = refusal("score", tmp_path / "adapter", write_jsonl(tmp_path / "documents.jsonl", [{"input_ids": IDS}]))
+    assert named in message and "merge_and_unload" in message
+
+
+def converted(model):
+    """How many weights are quantised in each layer. Families join their projections differently."""
+    return [
+        sum(each.in_features * each.out_features for each in layer.modules() if "bitsandbytes" in type(each).__module__)
+        for layer in model.model.layers
+    ]
+
+
+@pytest.mark.parametrize("bits", QUANTISED)
+@pytest.mark.parametrize("kind", FAMILY_OF)
+def test_bitsandbytes_converts_what_it_converts_in_the_base(kind, bits, export_of, tmp_path):
+    transformers.AutoModelForCausalLM.from_config(base_config(kind)).save_pretrained(tmp_path / "base")
+    model, base = (load(each, quantization_config=QUANTISED[bits]) for each in (export_of(kind), tmp_path / "base"))
+    assert converted(model) == converted(base) and all(converted(model))
+    model.train()  # else bitsandbytes repacks 4-bit weights on some CPUs, which takes widths of 32 alone
+    error = (logprobs(model, IDS) - logprobs(load(export_of(kind)), IDS)).abs().mean()
+    assert 0 < error < {8: 0.02, 4: 0.15}[bits]
+    assert model.generate(TOKENS, max_new_tokens=3, min_new_tokens=3).shape == (1, len(IDS) + 3)
+    model.save_pretrained(tmp_path / "saved")
+    torch.testing.assert_close(logprobs(load(tmp_path / "saved").train(), IDS), logprobs(model, IDS))
+    assert "dequantize()" in refusal("export", tmp_path / "saved", tmp_path / "again")
+
+
+@pytest.mark.parametrize("kind", MAIN)
+def test_qlora_trains(kind, export_of, tmp_path):
+    model = peft.prepare_model_for_kbit_training(load(export_of(kind), quantization_config=QUANTISED[4]))
+    trainer = make_trainer("SFT", None, tmp_path / "run", lora=True, model=model)
+    train_and_check(trainer)
+    trainer.save_model(tmp_path / "adapter")
+    documents = write_jsonl(tmp_path / "documents.jsonl", [{"input_ids": IDS}])
+    assert scores(tmp_path / "adapter", documents) != scores(export_of(kind), documents)

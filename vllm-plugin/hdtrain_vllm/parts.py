@@ -1,0 +1,111 @@
+"""vLLM's modules for the layer that it shares with the export. Linears of one input are joined."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+from vllm.distributed import get_tensor_model_parallel_rank, get_tensor_model_parallel_world_size
+from vllm.model_executor.layers.activation import SiluAndMul
+from vllm.model_executor.layers.layernorm import GemmaRMSNorm, RMSNorm
+from vllm.model_executor.layers.linear import (
+    ColumnParallelLinear,
+    MergedColumnParallelLinear,
+    QKVParallelLinear,
+    RowParallelLinear,
+)
+from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
+from vllm.model_executor.utils import set_weight_attrs
+
+from hdtrain_vllm.experts import FusedMixtureOfExperts
+from hdtrain_vllm.norms import NormAcrossHeads
+from hdtrain_vllm.paged import PagedAttention
+from hdtrain_vllm.shared.activations import Activation, gated
+from hdtrain_vllm.shared.layer import Parts, Projections
+
+
+class _GatedHalves(nn.Module):
+    def __init__(self, activation: Activation) -> None:
+        super().__init__()
+        self.activation = activation
+
+    def forward(self, both: Tensor) -> Tensor:
+        gate, up = both.chunk(2, -1)
+        return gated(gate, up, self.activation)
+
+
+def _own(heads: int) -> int:
+    """Ranks may share a KV head."""
+    return max(1, heads // get_tensor_model_parallel_world_size())
+
+
+class VllmParts(Parts):
+    def joins_queries(self, layer: int) -> bool:
+        config = self.config
+        return layer not in config.kv_mirror_layers and config.hd_query_streams[layer] == config.hd_key_streams[layer]
+
+    def embedding(self) -> nn.Module:
+        return VocabParallelEmbedding(self.config.vocab_size, self.config.hidden_size)
+
+    def norm(self, width: int) -> nn.Module:
+        return (GemmaRMSNorm if self.config.zero_centered_norms else RMSNorm)(width, self.config.rms_norm_eps)
+
+    def norm_across_heads(self, heads: int) -> nn.Module:
+        return NormAcrossHeads(self.config, _own(heads))
+
+    def projections(self, owner: nn.Module, widths: dict[str, int], bias: bool) -> Projections:
+        config, split = self.config, None
+        name = "qkv_proj" if "v_proj" in widths else "gate_up_proj" if "up_proj" in widths else next(iter(widths))
+        options = {"bias": bias, "prefix": f"{self.prefix}.{name}", "return_bias": False}
+        if name == "qkv_proj":
+            heads = widths.get("q_proj", 0) // config.head_dim, config.num_key_value_heads
+            linear = QKVParallelLinear(config.hidden_size, config.head_dim, *heads, **options)
+            split = [width for width in linear.output_partition_sizes if width]
+        elif name == "gate_up_proj":
+            linear = MergedColumnParallelLinear(config.hidden_size, list(widths.values()), **options)
+        else:
+            linear = ColumnParallelLinear(config.hidden_size, widths[name], **options)
+        owner.add_module(name, linear)
+        return Projections((name,), split)
+
+    def output_projection(self, name: str, width: int, bias: bool) -> nn.Module:
+        return RowParallelLinear(
+            width, self.config.hidden_size, bias, prefix=f"{self.prefix}.{name}", return_bias=False
+        )
+
+    def activation(self) -> Callable[..., Tensor]:
+        activation = Activation(*self.config.activation_settings())
+        return SiluAndMul() if activation.kind == "silu" else _GatedHalves(activation)
+
+    def sinks(self, layer: int) -> nn.Parameter:
+        """This rank's, once for each stream that stands among the heads."""
+        config, heads = self.config, _own(self.config.num_attention_heads)
+        copies = config.hd_key_streams[layer] if config.scale_seq_attn_per_suffix_layerwise[layer] else 1
+
+        def load(param: Tensor, loaded_weight: Tensor) -> None:
+            param.data.copy_(loaded_weight.view(-1, heads)[get_tensor_model_parallel_rank()].repeat(copies))
+
+        sinks = nn.Parameter(torch.empty(copies * heads), requires_grad=False)
+        set_weight_attrs(sinks, {"weight_loader": load})
+        return sinks
+
+    def softmax_attention(self, layer: int, sinks: Tensor | None) -> nn.Module:
+        config = self.config
+        return PagedAttention(
+            heads=_own(config.num_attention_heads),
+            kv_heads=_own(config.num_key_value_heads),
+            head_dim=config.head_dim,
+            scale=config.softmax_scale(),
+            streams=config.hd_key_streams[layer],
+            intra=config.scale_seq_attn_per_suffix_layerwise[layer],
+            window=config.hd_windows[layer],
+            sinks=sinks,
+            prefix=f"{self.prefix}.attn",
+        )
+
+    def mixture_of_experts(self, layer: int) -> nn.Module:
+        return FusedMixtureOfExperts(self, self.config.hd_query_streams[layer])
+
+    def other_mixer(self, layer: int) -> nn.Module:
+        from hdtrain_vllm.deltanet import GatedDeltaNet  # slow to import
+
+        return GatedDeltaNet(self.config, self.prefix)
