@@ -53,6 +53,11 @@ FEWER_WEIGHTS = {
     **{"lora": LORA, "n1-lora": ["stage.streams=1", *LORA]},
     **{"tables-alone": TABLES_ALONE, "n1-tables-alone": ["stage.streams=1", *TABLES_ALONE]},
 }
+SHARED = {
+    "shared": ["hd.kv=shared"],
+    "shared-tables": ["hd.kv=shared", *FASTER_TABLES],
+    "shared-tables-full": ["hd.kv=shared", *FASTER_TABLES, "hd.layout=full"],
+}
 
 
 class Study:
@@ -113,6 +118,7 @@ class Study:
         verdicts = self.trials(
             main=self.design(SEEDS, {}),
             search=self.design(first, RECIPES | CONTROLS, equal_flops=True),
+            shared=self.design(first, SHARED),
             fewer_weights=self.design(first, FEWER_WEIGHTS),
             streams=self.design(first, {}, "short-arms", streams=(1, 2, 4, 8)),
             ablations=self.design(first, ABLATIONS, "short-arms"),

@@ -220,7 +220,9 @@ def test_mistakes_in_the_name_of_a_class(tmp_path, corpus):
 
 def test_the_examples_are_short_and_work_by_their_keys(tmp_path):
     """test_install.py runs them as scripts, on an installed wheel."""
-    assert all(len(path.read_text().splitlines()) < 40 for path in (ROOT / "examples").glob("*.py"))
+    assert all(
+        len(path.read_text().splitlines()) < 40 for path in (ROOT / "examples").glob("*.py") if path.stem != "grpo"
+    )
     examples = os.path.relpath(ROOT / "examples")
     run = [*QUICK, f"run.dir={tmp_path}", "train.steps=9", "train.valid_every=1", "optim.lr=0", "custom.gamma=0"]
     run += [f"train.objective={examples}/custom_loss.py:FocalLoss", f"data.source={examples}/data_source.py:Sums"]

@@ -1,6 +1,7 @@
 """TRL's trainers on exports, and hdtrain on what they save."""
 
 import json
+import re
 from itertools import takewhile
 
 import pytest
@@ -11,7 +12,7 @@ import hdtrain as api
 from tests.post_training.support import IDS, MAIN, make_trainer, train_and_check
 from tests.post_training.two_ranks import TRAINERS
 from tests.support.cases import assert_passed
-from tests.support.commands import hdtrain, refusal, scores, torchrun, write_jsonl
+from tests.support.commands import hdtrain, python, refusal, scores, torchrun, write_jsonl
 from tests.support.hf import greedy_without_cache, logprobs
 
 
@@ -72,3 +73,10 @@ def test_two_ranks_through_accelerate(export_of, tmp_path):
     outcome = torchrun(2, "-m", "tests.post_training.two_ranks", tmp_path, *exports, check=False)
     for case in (f"{kind}-{name}-{lora}" for kind in MAIN for name in TRAINERS for lora in (False, True)):
         assert_passed(case, tmp_path, outcome)
+
+
+@pytest.mark.long
+def test_the_reward_rises_in_the_example(tmp_path):
+    """A model that names any of the three digits is right 38.5% of the time."""
+    before, after = re.search(r"from (\S+) to (\S+)$", python("examples/grpo.py", tmp_path).out).groups()
+    assert float(before) < 0.45 and float(after) > 0.8
