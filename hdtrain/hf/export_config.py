@@ -18,7 +18,8 @@ from hdtrain.hf.config import model_config, quantization_of
 from hdtrain.hf.names import HFTensor, hf_tensors
 from hdtrain.method.plan import Plan, make_plan
 
-FORMAT_VERSION = 2  # 1 has only the first release's parts, and lacks the keys of the others
+# 1 has only the first release's parts, and lacks the keys of the others. 3 is for what a reader of 2 would get wrong.
+FORMAT_VERSION = 3
 MODEL_TYPE = "hidden_decoding"
 MODULE = "modeling_hidden_decoding"
 PRESET_FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "mixtral")  # a preset takes the first that fits
@@ -33,13 +34,12 @@ _FOLLOWED = {"vocab": "vocab_size", "tied_head": "tie_word_embeddings"}
 
 def inference_plan(model: ModelConfig, hd: HDConfig, streams: int) -> Plan:
     """The rows that the final stream depends on, whichever ones training computed."""
-    for key, value in (("hd.supervise", hd.supervise), ("hd.kv", hd.kv)):
-        require(
-            streams == 1 or value not in ("sum", "shared"),
-            f"The model was trained with {key}={value}, an ablation that the Hugging Face model does not implement. "
-            "`hdtrain score` and `hdtrain eval --data` can run it.",
-        )
-    return make_plan(model, replace(hd, skip=True, supervise="final", kv="separate"), streams)
+    require(
+        streams == 1 or hd.supervise != "sum",
+        "The model was trained with hd.supervise=sum, an ablation that the Hugging Face model does not implement. "
+        "`hdtrain score` and `hdtrain eval --data` can run it.",
+    )
+    return make_plan(model, replace(hd, skip=True, supervise="final"), streams)
 
 
 def naming_family(model: ModelConfig) -> Family:
@@ -120,8 +120,14 @@ def stream_config(model: ModelConfig, hd: HDConfig, streams: int) -> dict[str, A
         "hd_input_streams": [layer.input_streams for layer in layers],
         "hd_key_streams": [layer.key_streams for layer in layers],
         "hd_query_streams": [layer.query_streams for layer in layers],
-        "hdtrain": {"format": FORMAT_VERSION, "streams": streams, "model": asdict(model), "hd": asdict(hd)},
+        "hd_shared_kv": plan.shares_kv,
+        "hdtrain": {"format": _oldest_format(plan), "streams": streams, "model": asdict(model), "hd": asdict(hd)},
     }
+
+
+def _oldest_format(plan: Plan) -> int:
+    """So that a server of an earlier release goes on taking what it can run."""
+    return 3 if plan.shares_kv else 2
 
 
 def _backbone_settings(model: ModelConfig) -> dict[str, Any]:

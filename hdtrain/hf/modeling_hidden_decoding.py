@@ -120,21 +120,38 @@ class HiddenDecodingModel(HiddenDecodingPreTrainedModel, Decoder):
             position_ids = (attention_mask.long().cumsum(1)[:, -tokens:] - 1).clamp(min=0)
         elif position_ids is None:
             position_ids = torch.arange(past, past + tokens, device=input_ids.device)[None]
-        step = Step(self.config.scale_seq_times + 1, self.ropes, position_ids, attention_mask, cache, self.kernels)
+        step = self._step(position_ids, attention_mask, cache)
 
         asked = {"output_hidden_states": output_hidden_states, "output_router_logits": output_router_logits}
         wanted = [getattr(self.config, name, False) if value is None else value for name, value in asked.items()]
         states, router_logits = recorded = Recorded(*([] if is_wanted else None for is_wanted in wanted))
+        keep = None if any(wanted) else tokens_to_keep or None
+        saves_streams = cache is not None and step.documents is None and self.config.prompts_need_one_stream()
+        if saves_streams and keep and keep < tokens:
+            earlier_mask = None if attention_mask is None else attention_mask[:, :-keep]
+            self.prefill(input_ids[:, :-keep], earlier_mask, position_ids[:, :-keep], cache)
+            input_ids, step = input_ids[:, -keep:], self._step(position_ids[:, -keep:], attention_mask, cache)
         x = self.embed(input_ids)
         if is_recomputed:
             x.requires_grad_()  # a reentrant checkpoint would else pass over the layers behind frozen tables
-        hidden = self.decode(x, step, None if any(wanted) else tokens_to_keep or None, recorded)
+        hidden = self.decode(x, step, keep, recorded)
         return MoeModelOutputWithPast(
             last_hidden_state=hidden,
             hidden_states=tuple(states) if states else None,
             router_logits=logits_by_stream(router_logits, self.config) if router_logits else None,
             **{CACHE_NAME: cache},
         )
+
+    def prefill(self, input_ids: Tensor, attention_mask: Tensor | None, positions: Tensor, cache: Any) -> None:
+        """Fills the cache for tokens whose logits nobody wants, with no more streams than that takes."""
+        computed = 1 if self.config.prompts_need_one_stream() else None
+        self.decode(self.embed(input_ids, computed), self._step(positions, attention_mask, cache, computed), keep=1)
+
+    def _step(
+        self, positions: Tensor, attention_mask: Tensor | None, cache: StreamCache | None, computed: int | None = None
+    ) -> Step:
+        streams = self.config.scale_seq_times + 1
+        return Step(streams, self.ropes, positions, attention_mask, cache, self.kernels, computed)
 
     def _cache(self, given: Any, use_cache: bool | None, is_recomputed: bool) -> StreamCache | None:
         if given is None:

@@ -48,6 +48,10 @@ class Plan:
         return layer_parts(self.model)
 
     @property
+    def shares_kv(self) -> bool:
+        return any(layer.shared_kv for layer in self.layers)
+
+    @property
     def supervised_streams(self) -> int:
         """Those that have logits in training."""
         return self.streams if self.hd.supervise == "all" else 1
@@ -64,7 +68,7 @@ class Plan:
 def make_plan(model: ModelConfig, hd: HDConfig, streams: int) -> Plan:
     """Walks back from the loss, keeping the set of streams that it depends on."""
     kinds, every = layer_kinds(hd.layout, model), set(range(streams))
-    shared_kv = hd.kv == "shared" and streams > 1
+    parts = layer_parts(model)
 
     def computed(wanted: set[int]) -> int:
         return 1 if hd.skip and wanted == {streams - 1} else streams
@@ -74,6 +78,8 @@ def make_plan(model: ModelConfig, hd: HDConfig, streams: int) -> Plan:
     read_of: dict[int, set[int]] = {index: set() for index in range(model.layers)}  # each layer's input, for K and V
     for index in reversed(range(model.layers)):
         kind = kinds[index]
+        # A recurrent layer has no K and V to share, and keeps a state for each stream.
+        shared_kv = hd.kv == "shared" and streams > 1 and parts[index].mixer.softmax
         source = model.layers - 1 - index if index >= model.layers - model.mirror_layers else index
         keys = every if kind != "intra" else needed | {0} if shared_kv else needed
         read_of[source] |= keys
@@ -95,12 +101,12 @@ def make_plan(model: ModelConfig, hd: HDConfig, streams: int) -> Plan:
         )
         needed = inputs
     plan = Plan(model, hd, streams, tuple(reversed(layers)))
-    _check_keys_and_values(plan)
+    _check_mirror(plan)
     return plan
 
 
-def _check_keys_and_values(plan: Plan) -> None:
-    """The mirror and shared KV both move K and V, which a recurrent layer does not keep."""
+def _check_mirror(plan: Plan) -> None:
+    """The mirror moves K and V, which a recurrent layer does not keep."""
     for layer in plan.layers:
         for index in (layer.index, layer.kv_source):
             mixer = plan.parts[index].mixer
@@ -110,12 +116,6 @@ def _check_keys_and_values(plan: Plan) -> None:
                 f"{layer.kv_source}, but layer {index} is a {mixer.title} layer. It keeps a running state in place of "
                 "K and V, so only attention layers can mirror each other. Set model.mirror_layers=0.",
             )
-        mixer = plan.parts[layer.index].mixer
-        require(
-            mixer.softmax or not layer.shared_kv,
-            f"hd.kv=shared has all streams read stream 0's K and V, but layer {layer.index} is a {mixer.title} layer, "
-            "which keeps a running state in their place. Set hd.kv=separate.",
-        )
 
 
 def _window(kind: str, index: int, model: ModelConfig, hd: HDConfig) -> int | None:

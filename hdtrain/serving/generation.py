@@ -65,6 +65,11 @@ def steps(model: Any, tokenizer: tokenizers.Tokenizer, ends: list[int], job: Job
     score_prompt, echo = job.echo is not None and job.alternatives is not None, job.echo or Echo("", [])
     yield Piece(echo.text, [Scored(prompt[0])] if score_prompt else [])
     for start in range(0, len(prompt), PROMPT_CHUNK):
+        if not score_prompt and start + PROMPT_CHUNK < len(prompt):
+            positions = torch.arange(start, start + PROMPT_CHUNK, device=model.device)[None]
+            model.model.prefill(positions.new_tensor([prompt[start : start + PROMPT_CHUNK]]), None, positions, cache)
+            yield Piece()
+            continue
         logits = advance(prompt[start : start + PROMPT_CHUNK], score_prompt)
         targets = prompt[start + 1 : start + 1 + PROMPT_CHUNK] if score_prompt else []
         scored = enumerate(_scored(logits, targets, job.alternatives), start + 1)

@@ -189,7 +189,6 @@ def test_a_family_of_the_first_release_still_opens_with_an_unknown_key_but_names
     [
         ("model.mirror_layers=1", "layer 3 mirror layer 0, but layer 0 is a DeltaNet layer"),
         ("hd.layout=[full,full,intra,full]", "makes layer 0 full, but that is a DeltaNet layer"),
-        ("hd.kv=shared", "layer 0 is a DeltaNet layer"),
         ("parallel.tp=8", "does not divide model.deltanet.key_heads (4)"),
     ],
 )

@@ -30,6 +30,7 @@ from tests.support.models import assert_same_tensors, gradients_of, random_weigh
 pytestmark = pytest.mark.parametrize("family", CASES, scope="module")
 
 DOCUMENTS = [np.random.RandomState(size).randint(261, size=size) for size in (150, 1, 2, 41)]
+BOTH_CACHES = pytest.mark.parametrize("kv", ["separate", "shared"])
 
 
 @pytest.fixture(scope="module")
@@ -84,11 +85,23 @@ def test_one_stream_has_the_log_probabilities_and_gradients_of_transformers(fami
     assert_same_tensors(gradients, saved_gradients(theirs, tmp_path), 1e-4)
 
 
-def test_crossing_streams_are_transformers_run_over_all_rows(family, base, one_rank, tmp_path):
+def see_only_stream_0_of_earlier_tokens(attention, n):
+    def masked(module, arguments, keywords):
+        row = torch.arange(keywords["attention_mask"].shape[-1])
+        unseen = (row // n != row[:, None] // n) & (row % n > 0)
+        return arguments, keywords | {"attention_mask": keywords["attention_mask"].masked_fill(unseen, -torch.inf)}
+
+    attention.register_forward_pre_hook(masked, with_kwargs=True)
+
+
+@BOTH_CACHES
+def test_crossing_streams_are_transformers_run_over_all_rows(family, kv, base, one_rank, tmp_path):
     """With physical positions and windows n times as wide. Only DeltaNet is made to see each stream apart."""
     n, stored, ids = 3, open_model(str(base[1])), torch.tensor(DOCUMENTS[3])
     wider = {"sliding_window": n * stored.model.window} if stored.model.window else {}
-    theirs = transformers.AutoModelForCausalLM.from_config(hf_config(family, **wider)).eval()
+    theirs = transformers.AutoModelForCausalLM.from_config(
+        hf_config(family, **wider), attn_implementation="eager"
+    ).eval()
     theirs.load_state_dict(base[0].state_dict())
     for layer in theirs.model.layers:
         if (mixer := getattr(layer, "linear_attn", None)) is not None:
@@ -98,6 +111,8 @@ def test_crossing_streams_are_transformers_run_over_all_rows(family, base, one_r
                 return apart.transpose(0, 1).reshape(hidden_states.shape)
 
             mixer.forward = stream_by_stream
+        elif kv == "shared":
+            see_only_stream_0_of_earlier_tokens(layer.self_attn, n)
     # Stream k looks a token up k rows further on, so that the tables differ.
     rows = (ids[:, None] + torch.arange(n)).flatten() % 261
     expected = targets_of(theirs(rows[None], use_cache=False).logits[:, n - 1 :: n], ids)
@@ -105,7 +120,7 @@ def test_crossing_streams_are_transformers_run_over_all_rows(family, base, one_r
 
     weights = saved_tensors(base[1])
     weights |= {f"embedding.{stream}": weights["embedding.0"].roll(-stream, 0) for stream in range(n)}
-    hd = HDConfig(layout="every:1", positions="physical")
+    hd = HDConfig(layout="every:1", positions="physical", kv=kv)
     (actual,), gradients = packed_pass(build(stored.model, hd, n, weights), [ids.numpy()])
     gradients["embedding.0"] += sum(gradients.pop(f"embedding.{stream}").roll(stream, 0) for stream in range(1, n))
     assert_close(actual, expected)
@@ -132,9 +147,11 @@ def test_packed_documents_with_the_skip_equal_lone_ones_without(family, one_rank
     assert_packed_equals_alone(family, fuse=False)
 
 
+@BOTH_CACHES
 @torch.no_grad()
-def test_the_export_equals_the_trainer_with_and_without_its_cache(family, one_rank, tmp_path):
+def test_the_export_equals_the_trainer_with_and_without_its_cache(family, kv, one_rank, tmp_path):
     model, hd = model_and_method(family)
+    hd = replace(hd, kv=kv)
     weights, documents = weights_for(model), [DOCUMENTS[0][:80].tolist(), DOCUMENTS[3].tolist()]
     expected = list(map(torch.tensor, score(build(model, hd, 3, weights).eval(), documents)))
     out = save_stream_model(tmp_path / "out", model, hd, 3, weights)

@@ -236,11 +236,18 @@ def test_ablations_export_like_the_method_or_are_refused_by_name(tmp_path, corpu
     hdtrain("train", "+stage=hd4", *small_run(tmp_path, corpus, *TRAINING, "hd.supervise=all"))
     assert_exports_exactly(tmp_path / "hd4", tmp_path / "out", documents)
     assert config_of(tmp_path / "out")["hd_query_streams"][-1] == 1
-    for at, ablation in enumerate(["hd.supervise=sum", "hd.kv=shared"]):
-        hdtrain("train", "+stage=hd2", *small_run(tmp_path / str(at), corpus, *TRAINING, "train.steps=0", ablation))
-        assert ablation in refusal("export", tmp_path / f"{at}/hd2", tmp_path / "refused")
-        assert ablation in refusal("generate", tmp_path / f"{at}/hd2", "The")
+    summed = small_run(tmp_path / "sum", corpus, *TRAINING, "train.steps=0", "hd.supervise=sum")
+    hdtrain("train", "+stage=hd2", *summed)
+    assert "hd.supervise=sum" in refusal("export", tmp_path / "sum/hd2", tmp_path / "refused")
+    assert "hd.supervise=sum" in refusal("generate", tmp_path / "sum/hd2", "The")
     assert not (tmp_path / "refused").exists()
+
+
+def test_shared_k_and_v_export_in_a_format_that_earlier_readers_refuse(trained, tmp_path, corpus, documents):
+    hdtrain("train", "+stage=hd4", "recipe=shared-kv", *small_run(tmp_path, corpus, *TRAINING))
+    assert_exports_exactly(tmp_path / "hd4", tmp_path / "shared", documents)
+    hdtrain("export", trained[0], tmp_path / "separate", "--no-check")
+    assert [config_of(tmp_path / name)["hdtrain"]["format"] for name in ("separate", "shared")] == [2, 3]
 
 
 def test_a_folder_is_replaced_only_when_asked_and_keeps_its_other_files(trained, tmp_path):

@@ -10,7 +10,7 @@ import transformers
 
 from hdtrain.config.model import HDConfig, ModelConfig
 from hdtrain.data.sample import pack
-from hdtrain.hf.modeling import step
+from hdtrain.hf.modeling import shared_kv, step
 from hdtrain.hf.modeling.configuration import CACHE_NAME as CACHE
 from hdtrain.inference.causal_lm import assemble
 from tests.support import reference
@@ -21,14 +21,17 @@ SHAPE = ModelConfig(layers=6, hidden=16, heads=4, kv_heads=2, head_dim=8, ffn_hi
 KINDS = HDConfig(layout=["local", "intra", "full", "intra", "intra", "local"], window=5)
 
 
-def case(seed):
+BOTH_CACHES = pytest.mark.parametrize("kv", ["separate", "shared"])
+
+
+def case(seed, kv):
     model, hd, n = random_case(seed)
-    return assemble(model, hd, n, random_weights(model, n, seed).get)
+    return assemble(model, replace(hd, kv=kv), n, random_weights(model, n, seed).get)
 
 
-@pytest.fixture(scope="module")
-def model():
-    return assemble(SHAPE, KINDS, 4, random_weights(SHAPE, 4, 0).get)
+@pytest.fixture(scope="module", params=["separate", "shared"])
+def model(request):
+    return assemble(SHAPE, replace(KINDS, kv=request.param), 4, random_weights(SHAPE, 4, 0).get)
 
 
 def tokens(*shape, seed=0):
@@ -46,27 +49,31 @@ def assert_close(actual, expected):
 
 
 @pytest.mark.parametrize("seed", range(40))
-def test_log_probabilities_match_the_definition(seed, monkeypatch):
+@BOTH_CACHES
+def test_log_probabilities_match_the_definition(seed, kv, monkeypatch):
     monkeypatch.setattr(step, "QUERY_BLOCK", [4, 256][seed % 2])
+    monkeypatch.setattr(shared_kv, "SHARED_QUERY_BLOCK", [4, 64][seed % 2])
     model, hd, n = random_case(seed)
+    hd = replace(hd, kv=kv)
     weights, ids = random_weights(model, n, seed), tokens(19, seed=seed)
     expected, _, _ = reference.forward(model, hd, n, weights.differentiable(), pack([ids.numpy()], 19))
     assert_close(logprobs(assemble(model, hd, n, weights.get), ids.tolist()), expected[:-1, -1].detach())
 
 
 @pytest.mark.parametrize("seed", range(30))
+@BOTH_CACHES
 @torch.no_grad()
-def test_any_steps_through_the_cache_give_the_logits_of_one_pass(seed):
+def test_any_steps_through_the_cache_give_the_logits_of_one_pass(seed, kv):
     """Past every window, and past the room that the cache's buffers start with."""
-    model, rng = case(seed), np.random.RandomState(seed)
+    model, rng = case(seed, kv), np.random.RandomState(seed)
     prompts = [tokens(length, seed=length).tolist() for length in ([44], [44, 42, 30])[seed % 2]]
     ids, mask = left_padded(prompts)
     alone = [model(torch.tensor([prompt]), use_cache=False).logits[0] for prompt in prompts]
     cache, done = None, 0
     while done < 44:
-        stop, keep = min(44, done + int(rng.choice([1, 1, 1, 2, 7]))), int(rng.choice([0, 1]))
+        stop, keep = min(44, done + int(rng.choice([1, 1, 1, 2, 7]))), int(rng.choice([0, 1, 1, 3]))
         output = model(ids[:, done:stop], mask[:, :stop], logits_to_keep=keep, **{CACHE: cache})
-        assert output.logits.shape[1] == (keep or stop - done) and output.logits.isfinite().all()
+        assert output.logits.shape[1] == min(keep or 44, stop - done) and output.logits.isfinite().all()
         for row, expected in enumerate(alone):
             real = expected[: max(0, stop - (44 - len(expected)))][-output.logits.shape[1] :]
             assert_close(output.logits[row, output.logits.shape[1] - len(real) :], real)
@@ -74,8 +81,9 @@ def test_any_steps_through_the_cache_give_the_logits_of_one_pass(seed):
 
 
 @pytest.mark.parametrize("seed", range(8))
-def test_cached_greedy_generation_equals_uncached_in_a_left_padded_batch(seed):
-    model, prompts = case(seed), [tokens(length, seed=seed).tolist() for length in (1, 9, 4)]
+@BOTH_CACHES
+def test_cached_greedy_generation_equals_uncached_in_a_left_padded_batch(seed, kv):
+    model, prompts = case(seed, kv), [tokens(length, seed=seed).tolist() for length in (1, 9, 4)]
     ids, mask = left_padded(prompts)
     generated = model.generate(ids, attention_mask=mask, max_new_tokens=14, do_sample=False)[:, 9:]
     assert generated.tolist() == [greedy_without_cache(model, prompt, 14) for prompt in prompts]
@@ -96,16 +104,24 @@ def test_generation_goes_on_from_a_copy_of_a_cache(model):
         assert torch.equal(model.generate(ids, max_new_tokens=8, **{CACHE: copy.deepcopy(cache)}), expected)
 
 
-def test_a_decode_step_is_one_pass_over_the_needed_rows_and_a_window_keeps_no_more(model):
-    seen = []
-    hooks = [
+def rows_and_cache(kv):
+    """(tokens, streams) of each call of an MLP, for two tokens after 100."""
+    model, seen = assemble(SHAPE, replace(KINDS, kv=kv), 4, random_weights(SHAPE, 4, 0).get), []
+    for layer in model.model.layers:
         layer.mlp.register_forward_hook(lambda _, inputs, __: seen.append(tuple(inputs[0].shape[1:3])))
-        for layer in model.model.layers
-    ]
-    cache = model.generate(tokens(1, 100), max_new_tokens=2, return_dict_in_generate=True)[CACHE]
-    for hook in hooks:
-        hook.remove()
-    # (tokens, streams). Layer 2 is the last to read other streams, and layer 3 the last to give K and V.
+    return seen, model.generate(tokens(1, 100), max_new_tokens=2, return_dict_in_generate=True)[CACHE]
+
+
+def test_with_shared_k_and_v_a_prompt_and_the_cache_have_one_stream():
+    seen, cache = rows_and_cache("shared")
+    assert seen[:6] == [(99, 1)] * 3 + [(1, 1)] * 3
+    assert seen[6:] == 2 * ([(1, 4)] * 3 + [(1, 1)] * 3)
+    assert [tuple(layer.keys.shape[1:3]) for layer in cache.layers] == [(2, 4), *[(2, 101)] * 4, (2, 4)]
+
+
+def test_a_decode_step_is_one_pass_over_the_needed_rows_and_a_window_keeps_no_more():
+    seen, cache = rows_and_cache("separate")
+    # Layer 2 is the last to read other streams, and layer 3 the last to give K and V.
     assert seen[:6] == [(100, 4), (100, 4), (100, 1), (1, 1), (1, 1), (1, 1)]
     assert seen[6:] == [(1, 4), (1, 4), (1, 1), (1, 1), (1, 1), (1, 1)]
     # (heads, rows)
@@ -114,9 +130,10 @@ def test_a_decode_step_is_one_pass_over_the_needed_rows_and_a_window_keeps_no_mo
     assert cache.layers[0].keys.untyped_storage().nbytes() < cache.layers[2].keys.untyped_storage().nbytes() / 4
 
 
-def test_labels_give_the_mean_loss_and_its_gradients_in_a_right_padded_batch():
+@BOTH_CACHES
+def test_labels_give_the_mean_loss_and_its_gradients_in_a_right_padded_batch(kv):
     model, hd, n = random_case(3)
-    model = replace(model, tied_head=True)
+    model, hd = replace(model, tied_head=True), replace(hd, kv=kv)
     weights, documents = random_weights(model, n, 0), [tokens(11).numpy(), tokens(6, seed=1).numpy()]
     exact = weights.differentiable()
     expected = -reference.forward(model, hd, n, exact, pack(documents, 17))[0].sum() / 15

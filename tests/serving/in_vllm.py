@@ -46,6 +46,19 @@ def cache_bytes_per_token(worker):
     return config.kv_cache_tensors[0].size / config.num_blocks * blocks
 
 
+def state_dtypes(worker):
+    specs = [group.kv_cache_spec for group in worker.model_runner.kv_cache_config.kv_cache_groups]
+    return list({str(spec.dtypes[-1]) for spec in specs if hasattr(spec, "dtypes")})
+
+
+def fp8_weights(model):
+    return sum(weight.dtype == torch.float8_e4m3fn for weight in model.parameters())
+
+
+def count_rows(model, rows):
+    model.model.layers[0].register_forward_pre_hook(lambda _, inputs: rows.append(inputs[0].shape[:2].numel()))
+
+
 def load_one_by_one(worker, path):
     """As vLLM's weight transfer does."""
     model, tensors = worker.model_runner.get_model(), load_file(path)
@@ -82,13 +95,18 @@ def run(case):
             case["prompts"],
             case["new_tokens"],
         )
-        result = reloaded(engine, case) if "first_model" in case else {}
+        result = reloaded(engine, case) if "in_memory" in case else {}
         result["together"] = generate(engine, prompts, new_tokens, score_prompts=True)
         result["preemptions"] = sum(each.value for each in engine.get_metrics() if each.name == "vllm:num_preemptions")
         result["again"] = generate(engine, prompts, new_tokens)
         engine.reset_prefix_cache()
-        result["alone"] = generate(engine, prompts[:1], new_tokens)
-        if "tensor_parallel_size" not in case["options"]:
+        rows = []
+        if is_one_rank := "tensor_parallel_size" not in case["options"]:
+            engine.apply_model(partial(count_rows, rows=rows))
+        result["alone"], result["rows_alone"] = generate(engine, prompts[:1], new_tokens), sum(rows)
+        if is_one_rank:
+            (result["fp8_weights"],) = engine.apply_model(fp8_weights)
+            (result["state_dtypes"],) = engine.collective_rpc(state_dtypes)
             (result["bytes_per_token"],) = engine.collective_rpc(cache_bytes_per_token)
         engine.llm_engine.engine_core.shutdown()
     except Exception as error:
@@ -105,3 +123,6 @@ if __name__ == "__main__":
         process = multiprocessing.get_context("fork").Process(target=run, args=(each,))
         process.start()
         process.join()
+        if process.exitcode:
+            died = f"vLLM's process ended with {process.exitcode}."
+            Path(each["result"]).write_text(json.dumps({"error": died, "traceback": died}))

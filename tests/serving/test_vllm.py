@@ -2,13 +2,14 @@
 
 import json
 import re
+import shutil
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 from hdtrain.config.model import HDConfig, ModelConfig
 from hdtrain.hf.config import model_config
@@ -40,6 +41,7 @@ class Case:
     edits: dict = field(default_factory=dict)  # of config.json
     refusal: str | None = None
     reloaded: bool = False  # into an engine that started on other weights
+    stored_in_fp8: bool = False
 
 
 def family(name, mirror_layers=2, **changes):
@@ -58,11 +60,14 @@ def hybrid(name, **changes):
 
 
 TWO_RANKS, BF16 = {"tensor_parallel_size": 2}, {"dtype": "bfloat16"}
+FP8 = BF16 | {"quantization": "fp8_per_channel"}
 NO_WINDOW = HDConfig(layout=["intra", "full", "intra", "intra"])
 HYBRID = ("qwen3_next", "qwen3_5_text", "qwen3_5_moe_text")
 SOFTMAX = [name for name in FAMILIES if name not in (*HYBRID, "deepseek_v3")]
 PHYSICAL = replace(EVERY_KIND, positions="physical")
 LOCAL_FULL = HDConfig(layout="local-full", window=3)
+SHARED, SHARED_NO_WINDOW = replace(EVERY_KIND, kv="shared"), replace(NO_WINDOW, kv="shared")
+FEW_BLOCKS = {"num_gpu_blocks_override": 12, "max_model_len": 320}
 
 CASES = {
     **{
@@ -72,7 +77,7 @@ CASES = {
     "one stream": Case(family("qwen3_moe"), 1),
     "no window": Case(family("llama", 1, head_dim=32), hd=NO_WINDOW),
     "cc1f096": Case(ROOT / "tests/release/cc1f096/export-wide"),
-    "preempted": Case(family("qwen3"), hd=NO_WINDOW, options={"num_gpu_blocks_override": 12, "max_model_len": 320}),
+    "preempted": Case(family("qwen3"), hd=NO_WINDOW, options=FEW_BLOCKS),
     # The whole forward pass is one graph, so nothing in it reads a tensor's value on the host.
     "traced": Case(family("gpt_oss"), options={"enforce_eager": False}),
     "two ranks, sinks and experts": Case(family("gpt_oss"), options=TWO_RANKS),
@@ -83,7 +88,20 @@ CASES = {
     "reloaded, tied": Case(family("olmo2", tie_word_embeddings=True), reloaded=True),
     "reloaded, two ranks": Case(family("gpt_oss"), options=TWO_RANKS, reloaded=True),
     "reloaded, deltanet": Case(hybrid("qwen3_5_text"), 2, LOCAL_FULL, BF16, reloaded=True),
-    "latent": Case(family("deepseek_v3"), refusal="cannot serve latent attention, which layer 0 has"),
+    "shared": Case(family("llama", 0), hd=SHARED_NO_WINDOW),
+    "shared, preempted": Case(family("qwen3"), 8, replace(SHARED_NO_WINDOW, positions="physical"), FEW_BLOCKS),
+    "shared, traced": Case(family("gpt_oss"), hd=SHARED, options={"enforce_eager": False}),
+    "shared, two ranks": Case(family("gpt_oss", 1), 2, replace(SHARED, window=1), TWO_RANKS),
+    "shared, deltanet": Case(hybrid("qwen3_5_text"), 2, replace(LOCAL_FULL, kv="shared"), BF16),
+    "shared, latent": Case(family("deepseek_v3", 1), hd=SHARED_NO_WINDOW, options={"enforce_eager": False}),
+    "latent": Case(family("deepseek_v3", 0), hd=NO_WINDOW, reloaded=True),
+    "latent, two ranks": Case(family("deepseek_v3", q_lora_rank=None), 2, HDConfig(layout="full"), TWO_RANKS),
+    "latent, window": Case(family("deepseek_v3"), refusal="latent attention with a sliding window, which layer 1"),
+    "fp8": Case(family("qwen3"), hd=SHARED, options=FP8),
+    "fp8, latent": Case(family("deepseek_v3", 0, first_k_dense_replace=4), hd=NO_WINDOW, options=FP8),
+    "fp8, stored": Case(hybrid("qwen3_5_text"), 2, LOCAL_FULL, BF16, stored_in_fp8=True),
+    "other quantization": Case(family("llama"), options={"quantization": "mxfp8"}, refusal="--quantization mxfp8"),
+    "routes": Case(family("qwen3_moe"), options={"enable_return_routed_experts": True}, refusal="-routed-experts"),
     "other swiglu": Case(family("gpt_oss", swiglu_limit=5.0), refusal=r"swiglu_limit.*5\.0"),
     "later format": Case(family("llama"), edits={"hdtrain": {"format": 99}}, refusal="format 99"),
     "option": Case(family("llama"), options={"enable_prompt_embeds": True}, refusal="--enable-prompt-embeds"),
@@ -102,6 +120,22 @@ def export_of(case, folder, seed=0):
     return folder
 
 
+def in_fp8(folder):
+    """A copy in the form of compressed-tensors, with a scale for each row."""
+    copy = shutil.copytree(folder, Path(f"{folder}-fp8"))
+    tensors = load_file(copy / "model.safetensors")
+    for name in [name for name in tensors if re.search(r"(?<!beta)(?<!dt)_proj\.weight$", name)]:
+        scale = tensors[f"{name}_scale"] = tensors[name].abs().amax(1, keepdim=True) / 448
+        tensors[name] = (tensors[name] / scale).to(torch.float8_e4m3fn)
+    save_file(tensors, copy / "model.safetensors")
+    fp8 = {"num_bits": 8, "type": "float", "symmetric": True}
+    scheme = {"targets": ["Linear"], "weights": fp8 | {"strategy": "channel"}}
+    scheme["input_activations"] = fp8 | {"strategy": "token", "dynamic": True}
+    settings = {"quant_method": "compressed-tensors", "format": "float-quantized", "ignore": ["lm_head"]}
+    edit_config(copy, quantization_config=settings | {"config_groups": {"all": scheme}})
+    return {"first_model": str(copy)}
+
+
 def to_reload(case, folder):
     """Other weights to start on, and the case's own as a trainer has them in memory."""
     tensors = {name: value.clone() for name, value in load_export(folder).state_dict().items()}
@@ -118,6 +152,7 @@ def served(request, tmp_path_factory):
         folder = root / str(len(launch))
         paths = {"model": str(export_of(CASES[name], folder)), "result": f"{folder}.json"}
         paths |= to_reload(CASES[name], folder) if CASES[name].reloaded else {}
+        paths |= in_fp8(folder) if CASES[name].stored_in_fp8 else {}
         launch[name] = paths | {"options": CASES[name].options, "prompts": PROMPTS, "new_tokens": NEW_TOKENS}
     (root / "cases.json").write_text(json.dumps(list(launch.values())))
     beside_vllm(
@@ -154,11 +189,13 @@ def test_it_scores_and_decodes_as_the_trainer_does(served, name):
     errors = errors_against_the_trainer(folder, [*result["together"], *result["again"], *result["alone"]])
     print(f"{name}: {errors.mean():.1e} on average, {errors.max():.1e} at most")
     assert len(errors) == sum(len(ids) - 1 for ids in PROMPTS) + NEW_TOKENS * (2 * len(PROMPTS) + 1)
-    if name == "preempted":
+    if name.endswith("preempted"):
         assert result["preemptions"] > 0
     else:
         assert result["again"][0]["cached"] > 0 == result["alone"][0]["cached"]
-    if "dtype" in CASES[name].options:
+    if name.startswith("fp8"):  # three bits of mantissa, where bf16 has seven
+        assert result["fp8_weights"] >= 4 * 4 and errors.mean() < 0.3
+    elif "dtype" in CASES[name].options:
         assert errors.mean() < 0.1 and errors.max() < 0.5  # the first is the export's own bound for bf16
     else:
         together, again, alone = ([each["ids"] for each in result[way]] for way in ("together", "again", "alone"))
@@ -172,12 +209,24 @@ def test_weights_that_are_loaded_again_replace_the_first(served, name):
     assert result["whole"] == result["by tensor"] == result["together"] != result["away"]
 
 
-@pytest.mark.parametrize("name", ["no window"])
-def test_the_cache_holds_only_the_streams_that_are_read(served, name):
+# Layer 1 reads all four streams, so layers 0 and 1 have them. The others have the final stream alone.
+@pytest.mark.parametrize(("name", "rows"), [("no window", 4 + 4 + 1 + 1), ("latent", 4 + 4 + 1 + 1), ("shared", 4)])
+def test_the_cache_holds_only_the_streams_that_are_read(served, name, rows):
     folder, result = result_of(served, name)
-    # Layer 1 reads all four streams, so layers 0 and 1 have them. The others have the final stream alone.
     model = open_model(folder).model
-    assert result["bytes_per_token"] == (4 + 4 + 1 + 1) * 2 * model.kv_heads * model.head_dim * 4
+    width = model.latent.kv_rank + model.rotary_dims if name == "latent" else 2 * model.kv_heads * model.head_dim
+    assert result["bytes_per_token"] == rows * width * 4
+
+
+@pytest.mark.parametrize("name", ["shared"])
+def test_with_shared_k_and_v_a_prompt_has_one_stream_unless_it_is_scored(served, name):
+    chunks = -(-len(PROMPTS[0]) // 50)
+    assert result_of(served, name)[1]["rows_alone"] == len(PROMPTS[0]) + 4 * chunks + 4 * (NEW_TOKENS - 1)
+
+
+@pytest.mark.parametrize("name", ["deltanet"])
+def test_a_recurrent_state_is_kept_in_float32(served, name):
+    assert result_of(served, name)[1]["state_dtypes"] == ["torch.float32"]
 
 
 @pytest.mark.parametrize("name", [name for name, case in CASES.items() if case.refusal])

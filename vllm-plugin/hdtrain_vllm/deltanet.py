@@ -15,18 +15,19 @@ from vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn import QwenGatedD
 from hdtrain_vllm.shared.configuration import HiddenDecodingConfig
 
 
-class _IntoHeads(MergedColumnParallelLinear):
+# compressed-tensors knows a linear by that word in its class's name.
+class _LinearIntoHeads(MergedColumnParallelLinear):
     """[tokens, streams, hidden] → [tokens, each output in turn, with the heads of all streams]."""
 
-    def __init__(self, hidden: int, widths: Sequence[int], prefix: str) -> None:
-        super().__init__(hidden, list(widths), bias=False, prefix=prefix)
+    def __init__(self, hidden: int, widths: Sequence[int], prefix: str, quantization: Any = None) -> None:
+        super().__init__(hidden, list(widths), bias=False, quant_config=quantization, prefix=prefix)
 
     def forward(self, x: Tensor) -> tuple[Tensor, None]:
         parts = super().forward(x.flatten(0, 1))[0].split(self.output_partition_sizes, -1)
         return torch.cat([part.reshape(x.shape[0], -1) for part in parts], -1), None
 
 
-class _OutOfHeads(RowParallelLinear):
+class _LinearOutOfHeads(RowParallelLinear):
     def forward(self, x: Tensor) -> tuple[Tensor, None]:
         return super().forward(x.reshape(-1, self.input_size_per_partition))
 
@@ -47,11 +48,15 @@ class GatedDeltaNet(QwenGatedDeltaNetAttention):
             linear_conv_kernel_dim=sizes["conv_size"],
         )
         super().__init__(side_by_side, get_current_vllm_config(), prefix)
-        self.streams = streams
+        self.streams, quantization = streams, get_current_vllm_config().quant_config
         keys, values = self.key_dim // streams, self.value_dim // streams
-        self.in_proj_qkvz = _IntoHeads(hidden, [keys, keys, values, values], f"{prefix}.in_proj_qkvz")
-        self.in_proj_ba = _IntoHeads(hidden, [sizes["value_heads"]] * 2, f"{prefix}.in_proj_ba")
-        self.out_proj = _OutOfHeads(values, hidden, bias=False, prefix=f"{prefix}.out_proj")
+        self.in_proj_qkvz = _LinearIntoHeads(
+            hidden, [keys, keys, values, values], f"{prefix}.in_proj_qkvz", quantization
+        )
+        self.in_proj_ba = _LinearIntoHeads(hidden, [sizes["value_heads"]] * 2, f"{prefix}.in_proj_ba")
+        self.out_proj = _LinearOutOfHeads(
+            values, hidden, bias=False, quant_config=quantization, prefix=f"{prefix}.out_proj"
+        )
         self.conv1d.weight.weight_loader = self._load_convolution
         self.A_log.weight_loader = self.dt_bias.weight_loader = self._load_by_head
 

@@ -23,7 +23,7 @@ def _pack_after_every_load(method: Any) -> None:
 
 
 class FusedMixtureOfExperts(MixtureOfExperts):
-    def __init__(self, parts: Parts, streams: int) -> None:
+    def __init__(self, parts: Parts, streams: int, quantization: Any) -> None:
         super().__init__(parts)
         config, takes_turns = parts.config, parts.config.hidden_act == "clamped_swiglu"
         self.scale, self.routing = config.routed_scaling_factor, Routing(*config.routing_settings())
@@ -38,11 +38,12 @@ class FusedMixtureOfExperts(MixtureOfExperts):
             custom_routing_function=self._route,
             router_logits_dtype=torch.float32,
             activation="swigluoai" if takes_turns else config.hidden_act,
+            quant_config=quantization,
             has_bias=config.moe_linear_bias,
             prefix=f"{parts.prefix}.experts",
         )
         self.experts.moe_config.max_num_tokens *= streams
-        if current_platform.is_cpu():
+        if current_platform.is_cpu() and quantization is None:
             _pack_after_every_load(self.experts.routed_experts.quant_method)
         for name, stacked in self.experts.routed_experts.named_parameters():
             if takes_turns and name.startswith("w13"):

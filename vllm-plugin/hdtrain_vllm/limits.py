@@ -1,40 +1,90 @@
-"""What the plug-in refuses, before it builds anything."""
+"""What the plug-in refuses or sets, before vLLM starts a worker."""
 
 import torch
+import vllm
+from packaging.version import Version
 from vllm.config import VllmConfig
+from vllm.logger import init_logger
+from vllm.model_executor.models.config import VerifyAndUpdateConfig
 from vllm.platforms import current_platform
 
 from hdtrain_vllm.shared.configuration import HiddenDecodingConfig
 
-NEWEST_FORMAT = 2
+log = init_logger("vllm.hdtrain")
+
+NEWEST_FORMAT = 3
+TESTED_VLLM, BROKEN_VLLM = (0, 32), (0, 36)
+MIXERS = ("attention", "latent attention", "deltanet")
+QUANTIZATIONS = (None, "fp8", "fp8_per_tensor", "fp8_per_channel", "fp8_per_block", "compressed-tensors")
 _ELSEWHERE = "`hdtrain serve` runs it without vLLM."
 _FUSED_SWIGLU = (1.702, 7.0)  # the alpha and limit that vLLM's kernels have built in
 
 
-def check_supported(config: HiddenDecodingConfig, vllm_config: VllmConfig) -> None:
+def config_of(vllm_config: VllmConfig) -> HiddenDecodingConfig:
+    """Under --trust-remote-code vLLM has the export's own class, which may be of an earlier release."""
+    return HiddenDecodingConfig(**vllm_config.model_config.hf_config.to_dict())
+
+
+class Limits(VerifyAndUpdateConfig):
+    @staticmethod
+    def verify_and_update_config(vllm_config: VllmConfig) -> None:
+        config = config_of(vllm_config)
+        _check_model(config)
+        _check_options(config, vllm_config)
+        if any(map(config.is_recurrent, range(config.num_hidden_layers))):
+            _check_hybrid(vllm_config)
+            if vllm_config.cache_config.mamba_ssm_cache_dtype == "auto":
+                vllm_config.cache_config.mamba_ssm_cache_dtype = "float32"  # as in training
+
+    @staticmethod
+    def verify_and_update_model_config(model_config: object) -> None:
+        check_version(vllm.__version__)
+
+
+def check_version(version: str) -> None:
+    release, tested = Version(version).release[:2], "{}.{}".format(*TESTED_VLLM)
+    if not TESTED_VLLM <= release < BROKEN_VLLM:
+        raise ValueError(f"hdtrain-vllm does not work with vLLM {version}. Install 'vllm=={tested}.*'.")
+    if release != TESTED_VLLM:
+        log.warning("hdtrain-vllm is tested with vLLM %s, and this is %s.", tested, version)
+
+
+def _check_model(config: HiddenDecodingConfig) -> None:
     if (version := config.hdtrain["format"]) > NEWEST_FORMAT:
         raise ValueError(f"The export has format {version}, but hdtrain-vllm reads up to {NEWEST_FORMAT}. Upgrade it.")
-    for layer in range(config.num_hidden_layers):
-        if (mixer := config.mixer_of(layer)) not in ("attention", "deltanet"):
-            raise ValueError(f"hdtrain-vllm cannot serve {mixer}, which layer {layer} has. {_ELSEWHERE}")
-    if any(map(config.is_recurrent, range(config.num_hidden_layers))):
-        _check_hybrid(vllm_config)
+    for layer, window in enumerate(config.hd_windows):
+        mixer = config.mixer_of(layer)
+        if mixer not in MIXERS or (mixer == "latent attention" and window):
+            what = f"{mixer} with a sliding window" if mixer in MIXERS else mixer
+            raise ValueError(f"hdtrain-vllm cannot serve {what}, which layer {layer} has. {_ELSEWHERE}")
     swiglu = (config.swiglu_alpha, config.swiglu_limit)
     if config.num_experts and config.hidden_act == "clamped_swiglu" and swiglu != _FUSED_SWIGLU:
         raise ValueError(
             f"vLLM's experts have swiglu_alpha, swiglu_limit = {_FUSED_SWIGLU}, not {swiglu}. {_ELSEWHERE}"
         )
 
-    parallel = vllm_config.parallel_config
+
+def _check_options(config: HiddenDecodingConfig, vllm_config: VllmConfig) -> None:
+    model, parallel = vllm_config.model_config, vllm_config.parallel_config
+    has_own_backend = config.hd_shared_kv or "latent attention" in (config.hd_mixers or ())
+    has_other_cache = vllm_config.cache_config.cache_dtype not in ("auto", str(model.dtype).removeprefix("torch."))
+    has_own_loaders = config.moe_linear_bias or config.hidden_act == "clamped_swiglu"
     refused = {
-        "--quantization": vllm_config.quant_config is not None,
+        f"--quantization {model.quantization}": model.quantization not in QUANTIZATIONS,
+        # Their loaders write rows of plain weights.
+        "--quantization with gpt-oss's experts": model.quantization and config.num_experts and has_own_loaders,
+        "--kv-cache-dtype with shared K and V, or latent attention": has_own_backend and has_other_cache,
+        "--dtype float32 with shared K and V on a GPU": (
+            config.hd_shared_kv and model.dtype == torch.float32 and not current_platform.is_cpu()
+        ),
         "--speculative-config": vllm_config.speculative_config is not None,
-        "--enable-prompt-embeds": vllm_config.model_config.enable_prompt_embeds,
+        "--enable-prompt-embeds": model.enable_prompt_embeds,
         "--decode-context-parallel-size": parallel.decode_context_parallel_size > 1,
         "--prefill-context-parallel-size": parallel.prefill_context_parallel_size > 1,
-        # These size their exchanges by tokens, and the experts get n rows for each.
+        # These count by tokens, and the experts get n rows for each.
         "--data-parallel-size with experts": config.num_experts and parallel.data_parallel_size > 1,
         "--enable-eplb": parallel.enable_eplb,
+        "--enable-return-routed-experts": vllm_config.aux_output_config.enable_return_routed_experts,
     }
     if given := [option for option, is_given in refused.items() if is_given]:
         raise ValueError(f"hdtrain-vllm does not support {' or '.join(given)}. Leave it out.")

@@ -1,7 +1,7 @@
 """The model. Activations are [tokens, streams, hidden], and config.json says which streams each layer computes."""
 
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, ClassVar
 
 from torch import Tensor, nn
 from vllm.compilation.decorators import support_torch_compile
@@ -10,24 +10,19 @@ from vllm.model_executor.layers.logits_processor import LogitsProcessor
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
 from hdtrain_vllm import weights
-from hdtrain_vllm.limits import check_supported
+from hdtrain_vllm.limits import config_of
 from hdtrain_vllm.parts import VllmParts
-from hdtrain_vllm.shared.configuration import HiddenDecodingConfig
+from hdtrain_vllm.prompts import CheapPrompts
 from hdtrain_vllm.shared.decoder import Decoder
 from hdtrain_vllm.shared.rotation import Rotations, make_ropes
-
-
-def _config_of(vllm_config: VllmConfig) -> HiddenDecodingConfig:
-    """Under --trust-remote-code vLLM has the export's own class, which may be of an earlier release."""
-    return HiddenDecodingConfig(**vllm_config.model_config.hf_config.to_dict())
 
 
 @support_torch_compile
 class Backbone(Decoder):
     def __init__(self, *, vllm_config: VllmConfig, prefix: str) -> None:
         super().__init__()
-        config = _config_of(vllm_config)
-        self.build(VllmParts(config, prefix))
+        config = config_of(vllm_config)
+        self.build(VllmParts(config, prefix, vllm_config.quant_config))
         self.streams, self.amplitudes = config.scale_seq_times + 1, {}
         for name, (frequencies, amplitude) in make_ropes(config).items():
             # A buffer, as waking from sleep restores only those.
@@ -36,29 +31,39 @@ class Backbone(Decoder):
 
     def forward(self, input_ids: Tensor, positions: Tensor) -> Tensor:
         """The final stream of each token."""
+        return self.run(input_ids, positions)
+
+    def run(self, input_ids: Tensor, positions: Tensor, computed: int | None = None) -> Tensor:
         ropes = {name: (getattr(self, f"{name}_rope"), amplitude) for name, amplitude in self.amplitudes.items()}
-        return self.decode(self.embed(input_ids), Rotations(self.streams, ropes, positions))
+        return self.decode(self.embed(input_ids, computed), Rotations(self.streams, ropes, positions, computed))
 
 
 class HiddenDecodingForCausalLM(nn.Module):
+    # By these, vLLM applies a quantisation's list of exceptions to the linears that it joins.
+    packed_modules_mapping: ClassVar = weights.PARTS_OF_JOINED
+
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
         super().__init__()
-        config = _config_of(vllm_config)
-        check_supported(config, vllm_config)
+        config = config_of(vllm_config)
         self.model = Backbone(vllm_config=vllm_config, prefix="model")
         self.lm_head = ParallelLMHead(config.vocab_size, config.hidden_size, prefix="lm_head")
         self.is_tied = config.tie_word_embeddings
         if self.is_tied:
             self.lm_head = self.lm_head.tie_weights(self.model.embed_tokens)
         self.logits_processor = LogitsProcessor(config.vocab_size)
+        # Pooling reads every row, and a connector would be told of each layer twice.
+        is_plain = vllm_config.model_config.runner_type == "generate" and vllm_config.kv_transfer_config is None
+        self.cheap = CheapPrompts(self.model, vllm_config) if is_plain and config.prompts_need_one_stream() else None
 
     def embed_input_ids(self, input_ids: Tensor) -> Tensor:
         return self.model.embed(input_ids).flatten(1)
 
     def forward(self, input_ids: Tensor, positions: Tensor, **unused: Any) -> Tensor:
-        return self.model(input_ids, positions)
+        return (self.cheap or self.model)(input_ids, positions)
 
     def compute_logits(self, hidden_states: Tensor) -> Tensor | None:
+        if self.cheap is not None:
+            self.cheap.finish(hidden_states)
         return self.logits_processor(self.lm_head, hidden_states)
 
     def load_weights(self, tensors: Iterable[tuple[str, Tensor]]) -> set[str]:

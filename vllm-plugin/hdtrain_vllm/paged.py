@@ -24,9 +24,13 @@ def _with_rows(backend: Any, rows: int) -> type:
     """`backend`, for a layer that has `rows` consecutive rows at each position."""
 
     class Builder(backend.get_builder_cls()):  # type: ignore[misc]
+        supports_update_block_table = False  # another group's copy would keep pointing at our buffers, unfilled
+
         def __init__(self, spec: AttentionSpec, layers: list[str], config: VllmConfig, device: torch.device) -> None:
             in_rows = replace(spec, block_size=spec.block_size * rows, tokens_per_state=1)
             super().__init__(in_rows, layers, config, device)
+            if getattr(self, "max_cudagraph_size", None):  # by which FlashAttention knows a batch for a CUDA graph
+                self.max_cudagraph_size *= rows
             # A CUDA graph replays with the addresses that it captured.
             most = config.scheduler_config.max_num_batched_tokens + 1
             self._starts, self._lengths = (torch.zeros(most, dtype=torch.int32, device=device) for _ in range(2))

@@ -1,6 +1,8 @@
 """vLLM's modules for the layer that it shares with the export. Linears of one input are joined."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,15 +13,19 @@ from vllm.model_executor.layers.linear import (
     ColumnParallelLinear,
     MergedColumnParallelLinear,
     QKVParallelLinear,
+    ReplicatedLinear,
     RowParallelLinear,
 )
+from vllm.model_executor.layers.quantization import QuantizationConfig
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 from vllm.model_executor.utils import set_weight_attrs
 
 from hdtrain_vllm.experts import FusedMixtureOfExperts
+from hdtrain_vllm.joined import AttentionToLatents, JoinedAttention
 from hdtrain_vllm.norms import NormAcrossHeads
 from hdtrain_vllm.paged import PagedAttention
 from hdtrain_vllm.shared.activations import Activation, gated
+from hdtrain_vllm.shared.latent import LatentAttention
 from hdtrain_vllm.shared.layer import Parts, Projections
 
 
@@ -38,7 +44,18 @@ def _own(heads: int) -> int:
     return max(1, heads // get_tensor_model_parallel_world_size())
 
 
+@dataclass(frozen=True)
 class VllmParts(Parts):
+    quantization: QuantizationConfig | None = None
+
+    def _linear_options(self, name: str, bias: bool) -> dict[str, Any]:
+        return {
+            "bias": bias,
+            "quant_config": self.quantization,
+            "prefix": f"{self.prefix}.{name}",
+            "return_bias": False,
+        }
+
     def joins_queries(self, layer: int) -> bool:
         config = self.config
         return layer not in config.kv_mirror_layers and config.hd_query_streams[layer] == config.hd_key_streams[layer]
@@ -46,8 +63,8 @@ class VllmParts(Parts):
     def embedding(self) -> nn.Module:
         return VocabParallelEmbedding(self.config.vocab_size, self.config.hidden_size)
 
-    def norm(self, width: int) -> nn.Module:
-        return (GemmaRMSNorm if self.config.zero_centered_norms else RMSNorm)(width, self.config.rms_norm_eps)
+    def norm(self, width: int, eps: float | None = None) -> nn.Module:
+        return (GemmaRMSNorm if self.config.zero_centered_norms else RMSNorm)(width, eps or self.config.rms_norm_eps)
 
     def norm_across_heads(self, heads: int) -> nn.Module:
         return NormAcrossHeads(self.config, _own(heads))
@@ -55,7 +72,7 @@ class VllmParts(Parts):
     def projections(self, owner: nn.Module, widths: dict[str, int], bias: bool) -> Projections:
         config, split = self.config, None
         name = "qkv_proj" if "v_proj" in widths else "gate_up_proj" if "up_proj" in widths else next(iter(widths))
-        options = {"bias": bias, "prefix": f"{self.prefix}.{name}", "return_bias": False}
+        options = self._linear_options(name, bias)
         if name == "qkv_proj":
             heads = widths.get("q_proj", 0) // config.head_dim, config.num_key_value_heads
             linear = QKVParallelLinear(config.hidden_size, config.head_dim, *heads, **options)
@@ -67,10 +84,13 @@ class VllmParts(Parts):
         owner.add_module(name, linear)
         return Projections((name,), split)
 
-    def output_projection(self, name: str, width: int, bias: bool) -> nn.Module:
-        return RowParallelLinear(
-            width, self.config.hidden_size, bias, prefix=f"{self.prefix}.{name}", return_bias=False
+    def linear(self, name: str, inputs: int, width: int, bias: bool, by_heads: bool) -> nn.Module:
+        return (ColumnParallelLinear if by_heads else ReplicatedLinear)(
+            inputs, width, **self._linear_options(name, bias)
         )
+
+    def output_projection(self, name: str, width: int, bias: bool) -> nn.Module:
+        return RowParallelLinear(width, self.config.hidden_size, **self._linear_options(name, bias))
 
     def activation(self) -> Callable[..., Tensor]:
         activation = Activation(*self.config.activation_settings())
@@ -79,7 +99,8 @@ class VllmParts(Parts):
     def sinks(self, layer: int) -> nn.Parameter:
         """This rank's, once for each stream that stands among the heads."""
         config, heads = self.config, _own(self.config.num_attention_heads)
-        copies = config.hd_key_streams[layer] if config.scale_seq_attn_per_suffix_layerwise[layer] else 1
+        side_by_side = config.scale_seq_attn_per_suffix_layerwise[layer] and not config.hd_shared_kv
+        copies = config.hd_key_streams[layer] if side_by_side else 1
 
         def load(param: Tensor, loaded_weight: Tensor) -> None:
             param.data.copy_(loaded_weight.view(-1, heads)[get_tensor_model_parallel_rank()].repeat(copies))
@@ -90,9 +111,12 @@ class VllmParts(Parts):
 
     def softmax_attention(self, layer: int, sinks: Tensor | None) -> nn.Module:
         config = self.config
+        heads, kv_heads = _own(config.num_attention_heads), _own(config.num_key_value_heads)
+        if config.hd_shared_kv:
+            return JoinedAttention(config, layer, heads, kv_heads, None, f"{self.prefix}.attn")
         return PagedAttention(
-            heads=_own(config.num_attention_heads),
-            kv_heads=_own(config.num_key_value_heads),
+            heads=heads,
+            kv_heads=kv_heads,
             head_dim=config.head_dim,
             scale=config.softmax_scale(),
             streams=config.hd_key_streams[layer],
@@ -102,10 +126,17 @@ class VllmParts(Parts):
             prefix=f"{self.prefix}.attn",
         )
 
+    def latent_attention(self, layer: int, expand: Callable[[Tensor], Sequence[Tensor]]) -> nn.Module:
+        config, heads = self.config, _own(self.config.num_attention_heads)
+        joined = JoinedAttention(config, layer, heads, 1, config.latent["kv_rank"], f"{self.prefix}.attn")
+        return AttentionToLatents(joined, expand)
+
     def mixture_of_experts(self, layer: int) -> nn.Module:
-        return FusedMixtureOfExperts(self, self.config.hd_query_streams[layer])
+        return FusedMixtureOfExperts(self, self.config.hd_query_streams[layer], self.quantization)
 
     def other_mixer(self, layer: int) -> nn.Module:
+        if not self.config.is_recurrent(layer):
+            return LatentAttention(self, layer)
         from hdtrain_vllm.deltanet import GatedDeltaNet  # slow to import
 
         return GatedDeltaNet(self.config, self.prefix)

@@ -19,12 +19,19 @@ _JOINED = {
     "up_proj": ("gate_up_proj", 1),
 }
 _JOINED_IN_DELTANET = {
-    **{f"{part}_proj.weight": ("in_proj_qkvz", place) for place, part in enumerate(("q", "k", "v", "gate"))},
-    **{f"{part}_proj.weight": ("in_proj_ba", place) for place, part in enumerate(("beta", "dt"))},
+    **{f"{part}_proj": ("in_proj_qkvz", place) for place, part in enumerate(("q", "k", "v", "gate"))},
+    **{f"{part}_proj": ("in_proj_ba", place) for place, part in enumerate(("beta", "dt"))},
     **{f"{part}_conv": ("conv1d", place) for place, part in enumerate("qkv")},
 }
+_OF_DELTANET = re.compile(r"(.+\.linear_attn)\.(\w+)(\.\w+)?")
+PARTS_OF_JOINED = {
+    "qkv_proj": ["q_proj", "k_proj", "v_proj"],
+    "gate_up_proj": ["gate_proj", "up_proj"],
+    "in_proj_qkvz": ["q_proj", "k_proj", "v_proj", "gate_proj"],
+    "in_proj_ba": ["beta_proj", "dt_proj"],
+}
 _EXPERT_PARTS = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}  # Mixtral has these names already
-_EXPERT = re.compile(r"(.+)\.experts\.(\d+)\.(\w+)\.(weight|bias)")
+_EXPERT = re.compile(r"(.+)\.experts\.(\d+)\.(\w+)\.(\w+)")  # the last is a weight, a bias or a scale
 # As the export's model holds them, and so as a trainer sends them.
 _STACKED_PARTS = {
     "experts.gate_up_proj": (("w1", "w3"), "weight"),
@@ -58,9 +65,9 @@ def _loads(name: str, tensor: Tensor, parameters: dict[str, Any]) -> Iterator[Lo
         for index, of_expert in enumerate(tensor):
             for part, values in zip(parts, of_expert.chunk(len(parts)), strict=True):
                 yield _of_expert(stacked[1], index, part, kind, values)
-    elif (part := name.partition(".linear_attn.")[2]) in _JOINED_IN_DELTANET:
-        joined, position = _JOINED_IN_DELTANET[part]
-        yield f"{name.removesuffix(part)}{joined}.weight", tensor, (position,)
+    elif (of_mixer := _OF_DELTANET.fullmatch(name)) and of_mixer[2] in _JOINED_IN_DELTANET:
+        joined, position = _JOINED_IN_DELTANET[of_mixer[2]]
+        yield f"{of_mixer[1]}.{joined}{of_mixer[3] or '.weight'}", tensor, (position,)
     elif name not in parameters and (part := name.split(".")[-2]) in _JOINED:
         joined, place = _JOINED[part]
         yield name.replace(part, joined), tensor, (place,)

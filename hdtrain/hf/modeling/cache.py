@@ -1,5 +1,6 @@
 """What generation keeps of earlier tokens."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ class LayerCache(DynamicLayer):
     keys: Tensor
     values: Tensor
     is_croppable = False
-    up_matrices: tuple[Tensor, ...] | None = None  # of latent attention, once it decodes
+    up_matrices: Sequence[Tensor] | None = None  # of latent attention, once it decodes
 
     def __init__(self, rows_per_token: int, window: int | None) -> None:
         super().__init__()
@@ -26,20 +27,21 @@ class LayerCache(DynamicLayer):
         self._end = 0
         self._keys_in_buffer: Tensor | None = None
 
-    def update(self, k: Tensor, v: Tensor, *unused: Any, **also_unused: Any) -> tuple[Tensor, Tensor]:
-        """Appends rows, and returns them after the earlier ones that they may attend to."""
-        past, new = self.keys.shape[2] if self.cumulative_length else 0, k.shape[2]
+    def update(self, k: Tensor, v: Tensor, *unused: Any, passing: int = 0, **also_unused: Any) -> tuple[Tensor, Tensor]:
+        """Returns the rows after the earlier ones that they may attend to, and keeps all but the last `passing`."""
+        past, given = self.keys.shape[2] if self.cumulative_length else 0, k.shape[2]
+        new = given - passing
         kept = past + new if self.window is None else min(past + new, self.window * self.rows_per_token - 1)
         # Beam search and its like put other tensors in the place of the views.
-        if past and self.keys is self._keys_in_buffer and self._end + new <= self._buffers[0].shape[2]:
-            self._buffers[0].narrow(2, self._end, new).copy_(k)
-            self._buffers[1].narrow(2, self._end, new).copy_(v)
+        if past and self.keys is self._keys_in_buffer and self._end + given <= self._buffers[0].shape[2]:
+            self._buffers[0].narrow(2, self._end, given).copy_(k)
+            self._buffers[1].narrow(2, self._end, given).copy_(v)
+            k, v = (buffer.narrow(2, self._end - past, past + given) for buffer in self._buffers)
             self._end += new
-            k, v = (buffer.narrow(2, self._end - new - past, past + new) for buffer in self._buffers)
         else:
             if past:
                 k, v = torch.cat([self.keys, k], 2), torch.cat([self.values, v], 2)
-            room = max(kept // 8, 16 * self.rows_per_token)
+            room = max(kept // 8, 16 * self.rows_per_token * given // new)
             self._buffers = [F.pad(x.narrow(2, past + new - kept, kept), (0, 0, 0, room)).contiguous() for x in (k, v)]
             self._end = kept
         self.keys, self.values = (buffer.narrow(2, self._end - kept, kept) for buffer in self._buffers)

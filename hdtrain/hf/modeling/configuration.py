@@ -12,7 +12,7 @@ CAUSAL_LM, HYBRID_CAUSAL_LM = "HiddenDecodingForCausalLM", "HiddenDecodingHybrid
 
 
 class HiddenDecodingConfig(PreTrainedConfig):
-    """An export states all of the model's keys. These defaults are for format 1, which had no such keys."""
+    """An export states all of the model's keys. These defaults are for earlier ones, which had no such keys."""
 
     model_type = "hidden_decoding"
     use_cache: bool = True
@@ -20,7 +20,7 @@ class HiddenDecodingConfig(PreTrainedConfig):
 
     norm_position, embedding_scale, swiglu_alpha, swiglu_limit, n_group, topk_group = "pre", 1.0, 1.702, 7.0, 1, 1
     zero_centered_norms = qk_norm_across_heads = elementwise_gate = attention_sinks = False
-    shared_expert_gate = moe_linear_bias = False
+    shared_expert_gate = moe_linear_bias = hd_shared_kv = False
     attention_scale: Any = None
     rope_local_base_freq: Any = None
     hd_mixers: Any = None
@@ -45,7 +45,11 @@ class HiddenDecodingConfig(PreTrainedConfig):
 
     def rows_per_token(self, layer: int) -> int:
         """Along the sequence. An intra layer has one, as it holds its streams side by side, like further heads."""
-        return 1 if self.scale_seq_attn_per_suffix_layerwise[layer] else self.scale_seq_times + 1
+        return 1 if self.hd_shared_kv or self.scale_seq_attn_per_suffix_layerwise[layer] else self.scale_seq_times + 1
+
+    def prompts_need_one_stream(self) -> bool:
+        """With shared K and V, later tokens read only stream 0, unless a layer keeps a state for each stream."""
+        return self.hd_shared_kv and not any(map(self.is_recurrent, range(self.num_hidden_layers)))
 
     def has_experts(self, layer: int) -> bool:
         return self.num_experts > 0 and layer not in self.mlp_only_layers

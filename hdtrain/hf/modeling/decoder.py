@@ -35,8 +35,9 @@ class Decoder(nn.Module):
             for dtype in (torch.float64, torch.float32, torch.bfloat16, torch.float16)
         }
 
-    def embed(self, input_ids: Tensor) -> Tensor:
-        tables = [self.embed_tokens, *self.scale_seq_embed_tokens_list][-self.input_streams :]
+    def embed(self, input_ids: Tensor, computed: int | None = None) -> Tensor:
+        """Of the first `computed` streams, or of all."""
+        tables = [self.embed_tokens, *self.scale_seq_embed_tokens_list][:computed][-self.input_streams :]
         rows = [table(input_ids) for table in tables]
         x = torch.stack([row.to(rows[0].device) for row in rows], -2)
         return x if self.embedding_scales[x.dtype] == 1 else x * self.embedding_scales[x.dtype]

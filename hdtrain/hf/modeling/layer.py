@@ -34,7 +34,7 @@ def project(owner: nn.Module, projections: Projections, x: Tensor) -> Sequence[T
 
 def last(x: Tensor, streams: int, tokens: int | None = None) -> Tensor:
     x = x if tokens is None else x[..., -tokens:, :, :]
-    return x if x.shape[-2] == streams else x[..., -streams:, :].contiguous()
+    return x if x.shape[-2] <= streams else x[..., -streams:, :].contiguous()
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ class Parts(ABC):
     def embedding(self) -> nn.Module: ...
 
     @abstractmethod
-    def norm(self, width: int) -> nn.Module: ...
+    def norm(self, width: int, eps: float | None = None) -> nn.Module: ...
 
     @abstractmethod
     def norm_across_heads(self, heads: int) -> nn.Module: ...
@@ -66,6 +66,10 @@ class Parts(ABC):
     @abstractmethod
     def projections(self, owner: nn.Module, widths: dict[str, int], bias: bool) -> Projections:
         """Adds linears of the hidden state to `owner`."""
+
+    @abstractmethod
+    def linear(self, name: str, inputs: int, width: int, bias: bool, by_heads: bool) -> nn.Module:
+        """Ranks share out its outputs if they are `by_heads`. Else each makes all."""
 
     @abstractmethod
     def output_projection(self, name: str, width: int, bias: bool) -> nn.Module: ...
@@ -80,6 +84,10 @@ class Parts(ABC):
     @abstractmethod
     def softmax_attention(self, layer: int, sinks: Tensor | None) -> nn.Module:
         """It takes q, k and v as […, tokens, streams, heads, head_dim], the sinks, and the step."""
+
+    @abstractmethod
+    def latent_attention(self, layer: int, expand: Callable[[Tensor], Sequence[Tensor]]) -> nn.Module:
+        """It takes Q's plain and rotated dimensions, the latent, K's rotated dimensions and the step."""
 
     @abstractmethod
     def mixture_of_experts(self, layer: int) -> nn.Module: ...

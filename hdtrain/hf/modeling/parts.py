@@ -1,24 +1,28 @@
 """The export's modules. Linears are plain, so that tools can quantise or adapt them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
 from torch import Tensor, nn
 
 from hdkernels.activations import Activation, gated
+from hdtrain.hf.modeling.attention import AttentionToLatents, softmax_attention
+from hdtrain.hf.modeling.deltanet import GatedDeltaNet
 from hdtrain.hf.modeling.experts import GroupedMixtureOfExperts
+from hdtrain.hf.modeling.latent import LatentAttention
 from hdtrain.hf.modeling.layer import Parts, Projections
-from hdtrain.hf.modeling.mixers import OTHER_MIXERS, SoftmaxAttention
 from hdtrain.hf.modeling.norms import make_norm
+
+OTHER_MIXERS = {"latent attention": LatentAttention, "deltanet": GatedDeltaNet}
 
 
 class TorchParts(Parts):
     def embedding(self) -> nn.Module:
         return nn.Embedding(self.config.vocab_size, self.config.hidden_size)
 
-    def norm(self, width: int) -> nn.Module:
-        return make_norm(self.config, width)
+    def norm(self, width: int, eps: float | None = None) -> nn.Module:
+        return make_norm(self.config, width, eps)
 
     def norm_across_heads(self, heads: int) -> nn.Module:
         return self.norm(heads * self.config.head_dim)
@@ -27,6 +31,9 @@ class TorchParts(Parts):
         for name, width in widths.items():
             owner.add_module(name, nn.Linear(self.config.hidden_size, width, bias))
         return Projections(tuple(widths))
+
+    def linear(self, name: str, inputs: int, width: int, bias: bool, by_heads: bool) -> nn.Module:
+        return nn.Linear(inputs, width, bias)
 
     def output_projection(self, name: str, width: int, bias: bool) -> nn.Module:
         return nn.Linear(width, self.config.hidden_size, bias)
@@ -38,10 +45,13 @@ class TorchParts(Parts):
         return nn.Parameter(torch.zeros(self.config.num_attention_heads))
 
     def softmax_attention(self, layer: int, sinks: Tensor | None) -> nn.Module:
-        return SoftmaxAttention(self.config, layer)
+        return softmax_attention(self.config, layer)
+
+    def latent_attention(self, layer: int, expand: Callable[[Tensor], Sequence[Tensor]]) -> nn.Module:
+        return AttentionToLatents(softmax_attention(self.config, layer), expand)
 
     def mixture_of_experts(self, layer: int) -> nn.Module:
         return GroupedMixtureOfExperts(self)
 
     def other_mixer(self, layer: int) -> nn.Module:
-        return OTHER_MIXERS[self.config.mixer_of(layer)](self.config, layer)
+        return OTHER_MIXERS[self.config.mixer_of(layer)](self, layer)

@@ -33,12 +33,12 @@ def _frequencies(config: PreTrainedConfig, rope: dict[str, Any]) -> tuple[Tensor
 
 
 def rotation(
-    positions: Tensor, n: int, streams: int, rule: str, frequencies: Tensor, amplitude: float, dtype: torch.dtype
+    positions: Tensor, n: int, streams: range, rule: str, frequencies: Tensor, amplitude: float, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor]:
-    """cos and signed sin for the last `streams` of n, at the tokens `positions`: […, streams or 1, 1, dimensions]."""
+    """cos and signed sin for the `streams` of n, at the tokens `positions`: […, streams or 1, 1, dimensions]."""
     position = positions[..., None].float()
     if rule != "token":
-        row = n * position + torch.arange(n - streams, n, device=positions.device)
+        row = n * position + torch.arange(streams.start, streams.stop, device=positions.device)
         position = row / n if rule == "scaled" else row
     angles = position[..., None, None] * frequencies.to(positions.device)
     cos, sin = (amplitude * angles.cos()).to(dtype), (amplitude * angles.sin()).to(dtype)
@@ -54,10 +54,11 @@ def rotated(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 
 class Rotations:
-    """What the layers of one forward pass share. `positions` are […, tokens]."""
+    """What the layers share in one pass over the first `computed` streams. `positions` are […, tokens]."""
 
-    def __init__(self, streams: int, ropes: Ropes, positions: Tensor) -> None:
+    def __init__(self, streams: int, ropes: Ropes, positions: Tensor, computed: int | None = None) -> None:
         self.streams, self.ropes, self.positions = streams, ropes, positions
+        self.computed = computed or streams
         self.made: dict[tuple[Any, ...], Any] = {}
 
     def rotate(self, x: Tensor, rope: str | None, rule: str) -> Tensor:
@@ -68,5 +69,6 @@ class Rotations:
         key = rope, rule, x.shape[-3], x.dtype, str(x.device)
         if key not in self.made:
             positions = self.positions.to(x.device)
-            self.made[key] = rotation(positions, self.streams, x.shape[-3], rule, *self.ropes[rope], x.dtype)
+            streams = range(self.computed - x.shape[-3], self.computed)
+            self.made[key] = rotation(positions, self.streams, streams, rule, *self.ropes[rope], x.dtype)
         return self.made[key]

@@ -13,14 +13,14 @@ from hdtrain.hf.modeling.rotation import Ropes, Rotations
 QUERY_BLOCK = 256  # tokens whose mask is made at once
 
 
-def _softmax_attention(
+def masked_attention(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, sinks: Tensor | None
 ) -> Tensor:
     if sinks is None:
         return F.scaled_dot_product_attention(q, k, v, mask, scale=scale)
     scores = (q @ k.mT).float() * scale
     scores = scores if mask is None else scores.masked_fill(~mask, -torch.inf)
-    return torch.cat([scores, sinks.float()], -1).softmax(-1)[..., :-1].to(v.dtype) @ v
+    return torch.cat([scores, sinks.float().expand(*scores.shape[:-1], 1)], -1).softmax(-1)[..., :-1].to(v.dtype) @ v
 
 
 class Step(Rotations):
@@ -34,8 +34,9 @@ class Step(Rotations):
         attention_mask: Tensor | None,
         cache: Cache | None,
         kernels: Kernels,
+        computed: int | None = None,
     ) -> None:
-        super().__init__(streams, ropes, positions)
+        super().__init__(streams, ropes, positions, computed)
         self.kernels, self.cache = kernels, cache
         past = 0 if cache is None else cache.get_seq_length()
         self.tokens = past + positions.shape[1]
@@ -92,7 +93,7 @@ class Step(Rotations):
                 )
             grouped = q.reshape(*k.shape[:2], group * query_streams, -1)
             sinks = None if sinks is None else sinks.reshape(*grouped.shape[:3], 1)
-            return _softmax_attention(grouped, k, v, self.made[key], scale, sinks).reshape(q.shape)
+            return masked_attention(grouped, k, v, self.made[key], scale, sinks).reshape(q.shape)
 
         only_causal = q.shape[2] == k.shape[2] <= reach and self.segments is None and sinks is None
         if only_causal and self.kernels.causal:
@@ -110,7 +111,7 @@ class Step(Rotations):
                 self._mask(queries, query_streams, keys, rows, reach, q),
             )
             own_sinks = None if sinks is None else sinks[:, :, : block.shape[2]]
-            outputs.append(_softmax_attention(block, k[:, :, seen], v[:, :, seen], mask, scale, own_sinks))
+            outputs.append(masked_attention(block, k[:, :, seen], v[:, :, seen], mask, scale, own_sinks))
             first = queries.stop
         return torch.cat(outputs, 2)
 
@@ -119,8 +120,11 @@ class Step(Rotations):
         query = torch.arange(tokens.start * rows, tokens.stop * rows, device=like.device)
         query = query.view(-1, rows)[:, -query_streams:].reshape(-1, 1)
         key = torch.arange(keys.start, keys.stop, device=like.device)[None]
-        visible = ((key <= query) & (key > query - reach))[None]
-        if self.segments is not None:
-            segments = self.segments.to(like.device)
-            visible = visible & (segments[:, query // rows] == segments[:, key // rows])
-        return visible[:, None]
+        return self.within_segments((key <= query) & (key > query - reach), query // rows, key // rows)
+
+    def within_segments(self, visible: Tensor, query_tokens: Tensor, key_tokens: Tensor) -> Tensor:
+        """[queries, keys] → [batch or 1, 1, queries, keys]."""
+        if self.segments is None:
+            return visible[None, None]
+        segments = self.segments.to(visible.device)
+        return (visible & (segments[:, query_tokens] == segments[:, key_tokens]))[:, None]

@@ -1,0 +1,134 @@
+"""An attention backend for what vLLM's own cannot do with streams: shared K and V, and latents.
+
+It attends to earlier tokens alone, and gives the log-sum-exp, so that a token's own rows can join the softmax.
+"""
+
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+from vllm import _custom_ops
+from vllm.config import VllmConfig, get_current_vllm_config
+from vllm.model_executor.layers.attention import Attention
+from vllm.model_executor.layers.attention import attention as attention_ops
+from vllm.platforms import current_platform
+from vllm.v1.attention.backend import (
+    AttentionBackend,
+    AttentionCGSupport,
+    AttentionImpl,
+    AttentionMetadataBuilder,
+    CommonAttentionMetadata,
+    MultipleOf,
+)
+
+from hdtrain_vllm import kernels
+
+
+class _Builder(AttentionMetadataBuilder):
+    _cudagraph_support = AttentionCGSupport.UNIFORM_SINGLE_TOKEN_DECODE
+
+    def __init__(self, spec: Any, layers: list[str], config: VllmConfig, device: torch.device) -> None:
+        super().__init__(spec, layers, config, device)
+
+    def build(
+        self, common_prefix_len: int, common_attn_metadata: CommonAttentionMetadata, fast_build: bool = False
+    ) -> kernels.Batch:
+        given = common_attn_metadata
+        return kernels.Batch(
+            starts=given.query_start_loc,
+            lengths=given.seq_lens,
+            block_table=given.block_table_tensor,
+            slots=given.slot_mapping,
+            tokens=given.num_actual_tokens,
+            longest_query=given.max_query_len,
+            longest=given.max_seq_len,
+        )
+
+    def use_cascade_attention(self, *unused: Any, **also_unused: Any) -> bool:
+        return False
+
+
+class _Impl(AttentionImpl):
+    def __init__(self, num_heads: int, head_size: int, scale: float, num_kv_heads: int, *unused: Any) -> None:
+        self.num_heads, self.head_size, self.scale, self.num_kv_heads = num_heads, head_size, scale, num_kv_heads
+
+    def forward(
+        self,
+        layer: "EarlierTokens",
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        kv_cache: Tensor,
+        attn_metadata: kernels.Batch | None,
+        output: Tensor,
+        **unused: Any,
+    ) -> Tensor:
+        """`key` and `value` are the halves of a row."""
+        batch, cache = attn_metadata, kv_cache
+        if batch is None:  # vLLM measures memory
+            return output.zero_()
+        cache, tokens = cache.transpose(1, 2), batch.tokens
+        if batch.slots is not None and cache.is_cpu:
+            slots, block = batch.slots[:tokens], cache.shape[1]
+            cache[slots // block, slots % block] = torch.cat([key, value], -1)[:tokens]
+        elif batch.slots is not None:
+            scales = layer._k_scale, layer._v_scale
+            _custom_ops.reshape_and_cache_flash(key, value, *cache.chunk(2, -1), batch.slots[:tokens], "auto", *scales)
+        if layer.sliding_window == 1:
+            return output.fill_(-torch.inf)
+        kernel: Any = kernels.on_cpu if cache.is_cpu else kernels.triton_latent if layer.is_latent else kernels.flash
+        kernel(query[:tokens], cache, batch, layer.sliding_window, self.scale, output[:tokens])
+        return output
+
+
+class _Backend(AttentionBackend):
+    supported_dtypes: ClassVar = [torch.float16, torch.bfloat16, torch.float32]
+
+    @staticmethod
+    def get_name() -> str:
+        return "CUSTOM"
+
+    @staticmethod
+    def get_impl_cls() -> type:
+        return _Impl
+
+    @staticmethod
+    def get_builder_cls() -> type:
+        return _Builder
+
+    @staticmethod
+    def get_supported_kernel_block_sizes(kv_cache_spec: Any = None) -> list[Any]:
+        return [MultipleOf(16)]
+
+
+class EarlierTokens(Attention):
+    """With a `rank`, the cache holds latents, whose first so many dimensions are V."""
+
+    def __init__(
+        self, heads: int, kv_heads: int, size: int, scale: float, window: int | None, rank: int | None, prefix: str
+    ) -> None:
+        super().__init__(
+            heads,
+            size,
+            scale,
+            kv_heads,
+            cache_config=get_current_vllm_config().cache_config,
+            per_layer_sliding_window=window,
+            prefix=prefix,
+            attn_backend=_Backend,
+            head_size_v=0 if rank else size,
+        )
+        self.is_latent, self.value_dim = bool(rank), rank or size
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        """All are [tokens, heads, ·]. It keeps k and v, and returns the output and log-sum-exp in float32."""
+        result = q.new_empty((*q.shape[:2], self.value_dim + 1), dtype=torch.float32)
+        q, k, v = (x.contiguous() for x in (q, *(k.chunk(2, -1) if self.is_latent else (k, v))))
+        if current_platform.opaque_attention_op():
+            name = attention_ops._encode_layer_name(self.layer_name)
+            torch.ops.vllm.unified_attention_with_output(q, k, v, result, name)
+        else:
+            attention_ops.unified_attention_with_output(q, k, v, result, self.layer_name)
+        out, lse = result.split([self.value_dim, 1], -1)
+        sees_any = lse.abs() < torch.inf
+        return torch.where(sees_any, out, 0), torch.where(sees_any, lse, -torch.inf)
