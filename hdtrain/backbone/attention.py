@@ -12,6 +12,7 @@ class GroupedQueryAttention(Mixer):
         self.q_width, self.kv_width = model.heads * model.head_dim, model.kv_heads * model.head_dim
         self.gate_width = model.output_gate * (self.q_width if model.elementwise_gate else model.heads)
         self.pair_flops = 4 * self.q_width
+        self.cached_values = 2 * self.kv_width
 
     @classmethod
     def claims(cls, model: ModelConfig, layer: int) -> bool:

@@ -17,6 +17,12 @@ class LatentAttention(Mixer):
         self.q_width, self.v_width = model.heads * model.head_dim, model.heads * model.latent.value_dim
         self.up_width = model.heads * self.plain_dims + self.v_width
         self.pair_flops = 2 * (self.q_width + self.v_width)
+        self.cached_values = model.latent.kv_rank + model.rotary_dims
+
+    @property
+    def decoding_pair_flops(self) -> int:
+        """Each head attends to the latent itself."""
+        return 2 * self.model.heads * (self.cached_values + self.model.latent.kv_rank)
 
     @classmethod
     def claims(cls, model: ModelConfig, layer: int) -> bool:

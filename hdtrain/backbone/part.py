@@ -91,6 +91,12 @@ class Mixer(Part):
     title: str  # for messages
     softmax = True  # only then has it K and V, which other streams or a mirror could read
     pair_flops = 0  # for each query and each key that it sees, forward
+    cached_values = 0  # that generation keeps of each earlier row
+    state_size = 0  # float32 values that it keeps of each stream, in their place
+
+    @property
+    def decoding_pair_flops(self) -> int:
+        return self.pair_flops
 
     @classmethod
     @abstractmethod

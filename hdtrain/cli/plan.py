@@ -21,6 +21,7 @@ _RATES = {
     "node_bandwidth": "GB/s from one GPU, within a node",
     "network_bandwidth": "GB/s from one GPU, between nodes",
     "host_bandwidth": "GB/s between a GPU and its host, for optim.offload",
+    "memory_bandwidth": "GB/s within one GPU, for serving",
     "peak_tflops": "on the GPU's data sheet, for MFU",
 }
 

@@ -16,7 +16,8 @@ _SHOWN_AS = {
 
 
 def as_text(proposal: Proposal, top: int) -> str:
-    sections = _layers(proposal), _sizes(proposal), _stages(proposal), _ranks(proposal), _layouts(proposal, top)
+    sections = [section(proposal) for section in (_layers, _sizes, _serving, _stages, _ranks)]
+    sections.append(_layouts(proposal, top))
     return "\n\n".join("\n".join(section) for section in sections)
 
 
@@ -93,6 +94,23 @@ def _sizes(proposal: Proposal) -> Iterator[str]:
             f"{frozen['key']} runs frozen beside it: {_count(frozen['parameters'])} parameters at "
             f"n={frozen['streams']}, and {_flops(frozen['flops_per_token'])}FLOPs per token. All below includes it."
         )
+
+
+def _serving(proposal: Proposal) -> Iterator[str]:
+    for costs in proposal["serving"]:
+        cache, base = costs["cache_bytes_per_token"], costs["base_cache_bytes_per_token"]
+        which = "Serving" if costs is proposal["serving"][0] else "If it were trained"
+        yield f"{which} with hd.kv={costs['kv']}, modelled: {_bytes(cache)} of cache a token, and {_bytes(base)} at n=1."
+        if proposal["streams"] > 1:
+            rows = [_served_at(costs, **prefill) for prefill in costs["prefill"]]
+            batches = dict.fromkeys(f"decoding at batch {each['batch']}" for each in costs["decoding"])
+            yield from _table(("context", "prefill over n=1", *batches), rows)
+
+
+def _served_at(costs: dict[str, Any], context: int, flops_over_base: float) -> list[str]:
+    decoding = [each for each in costs["decoding"] if each["context"] == context]
+    speeds = [f"{each['speed_over_base']:.0%} with {_bytes(each['cache_bytes'])}" for each in decoding]
+    return [f"{context:,}", f"{flops_over_base:.2f}×", *speeds]
 
 
 def _stages(proposal: Proposal) -> Iterator[str]:

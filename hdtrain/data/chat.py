@@ -59,18 +59,24 @@ class ChatEncoder:
     def read(self, path: Path, reader: Reader) -> Iterator[_Record]:
         return chain.from_iterable(reader.read(path, FIELDS, partial(self._parse, reader, path), plain_text=False))
 
-    def prompt_ids(self, messages: Sequence[Any]) -> list[int]:
+    def template(self, tools: Any, variables: dict[str, Any] | None = None) -> ChatTemplate:
+        """Raises BadRecord."""
+        return (self._tool_template if tools else self._template).with_variables(self._marked(variables or {}))
+
+    def prompt_ids(
+        self, messages: Sequence[Any], tools: Any = None, variables: dict[str, Any] | None = None
+    ) -> list[int]:
         """The tokens that ask for the next answer, as fine-tuning has them. Raises BadRecord."""
         checked = self._marked([message(number, each) for number, each in enumerate(messages, 1)])
-        if "developer text" in (lost := unwritten_in_prompt(self._template, checked)):
+        template, tools = self.template(tools, variables), self._marked(tools)
+        if "developer text" in (lost := unwritten_in_prompt(template, checked, tools)):
             # OpenAI's newer name for the system's role.
             checked = [each | {"role": "system"} if each["role"] == "developer" else each for each in checked]
-            lost = {
-                kind.replace("system", "developer or system") for kind in unwritten_in_prompt(self._template, checked)
-            }
+            lost = unwritten_in_prompt(template, checked, tools)
+            lost = {kind.replace("system", "developer or system") for kind in lost}
         if lost:
             raise BadRecord(f"the chat template drops the {' and the '.join(sorted(lost))}.")
-        return self.ids_of(self._aliased(self._template.prompt(checked)))
+        return self.ids_of(self._aliased(template.prompt(checked, tools)))
 
     def rendered(self, messages: Sequence[Message], tools: Any, variables: dict[str, Any]) -> str:
         """The template's whole text, for `ids_of`. Raises BadRecord."""

@@ -1,5 +1,6 @@
 """From messages to text, with the assistant's parts told apart."""
 
+import copy
 import json
 import os
 import re
@@ -21,6 +22,10 @@ Rendered = tuple[str, list[Span]]
 
 LITERAL = "\ufdd0"  # stands before a special token's name that is only text
 _PROBE = "\ufdd3"  # stands for an answer, to show what a template writes around one
+_SET_BY_THE_RENDERER = (
+    *("messages", "conversations", "tools", "chat_template"),
+    *("add_generation_prompt", "continue_final_message", "return_assistant_tokens_mask"),
+)
 
 
 class Example(NamedTuple):
@@ -65,6 +70,14 @@ class ChatTemplate:
         self._reasoning = [name for name in REASONING if re.search(rf"""\.{name}\b|["']{name}["']""", source)]
         self._marked = bool(re.search(r"\{%[-+]?\s*generation\s*[-+]?%\}", self._source))
         self._special = re.compile(f"(?<!{LITERAL})(?:{any_of(tokenizer.special_tokens)})")
+
+    def with_variables(self, variables: dict[str, Any]) -> "ChatTemplate":
+        """Such as enable_thinking."""
+        if taken := sorted(variables.keys() & {*_SET_BY_THE_RENDERER, *self._variables}):
+            raise BadRecord(f"the template's {taken[0]} cannot be set.")
+        changed = copy.copy(self)
+        vars(changed)["_variables"] = self._variables | variables
+        return changed
 
     def prompt(self, messages: Sequence[Message], tools: Any = None) -> str:
         """The text that asks for the next answer."""

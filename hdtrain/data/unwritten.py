@@ -56,9 +56,12 @@ def unwritten(template: ChatTemplate, conversation: Conversation, last_answers: 
         return set()
 
 
-def unwritten_in_prompt(template: ChatTemplate, messages: Sequence[Message]) -> set[str]:
+def unwritten_in_prompt(template: ChatTemplate, messages: Sequence[Message], tools: Any = None) -> set[str]:
     tags = _Tags()
+    tools = tools and [tags.on_function(tool, "tools") for tool in tools]
     try:
-        return tags.missing_from(template.prompt([tags.on_message(message, learnt=False) for message in messages]))
+        return tags.missing_from(
+            template.prompt([tags.on_message(message, learnt=False) for message in messages], tools)
+        )
     except BadRecord:
         return set()

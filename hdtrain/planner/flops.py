@@ -27,15 +27,20 @@ def attended_pairs(layer: LayerPlan, length: int) -> int:
     return (layer.key_streams if layer.cross_stream else layer.query_streams) * _causal_pairs(length, layer.window)
 
 
-def layer_flops(plan: Plan, layer: LayerPlan, lengths: Sequence[int]) -> int:
-    """Forward, over documents of these lengths. A mirror layer's K and V count where they are projected."""
+def row_flops(plan: Plan, layer: LayerPlan) -> int:
+    """Forward, of one token's rows, without attention. A mirror layer's K and V count where they are projected."""
     mixer, feed_forward = plan.parts[layer.index].mixer, plan.parts[layer.index].feed_forward
-    per_token = (
+    return (
         layer.query_streams * (mixer.flops("query") + feed_forward.flops("query"))
         + layer.key_streams * mixer.flops("key")
         + sum(reader.key_streams for reader in plan.fed_by(layer.index)) * mixer.flops("source")
     )
-    return per_token * sum(lengths) + mixer.pair_flops * sum(attended_pairs(layer, length) for length in lengths)
+
+
+def layer_flops(plan: Plan, layer: LayerPlan, lengths: Sequence[int]) -> int:
+    """Forward, over documents of these lengths."""
+    pairs = sum(attended_pairs(layer, length) for length in lengths)
+    return row_flops(plan, layer) * sum(lengths) + plan.parts[layer.index].mixer.pair_flops * pairs
 
 
 def head_flops(plan: Plan, tokens: int) -> int:

@@ -21,30 +21,34 @@ class Hardware:
     peak_tflops: float = 989.0  # on the data sheet, which MFU is a share of
     host_bandwidth: float = 50.0  # and to or from its host
     host_memory_gib: float | None = None  # of a node; None is enough
+    memory_bandwidth: float = 3350.0  # gigabytes a second within one GPU, on the data sheet
 
     def seconds(self, sent: float, reach: int) -> float:
         """To send these bytes within a group that spreads over `reach` neighbouring ranks."""
         return sent / (1e9 * (self.node_bandwidth if reach <= self.node_gpus else self.network_bandwidth))
 
 
-def _card(memory_gib: float, peak_tflops: float, tflops: float, pcie: int, nvlink: float | None = None) -> Hardware:
+def _card(
+    memory_gib: float, bandwidth: float, peak_tflops: float, tflops: float, pcie: int, nvlink: float | None = None
+) -> Hardware:
     host = {4: 25.0, 5: 50.0}[pcie]
-    return Hardware(memory_gib, 8, tflops, nvlink or host / 2, peak_tflops=peak_tflops, host_bandwidth=host)
+    card = Hardware(memory_gib, 8, tflops, nvlink or host / 2, peak_tflops=peak_tflops, host_bandwidth=host)
+    return replace(card, memory_bandwidth=bandwidth)
 
 
-# Memory and the dense bf16 peak are the data sheets'. The sustained rates and the bandwidths are assumed.
+# Memory, its bandwidth and the dense bf16 peak are the data sheets'. The sustained rates and the links' are assumed.
 CARDS = {
     "h100": Hardware(),
-    "h200": _card(140, 989, 400, pcie=5, nvlink=300),
-    "b200": _card(179, 2250, 900, pcie=5, nvlink=600),
-    "a100": _card(80, 312, 170, pcie=4, nvlink=200),
-    "a100-40gb": _card(40, 312, 170, pcie=4, nvlink=200),
-    "l40s": _card(45, 362, 150, pcie=4),
-    "l4": _card(22.5, 121, 45, pcie=4),
-    "a6000": _card(48, 155, 85, pcie=4),
-    "rtx3090": _card(24, 71, 45, pcie=4),
-    "rtx4090": _card(24, 165, 100, pcie=4),
-    "rtx5090": _card(32, 210, 130, pcie=5),
+    "h200": _card(140, 4800, 989, 400, pcie=5, nvlink=300),
+    "b200": _card(179, 8000, 2250, 900, pcie=5, nvlink=600),
+    "a100": _card(80, 2039, 312, 170, pcie=4, nvlink=200),
+    "a100-40gb": _card(40, 1555, 312, 170, pcie=4, nvlink=200),
+    "l40s": _card(45, 864, 362, 150, pcie=4),
+    "l4": _card(22.5, 300, 121, 45, pcie=4),
+    "a6000": _card(48, 768, 155, 85, pcie=4),
+    "rtx3090": _card(24, 936, 71, 45, pcie=4),
+    "rtx4090": _card(24, 1008, 165, 100, pcie=4),
+    "rtx5090": _card(32, 1792, 210, 130, pcie=5),
 }
 
 

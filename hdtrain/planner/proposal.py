@@ -17,6 +17,7 @@ from hdtrain.planner.parameters import active_parameters, backbone_parameters, v
 from hdtrain.planner.pipeline import split_layers
 from hdtrain.planner.ranks import as_overrides, check_layout, clashes, data_parallel_size
 from hdtrain.planner.remedies import MOST_GPUS, RECOMPUTE, Remedy, find_remedies
+from hdtrain.planner.serving import serving_costs
 
 VERSION = 1
 
@@ -80,6 +81,7 @@ def propose(
         },
         "trained_parameters": sum(spec.held(1) for spec in trained.values()),
         "flops_per_token": _compared_flops(plan, lengths),
+        "serving": [serving_costs(each, hardware) for each in _with_either_cache(plan)],
         "frozen_model": frozen and _frozen_model(frozen, lengths),
         "stages": [_budget(stage, frozen_of(stage), document, gpus, mfu * peak_rate, price) for stage in stages],
         "mfu": mfu,
@@ -92,6 +94,12 @@ def propose(
         "layouts": [_layout(estimate, config.parallel) for estimate in fitting],
         "remedies": [_remedy(remedy, config.parallel) for remedy in remedies],
     }
+
+
+def _with_either_cache(plan: Plan) -> list[Plan]:
+    """The plan, and then what hd.kv's other value would make of it."""
+    other = replace(plan.hd, kv="separate" if plan.hd.kv == "shared" else "shared")
+    return [plan, make_plan(plan.model, other, plan.streams)] if plan.streams > 1 else [plan]
 
 
 def _lengths(config: Config, document: int | None) -> list[int]:

@@ -3,9 +3,11 @@
 import asyncio
 import json
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import cached_property
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cached_property, lru_cache
 from typing import Any
 
 from hdtrain.data.chat import ChatEncoder
@@ -16,7 +18,9 @@ from hdtrain.hf.tokens import generation_settings
 from hdtrain.inference.detokenizer import Detokenizer
 from hdtrain.inference.model import Model
 from hdtrain.inference.prompts import chat_encoder, document_ids, prompt_ids
+from hdtrain.serving.answer_format import AnswerFormat
 from hdtrain.serving.generation import Echo, Job, Piece, steps
+from hdtrain.serving.grammar import Grammar, Grammars
 from hdtrain.serving.requests import ApiError, ChatRequest, CompletionRequest, Request
 from hdtrain.serving.sampling import Sampler, unobeyed
 
@@ -24,6 +28,18 @@ log = logging.getLogger(__name__)
 
 MOST_RUNNING = 8  # requests; each holds a cache
 MOST_WAITING = 256
+_CALLS_UNKNOWN = (
+    "No known response template reads this model's tool calls. TRL has many: pip install 'hdtrain[post-training]'. "
+    "Or put a response_template into the model's tokenizer_config.json."
+)
+
+
+@contextmanager
+def _blaming(param: str) -> Iterator[None]:
+    try:
+        yield
+    except BadRecord as error:
+        raise ApiError(400, f"{param}: {error}", param) from error
 
 
 class Engine:
@@ -38,6 +54,8 @@ class Engine:
         self._settings = generation_settings(tokenizer)
         ends = self._settings["eos_token_id"]
         self._ends = ends if isinstance(ends, list) else [ends]
+        self._grammars = Grammars(self._backend, model.stored.model.vocab, self._ends)
+        self._answer_format = lru_cache(32)(self._find_answer_format)
         stops = self._settings.get("stop_strings") or []
         self._stops = [stops] if isinstance(stops, str) else stops
         if names := unobeyed(self._settings):
@@ -51,14 +69,16 @@ class Engine:
         return chat_encoder(self._model.stored)
 
     def completion_jobs(self, request: CompletionRequest) -> list[Job]:
-        jobs = []
+        jobs, schema = [], request.response_format.wanted
+        lark = None if schema is None else self._grammars.of_text(schema)
         for prompt in request.prompts:
             self._refuse_unread(len(prompt), self._most_characters if isinstance(prompt, str) else self.context)
             ids = prompt_ids(prompt, self._model.stored)
             asked = request.max_tokens
             if "max_tokens" not in request.model_fields_set:
                 asked = self._own_limit(ids) or asked
-            jobs += self._jobs(request, ids, asked, request.logprobs, self._echo(prompt, ids) if request.echo else None)
+            echo = self._echo(prompt, ids) if request.echo else None
+            jobs += [replace(job, echo=echo) for job in self._jobs(request, ids, asked, request.logprobs, lark)]
         return jobs
 
     def _echo(self, prompt: str | list[int], ids: list[int]) -> Echo:
@@ -81,14 +101,31 @@ class Engine:
         return max(1, min(limit, self.context - len(ids))) if limit > 0 else None
 
     def chat_jobs(self, request: ChatRequest) -> list[Job]:
-        self._refuse_unread(len(json.dumps(request.messages, ensure_ascii=False)), 2 * self._most_characters + 2**12)
-        try:
-            ids = document_ids(self._chat.prompt_ids(request.messages), self._model.stored)
-        except BadRecord as error:
-            raise ApiError(400, f"messages: {error}", "messages") from error
+        variables, tools = request.chat_template_kwargs, request.callable_tools
+        size = len(json.dumps([request.messages, request.tools, variables], ensure_ascii=False))
+        self._refuse_unread(size, 2 * self._most_characters + 2**12)
+        with _blaming("chat_template_kwargs"):
+            form = self._answer_format(bool(request.tools), json.dumps(variables, sort_keys=True))
+        with _blaming("messages"):
+            ids = self._chat.prompt_ids(request.messages, request.tools or None, variables)
+        if tools and not form.reads_calls:
+            raise ApiError(
+                400, _CALLS_UNKNOWN if form.call else "The model's chat template has no tool calls.", "tools"
+            )
+
+        schema, lark = None if request.must_call else request.response_format.wanted, None
+        if request.must_call or schema is not None:
+            lark = self._grammars.of_answer(form, schema, [tool["function"] for tool in tools])
         alternatives = request.top_logprobs if request.logprobs else None
         asked = request.max_completion_tokens or request.max_tokens
-        return self._jobs(request, ids, self._own_limit(ids) if asked is None else asked, alternatives)
+        ids = document_ids(ids, self._model.stored)
+        jobs = self._jobs(request, ids, self._own_limit(ids) if asked is None else asked, alternatives, lark)
+        return [replace(job, reader=form.reader(tools, None if request.parallel_tool_calls else 1)) for job in jobs]
+
+    def _find_answer_format(self, with_tools: bool, variables: str) -> AnswerFormat:
+        template = self._chat.template(with_tools, json.loads(variables))
+        ends = [self._backend.id_to_token(token) for token in self._ends if token is not None]
+        return AnswerFormat(template, self._model.tokenizer.response_template, list(filter(None, ends)))
 
     def _refuse_unread(self, size: int, most: int) -> None:
         if size > most:
@@ -99,7 +136,7 @@ class Engine:
         return ApiError(400, message, code="context_length_exceeded")
 
     def _jobs(
-        self, request: Request, ids: list[int], asked: int | None, alternatives: int | None, echo: Echo | None = None
+        self, request: Request, ids: list[int], asked: int | None, alternatives: int | None, lark: str | None
     ) -> list[Job]:
         if not ids:
             raise ApiError(400, "The prompt is empty. The model needs at least one token to continue.", "prompt")
@@ -108,8 +145,15 @@ class Engine:
             raise self._too_long(f"The prompt has {len(ids)}, and the completion may have {max_tokens}")
         if (token := max(map(int, request.logit_bias), default=0)) >= self._model.stored.model.vocab:
             raise ApiError(400, f"logit_bias: the id {token} is outside the vocabulary.", "logit_bias")
-        samplers = (Sampler(request, self._settings, choice, len(ids)) for choice in range(request.n))
-        return [Job(ids, max_tokens, sampler, request.stops + self._stops, alternatives, echo) for sampler in samplers]
+        grammars: Sequence[Grammar | None] = [None] * request.n
+        if lark is not None:
+            param = "tools" if isinstance(request, ChatRequest) and request.must_call else "response_format"
+            if request.ignore_eos:
+                raise ApiError(400, f"With {param}, nothing can follow the answer. Leave out ignore_eos.", "ignore_eos")
+            grammars = self._grammars.compile(lark, request.n, param)
+        samplers = (Sampler(request, self._settings, at, len(ids), grammar) for at, grammar in enumerate(grammars))
+        stops = request.stops + self._stops
+        return [Job(ids, max_tokens, each, stops, alternatives, ignore_eos=request.ignore_eos) for each in samplers]
 
     def start(self, jobs: Sequence[Job], on_piece: Callable[[int, Piece], Any]) -> asyncio.Task[None]:
         """Cancelling the task ends the work after the step that is running."""

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from hdtrain.hf.modeling.cache import StreamCache
 from hdtrain.inference.detokenizer import Detokenizer
+from hdtrain.serving.reading import AnswerReader
 from hdtrain.serving.sampling import Sampler
 
 PROMPT_CHUNK = 128  # tokens in a step
@@ -52,11 +53,14 @@ class Job:
     stops: list[str]
     alternatives: int | None  # None asks for no log-probabilities
     echo: Echo | None = None  # the prompt, if the completion starts with it
+    ignore_eos: bool = False
+    reader: AnswerReader | None = None  # in a chat
 
 
 @torch.inference_mode()
 def steps(model: Any, tokenizer: tokenizers.Tokenizer, ends: list[int], job: Job) -> Iterator[Piece]:
     cache, prompt = StreamCache(model.config), job.prompt
+    ends = [] if job.ignore_eos else ends
 
     def advance(ids: list[int], score_all: bool = False) -> Tensor:
         tokens = torch.tensor([ids], device=model.device)

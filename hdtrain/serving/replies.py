@@ -1,5 +1,6 @@
 """Completions in OpenAI's forms, whole or as the chunks of a stream."""
 
+import json
 import time
 import uuid
 from abc import ABC, abstractmethod
@@ -7,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from hdtrain.serving.generation import Job, Piece, Scored
+from hdtrain.serving.reading import AnswerReader
 
 Json = dict[str, Any]
 
@@ -21,7 +23,6 @@ class Reply(ABC):
         self._token_bytes, self._with_logprobs = token_bytes, jobs[0].alternatives is not None
         self._prompt_tokens = sum(len(job.prompt) for job in jobs[::n])
         self._so_far = [Piece() for _ in jobs]
-        self._begun: set[int] = set()
 
     def add(self, index: int, piece: Piece) -> None:
         self._so_far[index].extend(piece)
@@ -85,13 +86,38 @@ class CompletionReply(Reply):
         return by_name
 
 
+def _tool_call(name: str, arguments: Any) -> Json:
+    text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+    # Mistral's templates take ids of nine letters and digits, and no others.
+    return {"id": uuid.uuid4().hex[:9], "type": "function", "function": {"name": name, "arguments": text}}
+
+
 class ChatReply(Reply):
     id_prefix, whole_kind, chunk_kind = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
+    def __init__(self, model: str, jobs: Sequence[Job], n: int, token_bytes: Sequence[bytes]) -> None:
+        super().__init__(model, jobs, n, token_bytes)
+        self._readers = [job.reader or AnswerReader(None) for job in jobs]
+        self._sent: dict[int, tuple[int, int, int]] = {}  # of the reasoning, the content and the calls
+
+    def add(self, index: int, piece: Piece) -> None:
+        super().add(index, piece)
+        self._readers[index].add(piece.text, piece.finish_reason)
+
+    def _choice(self, index: int, piece: Piece, streamed: bool) -> Json:
+        has_called = piece.finish_reason == "stop" and self._readers[index].calls
+        return super()._choice(index, piece, streamed) | ({"finish_reason": "tool_calls"} if has_called else {})
+
     def _content(self, index: int, text: str, streamed: bool) -> Json:
-        role = {} if index in self._begun else {"role": "assistant"}
-        self._begun.add(index)
-        return {"delta" if streamed else "message": role | {"content": text}}
+        reader, (thought, said, called) = self._readers[index], self._sent.get(index, (0, 0, 0))
+        message: Json = {} if index in self._sent else {"role": "assistant"}
+        self._sent[index] = len(reader.reasoning), len(reader.content), len(reader.calls)
+        message["content"] = reader.content[said:] or (None if reader.calls else "")
+        if reasoning := reader.reasoning[thought:]:
+            message |= {"reasoning": reasoning, "reasoning_content": reasoning}  # clients know it by either name
+        for at, call in enumerate(reader.calls[called:], called):
+            message.setdefault("tool_calls", []).append(_tool_call(**call) | ({"index": at} if streamed else {}))
+        return {"delta" if streamed else "message": message}
 
     def _logprobs(self, scored: list[Scored]) -> Json:
         content = [

@@ -1,23 +1,20 @@
 """The requests of OpenAI's API, and their limits."""
 
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
 MOST_BODY_BYTES = 8 * 2**20
 MOST_CHOICES = 128  # prompts × n
 MOST_ALTERNATIVES = 20
+MOST_TOOLS = 128
+MOST_SCHEMA_CHARACTERS = 2**17  # of all in a request
 
 # Clients send these, and they change no answer.
-_IGNORED = ("user", "store", "metadata", "service_tier", "parallel_tool_calls", "prompt_cache_key", "safety_identifier")
+_IGNORED = ("user", "store", "metadata", "service_tier", "prompt_cache_key", "safety_identifier")
 # These are taken only with a value that asks for nothing.
-_UNSUPPORTED = {
-    "suffix": ("",),
-    "best_of": (1,),
-    "tools": ([],),
-    "tool_choice": ("none", "auto"),
-    "response_format": ({"type": "text"},),
-}
+_UNSUPPORTED = {"suffix": ("",), "best_of": (1,)}
+_OF_CHATS = {"tools": ([],), "tool_choice": ("none", "auto"), "parallel_tool_calls": (True, False)}
 
 Stop = Annotated[str, Field(max_length=256)]
 
@@ -34,6 +31,36 @@ class StreamOptions(BaseModel):
 
     include_usage: bool = False
     include_obfuscation: bool = False  # padding, which changes no answer
+
+
+class JsonSchema(BaseModel):
+    schema_: dict[str, Any] = Field({}, alias="schema")
+
+
+class ResponseFormat(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    json_schema: JsonSchema | None = None
+
+    @property
+    def wanted(self) -> dict[str, Any] | None:
+        """The schema of the answer, if it has one."""
+        if self.type != "json_schema":
+            return {"type": "object"} if self.type == "json_object" else None
+        if self.json_schema is None:
+            raise ApiError(400, 'response_format of type "json_schema" needs a json_schema.', "response_format")
+        return self.json_schema.schema_
+
+
+class Function(BaseModel):
+    name: str = Field(pattern=r"^[\w.-]{1,64}$")
+    parameters: dict[str, Any] | None = None
+
+
+class Tool(BaseModel):
+    type: Literal["function"]
+    function: Function
 
 
 class Request(BaseModel):
@@ -54,6 +81,8 @@ class Request(BaseModel):
     logit_bias: dict[Annotated[str, Field(pattern=r"^[0-9]{1,9}$")], Annotated[float, Field(ge=-100, le=100)]] = {}
     seed: int | None = Field(None, ge=-(2**63), lt=2**63)
     stop: Stop | Annotated[list[Stop], Field(max_length=32)] = []
+    ignore_eos: bool = False
+    response_format: ResponseFormat = ResponseFormat()
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
 
@@ -63,7 +92,7 @@ class Request(BaseModel):
         if not isinstance(given, dict):
             return given
         given = {name: value for name, value in given.items() if value is not None and name not in _IGNORED}
-        for name, harmless in _UNSUPPORTED.items():
+        for name, harmless in (_UNSUPPORTED | ({} if "tools" in cls.model_fields else _OF_CHATS)).items():
             if given.pop(name, harmless[0]) not in harmless:
                 raise ApiError(400, f"This server does not support {name}.", name, "unsupported_parameter")
         return given
@@ -108,6 +137,33 @@ class ChatRequest(Request):
     max_completion_tokens: int | None = Field(None, ge=1)
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MOST_ALTERNATIVES)
+    tools: list[dict[str, Any]] = Field([], max_length=MOST_TOOLS)  # as given, since the template writes all of it
+    tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
+    parallel_tool_calls: bool = True
+    chat_template_kwargs: dict[str, Any] = {}
+
+    @field_validator("tools")
+    @classmethod
+    def _are_functions(cls, tools: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        for tool in tools:
+            Tool.model_validate(tool)
+        return tools
+
+    @property
+    def callable_tools(self) -> list[dict[str, Any]]:
+        if isinstance(self.tool_choice, Tool):
+            return [tool for tool in self.tools if tool["function"]["name"] == self.tool_choice.function.name]
+        return [] if self.tool_choice == "none" else self.tools
+
+    @property
+    def must_call(self) -> bool:
+        return self.tool_choice not in ("none", "auto")
+
+    @model_validator(mode="after")
+    def _a_forced_tool_is_given(self) -> Self:
+        if self.must_call and not self.callable_tools:
+            raise ApiError(400, "tool_choice asks for a tool that is not among the tools.", "tool_choice")
+        return self
 
     @model_validator(mode="after")
     def _alternatives_need_logprobs(self) -> Self:

@@ -8,6 +8,7 @@ import transformers
 from torch import Tensor
 
 from hdtrain.inference.completion import derived_seed
+from hdtrain.serving.grammar import Grammar
 from hdtrain.serving.requests import Request
 
 _NEUTRAL = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
@@ -62,7 +63,10 @@ def _filters(settings: dict[str, Any]) -> Iterator[Any]:
 class Sampler:
     """With random numbers of its own, so that a seed gives one answer whatever else is being served."""
 
-    def __init__(self, request: Request, model_settings: dict[str, Any], choice: int, prompt_length: int) -> None:
+    def __init__(
+        self, request: Request, model_settings: dict[str, Any], choice: int, prompt_length: int, grammar: Grammar | None
+    ) -> None:
+        self._grammar = grammar
         given = {name: value for name in _NEUTRAL if (value := getattr(request, name)) is not None}
         settings = _NEUTRAL | model_settings | given
         narrows = given.get("top_k", 0) > 0 or given.get("top_p", 1) < 1 or given.get("min_p", 0) > 0
@@ -83,6 +87,15 @@ class Sampler:
         scores = self._constraints(ids, logits.index_add(0, self._biased, self._biases)[None])
         counts = ids[0, len(prompt) :].bincount(minlength=len(logits))
         scores = scores - self._request.frequency_penalty * counts - self._request.presence_penalty * (counts > 0)
+        if self._grammar is None:
+            return self._drawn(ids, scores)
+        forbidden = ~self._grammar.allowed()
+        is_stuck = scores[0, ~forbidden].isneginf().all()  # then the grammar wins over the model's own bans
+        token = self._drawn(ids, (logits[None] if is_stuck else scores).masked_fill(forbidden, -torch.inf))
+        self._grammar.take(token)
+        return token
+
+    def _drawn(self, ids: Tensor, scores: Tensor) -> int:
         if self._temperature < _GREEDY_BELOW:
             return int(scores.argmax())
         scores = self._filters(ids, scores / self._temperature)

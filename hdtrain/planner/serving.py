@@ -1,0 +1,81 @@
+"""What a model costs to serve in bf16, beside its base.
+
+A layer's matmuls, and then its attention, each take as long as their bytes or their FLOPs do. However many GPUs share
+that work, the ratio to the base is the same, so their traffic and the host's time are left out.
+"""
+
+from dataclasses import replace
+from typing import Any
+
+from hdtrain.backbone.part import FLOAT32
+from hdtrain.config.schema import ParallelConfig
+from hdtrain.method.plan import LayerPlan, Plan, make_plan
+from hdtrain.planner.flops import head_flops, layer_flops, row_flops
+from hdtrain.planner.hardware import Hardware
+from hdtrain.planner.parameters import layer_parameters
+
+BF16 = 2  # bytes
+BATCHES, CONTEXTS = (1, 8, 32), (2048, 32768)
+
+
+def _cached_rows(layer: LayerPlan) -> int:
+    return 1 if layer.shared_kv else layer.key_streams
+
+
+def cache_bytes_per_token(plan: Plan) -> int:
+    """Within every window."""
+    return BF16 * sum(_cached_rows(layer) * plan.parts[layer.index].mixer.cached_values for layer in plan.layers)
+
+
+def _held_bytes(plan: Plan, layer: LayerPlan, context: int) -> int:
+    """Of one request."""
+    mixer, tokens = plan.parts[layer.index].mixer, min(context, layer.window or context)
+    return BF16 * tokens * _cached_rows(layer) * mixer.cached_values + FLOAT32 * layer.key_streams * mixer.state_size
+
+
+def decode_seconds(plan: Plan, hardware: Hardware, batch: int, context: int) -> float:
+    """Of one step, as if on one GPU."""
+
+    def seconds(read: float, flops: float) -> float:
+        return max(read / (hardware.memory_bandwidth * 1e9), flops / (hardware.tflops * 1e12))
+
+    total = seconds(BF16 * plan.model.vocab * plan.model.hidden, head_flops(plan, batch))
+    for layer in plan.layers:
+        mixer, mlp = plan.parts[layer.index].mixer, plan.parts[layer.index].feed_forward
+        held, rows = layer_parameters(plan, layer, ParallelConfig()), batch * layer.query_streams
+        # As if rows chose their experts at random. Streams of one token may agree more often, and so read fewer.
+        chosen = 1 - (1 - mlp.top_k / mlp.experts) ** rows if mlp.experts else 0
+        total += seconds(BF16 * (held.dense + chosen * held.experts), batch * row_flops(plan, layer))
+        keys = min(context, layer.window or context) * (_cached_rows(layer) if layer.cross_stream else 1)
+        total += seconds(batch * _held_bytes(plan, layer, context), rows * keys * mixer.decoding_pair_flops)
+    return total
+
+
+def prefill_flops(plan: Plan, base: Plan, tokens: int) -> float:
+    def of_prompt(each: Plan) -> int:
+        return sum(layer_flops(each, layer, [tokens]) for layer in each.layers)
+
+    if all(layer.shared_kv for layer in plan.layers):  # stream 0, and then all streams of the last token
+        return of_prompt(base) + of_prompt(plan) / tokens
+    return of_prompt(plan)
+
+
+def serving_costs(trained: Plan, hardware: Hardware) -> dict[str, Any]:
+    hd = replace(trained.hd, skip=True, supervise="final")
+    plan, base = make_plan(trained.model, hd, trained.streams), make_plan(trained.model, hd, 1)
+    return {
+        "kv": hd.kv,
+        "cache_bytes_per_token": cache_bytes_per_token(plan),
+        "base_cache_bytes_per_token": cache_bytes_per_token(base),
+        "prefill": [
+            {"context": size, "flops_over_base": prefill_flops(plan, base, size) / prefill_flops(base, base, size)}
+            for size in CONTEXTS
+        ],
+        "decoding": [_decoding(plan, base, hardware, batch, size) for size in CONTEXTS for batch in BATCHES],
+    }
+
+
+def _decoding(plan: Plan, base: Plan, hardware: Hardware, batch: int, context: int) -> dict[str, Any]:
+    ours, theirs = (decode_seconds(each, hardware, batch, context) for each in (plan, base))
+    held = batch * sum(_held_bytes(plan, layer, context) for layer in plan.layers)
+    return {"batch": batch, "context": context, "speed_over_base": theirs / ours, "cache_bytes": held}
