@@ -100,7 +100,7 @@ def _serving(proposal: Proposal) -> Iterator[str]:
     for costs in proposal["serving"]:
         cache, base = costs["cache_bytes_per_token"], costs["base_cache_bytes_per_token"]
         which = "Serving" if costs is proposal["serving"][0] else "If it were trained"
-        yield f"{which} with hd.kv={costs['kv']}, modelled: {_bytes(cache)} of cache a token, and {_bytes(base)} at n=1."
+        yield f"{which} with hd.kv={costs['kv']}, modelled: {_bytes(cache)} of cache a token, {_bytes(base)} at n=1."
         if proposal["streams"] > 1:
             rows = [_served_at(costs, **prefill) for prefill in costs["prefill"]]
             batches = dict.fromkeys(f"decoding at batch {each['batch']}" for each in costs["decoding"])

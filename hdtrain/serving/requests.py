@@ -14,7 +14,7 @@ MOST_SCHEMA_CHARACTERS = 2**17  # of all in a request
 _IGNORED = ("user", "store", "metadata", "service_tier", "prompt_cache_key", "safety_identifier")
 # These are taken only with a value that asks for nothing.
 _UNSUPPORTED = {"suffix": ("",), "best_of": (1,)}
-_OF_CHATS = {"tools": ([],), "tool_choice": ("none", "auto"), "parallel_tool_calls": (True, False)}
+_OF_CHATS: dict[str, Any] = {"tools": ([],), "tool_choice": ("none", "auto"), "parallel_tool_calls": (True, False)}
 
 Stop = Annotated[str, Field(max_length=256)]
 

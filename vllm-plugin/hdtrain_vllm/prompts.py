@@ -7,6 +7,7 @@ last row, and scores a prompt from a view of the others. So those are made when 
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -18,7 +19,7 @@ from vllm.forward_context import ForwardContext, get_forward_context, override_f
 
 @support_torch_compile
 class _FirstStream(nn.Module):
-    def __init__(self, *, vllm_config: VllmConfig, backbone: nn.Module) -> None:
+    def __init__(self, *, vllm_config: VllmConfig, backbone: Any) -> None:
         super().__init__()
         self.backbone = backbone
 
@@ -35,7 +36,7 @@ def _run(module: nn.Module, context: ForwardContext, input_ids: Tensor, position
 class CheapPrompts:
     """Called in the place of the backbone."""
 
-    def __init__(self, backbone: nn.Module, vllm_config: VllmConfig) -> None:
+    def __init__(self, backbone: Any, vllm_config: VllmConfig) -> None:
         self._backbone = backbone
         with set_model_tag("first_stream"):
             self._first_stream = _FirstStream(vllm_config=vllm_config, backbone=backbone)
