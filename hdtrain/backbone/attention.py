@@ -13,6 +13,11 @@ class GroupedQueryAttention(Mixer):
         self.gate_width = model.output_gate * (self.q_width if model.elementwise_gate else model.heads)
         self.pair_flops = 4 * self.q_width
         self.cached_values = 2 * self.kv_width
+        self.projected = "k" if model.global_attention.values_from_keys else "kv"
+
+    @property
+    def settings(self) -> object:
+        return self.model.head_dim, self.model.kv_heads, self.projected
 
     @classmethod
     def claims(cls, model: ModelConfig, layer: int) -> bool:
@@ -21,7 +26,7 @@ class GroupedQueryAttention(Mixer):
     def describe(self) -> Specs:
         model = self.model
         specs = linear("q", (self.q_width, model.hidden), bias=model.qkv_bias)
-        for name in "kv":
+        for name in self.projected:
             specs |= linear(name, (self.kv_width, model.hidden), bias=model.qkv_bias, side="source")
         if model.output_gate:
             specs |= linear("output_gate", (self.gate_width, model.hidden), bias=model.qkv_bias)
@@ -53,7 +58,12 @@ class GroupedQueryAttention(Mixer):
         model = self.model
         if side != "query":
             # K and V as projected stay with their source, and the rotated K with its reader.
-            return (2 if side == "source" else 1) * self._kv_heads(tp) * model.head_dim * width
+            return (
+                (len(self.projected) + model.v_norm if side == "source" else 1)
+                * self._kv_heads(tp)
+                * model.head_dim
+                * width
+            )
         # Q as projected and as rotated; the output, also gated; the gate and its sigmoid; the log-sum-exp.
         values = (3 + model.output_gate) * self.q_width + 2 * model.elementwise_gate * self.gate_width
         return (values * width + (1 + model.q_norm) * model.heads * FLOAT32) / tp

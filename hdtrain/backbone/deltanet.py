@@ -1,6 +1,7 @@
 """Gated DeltaNet: a short convolution, then a matrix of state for each value head in place of K and V."""
 
 from dataclasses import replace
+from typing import ClassVar
 
 from hdtrain.backbone.part import FLOAT32, Mixer, Side, Specs, TensorSpec, linear
 from hdtrain.config.model import ModelConfig
@@ -12,6 +13,13 @@ class GatedDeltaNet(Mixer):
     name = "deltanet"
     title = "DeltaNet"
     softmax = False
+    names: ClassVar = {
+        **{f"deltanet.{name}": f"linear_attn.{name}_proj.weight" for name in ("q", "k", "v", "beta", "dt")},
+        **{f"deltanet.{name}": f"linear_attn.{name}" for name in ("q_conv", "k_conv", "v_conv", "A_log", "dt_bias")},
+        "deltanet.output_gate": "linear_attn.gate_proj.weight",
+        "deltanet.norm": "linear_attn.norm.weight",
+        "deltanet.o": "linear_attn.out_proj.weight",
+    }
 
     def __init__(self, model: ModelConfig) -> None:
         super().__init__(model)
@@ -23,7 +31,7 @@ class GatedDeltaNet(Mixer):
 
     @classmethod
     def claims(cls, model: ModelConfig, layer: int) -> bool:
-        return model.is_deltanet(layer)
+        return model.recurrent_mixer(layer) == cls.name
 
     @property
     def settings(self) -> object:

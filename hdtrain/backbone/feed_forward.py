@@ -2,7 +2,7 @@
 
 from functools import cached_property
 
-from hdtrain.backbone.part import FLOAT32, Part, Side, Specs, TensorSpec, linear
+from hdtrain.backbone.part import FLOAT32, Part, Side, Specs, TensorSpec, linear, norm
 from hdtrain.config.model import ModelConfig
 
 
@@ -62,6 +62,10 @@ class MixtureOfExperts(FeedForward):
             specs["down_biases"] = TensorSpec((moe.experts, hidden), init="zeros")
         if moe.shared_hidden:
             specs |= _gated_mlp("shared.", hidden, moe.shared_hidden)
+        if moe.own_norms:
+            names = ("router_norm", "mlp_norm_of_experts", "mlp_post_norm_of_experts", "mlp_post_norm_of_shared")
+            specs |= dict.fromkeys(names, norm(self.model, hidden))
+            specs["router_scales"] = TensorSpec((moe.experts,), init="ones")
         if moe.shared_gate:
             specs |= linear("shared_gate", (1, hidden), split=None)
         return specs
@@ -81,4 +85,4 @@ class MixtureOfExperts(FeedForward):
         hidden, moe = self.model.hidden, self.model.moe
         # For each choice: a copy of the row, the expert's gate and up, and its weight and indices.
         choices = moe.top_k * ((expert_tp * hidden + 2 * moe.hidden) * width + 10 * FLOAT32)
-        return moe.experts * FLOAT32 + choices + moe.shared_gate * hidden * width
+        return moe.experts * FLOAT32 + choices + (moe.shared_gate + 4 * moe.own_norms) * hidden * width

@@ -10,7 +10,7 @@ _IN_A_LAYER = {
     "experts": ("experts.", "down_biases"),
     "router": ("router", "expert_bias"),
     "mlp": ("mlp.", "shared"),
-    "norms": ("attention_norm", "attention_post_norm", "mlp_norm", "mlp_post_norm"),
+    "norms": ("attention_norm", "attention_post_norm", "mlp_norm", "mlp_post_norm", "layer_scalar"),
 }
 
 

@@ -7,11 +7,12 @@ from hdtrain.backbone.attention import GroupedQueryAttention
 from hdtrain.backbone.deltanet import GatedDeltaNet
 from hdtrain.backbone.feed_forward import DenseMLP, FeedForward, MixtureOfExperts
 from hdtrain.backbone.latent_attention import LatentAttention
-from hdtrain.backbone.part import Mixer, Specs, norm
+from hdtrain.backbone.mamba import Mamba2
+from hdtrain.backbone.part import Mixer, Specs, TensorSpec, norm
 from hdtrain.config.model import ModelConfig
 
 # A layer has the first that claims it. `model.layer.MIXERS` has the module that runs each.
-MIXERS: list[type[Mixer]] = [GatedDeltaNet, LatentAttention, GroupedQueryAttention]
+MIXERS: list[type[Mixer]] = [GatedDeltaNet, Mamba2, LatentAttention, GroupedQueryAttention]
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,8 @@ class LayerParts:
         names = self.pre_norm * ["attention_norm", "mlp_norm"]
         names += self.post_norm * ["attention_post_norm", "mlp_post_norm"]
         model = self.mixer.model
-        return dict.fromkeys(names, norm(model, model.hidden)) | self.mixer.tensors | self.feed_forward.tensors
+        specs = dict.fromkeys(names, norm(model, model.hidden)) | self.mixer.tensors | self.feed_forward.tensors
+        return specs | ({"layer_scalar": TensorSpec((1,), init="ones", trained=False)} if model.layer_scalars else {})
 
 
 def mixer_of(model: ModelConfig, layer: int) -> type[Mixer]:
@@ -36,14 +38,16 @@ def mixer_of(model: ModelConfig, layer: int) -> type[Mixer]:
 
 def layer_parts(model: ModelConfig) -> tuple[LayerParts, ...]:
     """For each layer. Layers of one kind share one object."""
-    kinds = [(mixer_of(model, layer), model.is_moe(layer)) for layer in range(model.layers)]
-    parts = {
-        (mixer, moe): LayerParts(
-            mixer(model),
-            MixtureOfExperts(model) if moe else DenseMLP(model),
-            pre_norm=model.norm_position != "post",
-            post_norm=model.norm_position != "pre",
-        )
-        for mixer, moe in set(kinds)
-    }
+    parts: dict[object, LayerParts] = {}
+    kinds = []
+    for layer in range(model.layers):
+        mixer, moe, own = mixer_of(model, layer), model.is_moe(layer), model.of_layer(layer)
+        kinds.append(kind := (mixer, moe, own.global_attention == model.global_attention))
+        if kind not in parts:
+            parts[kind] = LayerParts(
+                mixer(own),
+                MixtureOfExperts(model) if moe else DenseMLP(model),
+                pre_norm=model.norm_position != "post",
+                post_norm=model.norm_position != "pre",
+            )
     return tuple(parts[kind] for kind in kinds)

@@ -4,7 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal
+from typing import ClassVar, Literal
 
 from hdtrain.config.model import ModelConfig
 
@@ -89,6 +89,7 @@ class Mixer(Part):
 
     name: str  # its key in the model's and an export's registries
     title: str  # for messages
+    names: ClassVar[dict[str, str]] = {}  # of its tensors in an export, where no family says
     softmax = True  # only then has it K and V, which other streams or a mirror could read
     pair_flops = 0  # for each query and each key that it sees, forward
     cached_values = 0  # that generation keeps of each earlier row

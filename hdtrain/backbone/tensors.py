@@ -46,8 +46,8 @@ def is_among_patterns(key: str, patterns: Collection[str]) -> bool:
 
 
 def is_trained(key: str) -> bool:
-    """The expert bias follows the load, not a gradient."""
-    return not key.endswith("expert_bias")
+    """The expert bias follows the load, and a layer's scalar stays as it was published."""
+    return not key.endswith(("expert_bias", "layer_scalar"))
 
 
 def parameter_count(model: ModelConfig, streams: int) -> int:

@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 from hdtrain.config.fields import settings
-from hdtrain.config.model import ModelConfig
+from hdtrain.config.model import GlobalAttentionConfig, ModelConfig
 from hdtrain.config.schema import Config
 from hdtrain.errors import require
 
@@ -77,9 +77,14 @@ def check_model(model: ModelConfig) -> None:
         f"model.mirror_layers is {model.mirror_layers}, but a model of {model.layers} layers "
         f"can mirror at most {model.layers // 2}.",
     )
-    patterns = {"windowed": model.windowed, "rope.layers": model.rope.layers, "deltanet.layers": model.deltanet.layers}
-    for key, pattern in patterns.items():
+    recurrent = {f"{name}.layers": section.layers for name, section in model.recurrent_sections().items()}
+    for key, pattern in ({"windowed": model.windowed, "rope.layers": model.rope.layers} | recurrent).items():
         require(pattern, f"model.{key} is empty. Give a pattern such as [true] or [false,true].")
+    used = [f"model.{key}" for key, pattern in recurrent.items() if any(pattern)]
+    require(len(used) < 2, f"{' and '.join(used)} both name layers. A model has one kind of recurrent layer.")
+    require(model.rope.share <= 1, f"model.rope.share is {model.rope.share}, but can be at most 1.")
+    if model.global_attention != GlobalAttentionConfig():
+        _check_global_attention(model)
     require(
         model.output_gate or not model.elementwise_gate, "model.elementwise_gate needs model.output_gate=true as well."
     )
@@ -93,8 +98,23 @@ def check_model(model: ModelConfig) -> None:
     _check_feed_forward(model)
 
 
+def _check_global_attention(model: ModelConfig) -> None:
+    own = model.global_attention
+    require(not model.latent.kv_rank, "Latent attention (model.latent.kv_rank) has no model.global_attention.")
+    require(
+        model.heads % (own.kv_heads or 1) == 0,
+        f"model.heads ({model.heads}) must be a multiple of model.global_attention.kv_heads ({own.kv_heads}).",
+    )
+    has_own_rope = model.rope.dims is None and (model.rope.windowed_theta or not model.window)
+    require(
+        own.head_dim is None or (own.head_dim % 2 == 0 and has_own_rope and model.attention_scale),
+        "model.global_attention.head_dim must be even. With heads of two sizes, also set model.attention_scale and "
+        "model.rope.windowed_theta, and leave model.rope.dims unset.",
+    )
+
+
 def _check_latent_attention(model: ModelConfig) -> None:
-    for key in ("q_norm", "k_norm", "output_gate", "attention_sinks"):
+    for key in ("q_norm", "k_norm", "v_norm", "output_gate", "attention_sinks", "query_growth"):
         require(not getattr(model, key), f"Latent attention (model.latent.kv_rank) has no model.{key}. Turn it off.")
     require(
         model.kv_heads == model.heads,
@@ -116,6 +136,10 @@ def _check_feed_forward(model: ModelConfig) -> None:
         require(moe.top_k <= moe.experts, f"model.moe.top_k ({moe.top_k}) exceeds model.moe.experts ({moe.experts}).")
         require(moe.hidden, "model.moe.hidden is 0. Set the width of an expert.")
         require(moe.shared_hidden or not moe.shared_gate, "model.moe.shared_gate needs model.moe.shared_hidden.")
+        require(
+            not moe.own_norms or (moe.shared_hidden and not moe.shared_gate and not moe.linear_bias),
+            "model.moe.own_norms needs model.moe.shared_hidden, and neither shared_gate nor linear_bias.",
+        )
         size, left_over = divmod(moe.experts, moe.groups)
         require(
             not left_over and (size > 1 or moe.groups == 1),

@@ -3,6 +3,7 @@
 import math
 
 from hdtrain.config.fields import settings
+from hdtrain.config.model import ModelConfig
 from hdtrain.config.schema import Config
 from hdtrain.errors import require
 
@@ -19,7 +20,12 @@ LIMITS = {
     "model.vocab": 2**23,
     **dict.fromkeys(("model.ffn_hidden", "model.moe.hidden", "model.moe.shared_hidden"), 2**20),
     **dict.fromkeys(("model.heads", "model.kv_heads", "model.head_dim"), 4096),
-    **{f"model.deltanet.{name}": 4096 for name in ("key_heads", "value_heads", "key_dim", "value_dim", "conv_size")},
+    **dict.fromkeys(("model.global_attention.kv_heads", "model.global_attention.head_dim"), 4096),
+    **{
+        f"model.{section}.{name}": 4096
+        for section, sizes in ModelConfig().recurrent_sections().items()
+        for name in vars(sizes).keys() - {"layers"}
+    },
     **dict.fromkeys(("model.moe.experts", "model.latent.kv_rank", "model.latent.q_rank"), 2**16),
     **dict.fromkeys(("model.window", "hd.window", "model.max_length"), 2**31 - 1),
     **{f"parallel.{name}": 2**16 for name in ("tp", "pp", "vpp", "ep", "etp", "cp")},

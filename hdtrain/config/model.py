@@ -1,6 +1,6 @@
 """The keys that say what the model is."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from hdtrain.config.fields import choice, from_zero
@@ -23,6 +23,7 @@ class RopeConfig:
     windowed_theta: float | None = None  # windowed layers have this base and no scaling; None is as the others
     mscale: float | None = None  # as in Transformers; only says how attention_factor follows a change of `factor`
     mscale_all_dim: float | None = None  # the same, also for the model.attention_scale of latent attention
+    share: float = 1.0  # of the pairs, the fastest, that turn at all; windowed_theta's layers turn every pair
 
 
 @dataclass
@@ -34,12 +35,34 @@ class LatentConfig:
 
 
 @dataclass
-class DeltaNetConfig:
+class GlobalAttentionConfig:
+    head_dim: int | None = None  # in layers without a window; None is model.head_dim
+    kv_heads: int | None = None  # in those layers; None is model.kv_heads
+    values_from_keys: bool = False  # in those layers, K's projection also gives V
+
+
+class RecurrentConfig:
+    """The section of a mixer that keeps a running state."""
+
+    layers: list[bool]
+
+
+@dataclass
+class DeltaNetConfig(RecurrentConfig):
     layers: list[bool] = field(default_factory=lambda: [False])  # which layers are DeltaNet; repeats over the depth
     key_heads: int = 16  # heads of Q and K
     value_heads: int = 32  # heads of V, a multiple of key_heads
     key_dim: int = 128  # size of a head of Q or K
     value_dim: int = 128  # size of a head of V
+    conv_size: int = 4  # tokens that the convolution spans
+
+
+@dataclass
+class MambaConfig(RecurrentConfig):
+    layers: list[bool] = field(default_factory=lambda: [False])  # which layers are Mamba-2; repeats over the depth
+    heads: int = 128  # all share one B and one C
+    head_dim: int = 64  # size of a head of x
+    state_dim: int = 128  # size of B and of C
     conv_size: int = 4  # tokens that the convolution spans
 
 
@@ -60,6 +83,7 @@ class MoEConfig:
     groups: int = 1  # equal groups of experts, each ranked by its two best scores
     top_groups: int = 1  # groups from which a row may choose
     linear_bias: bool = False  # trained biases in the router and in the routed experts' linears
+    own_norms: bool = False  # the router, the experts and the shared MLP have their own norms, and experts a scale
 
 
 @dataclass
@@ -98,18 +122,40 @@ class ModelConfig:
     swiglu_limit: float = 7.0  # where clamped_swiglu clamps gate and up
     latent: LatentConfig = field(default_factory=LatentConfig)
     deltanet: DeltaNetConfig = field(default_factory=DeltaNetConfig)
+    mamba: MambaConfig = field(default_factory=MambaConfig)
+    global_attention: GlobalAttentionConfig = field(default_factory=GlobalAttentionConfig)
+    v_norm: bool = False  # an RMS norm without a weight on each head of V
+    query_growth: float = from_zero(0.0)  # Q is scaled by 1 + this · log(1 + ⌊position / query_growth_length⌋)
+    query_growth_length: int = 16384  # positions in each step of that scale
+    residual_scale: float = 1.0  # on each part's output, before it is added to the residual
+    layer_scalars: bool = False  # each layer's output is multiplied by a stored number, which is not trained
+    logit_scale: float = 1.0  # on the logits
+    logit_cap: float | None = None  # logits become cap · tanh(logit / cap)
+
+    def of_layer(self, layer: int) -> "ModelConfig":
+        """With the heads that this layer has."""
+        own = self.global_attention
+        if own == GlobalAttentionConfig():
+            return self
+        if self.window_of(layer):
+            return replace(self, global_attention=GlobalAttentionConfig())
+        return replace(self, head_dim=own.head_dim or self.head_dim, kv_heads=own.kv_heads or self.kv_heads)
+
+    def recurrent_sections(self) -> dict[str, RecurrentConfig]:
+        return {name: value for name, value in vars(self).items() if isinstance(value, RecurrentConfig)}
+
+    def recurrent_mixer(self, layer: int) -> str | None:
+        """The name of the section that has this layer."""
+        return next((name for name, each in self.recurrent_sections().items() if _in_pattern(each.layers, layer)), None)
 
     def window_of(self, layer: int) -> int | None:
-        return self.window if _in_pattern(self.windowed, layer) and not self.is_deltanet(layer) else None
+        return self.window if _in_pattern(self.windowed, layer) and not self.recurrent_mixer(layer) else None
 
     def rope_of(self, layer: int) -> RopeConfig | None:
         rope = self.rope
-        if self.is_deltanet(layer) or not self.rotary_dims or not _in_pattern(rope.layers, layer):
+        if self.recurrent_mixer(layer) or not self.rotary_dims or not _in_pattern(rope.layers, layer):
             return None
         return RopeConfig(rope.windowed_theta, rope.dims) if rope.windowed_theta and self.window_of(layer) else rope
-
-    def is_deltanet(self, layer: int) -> bool:
-        return _in_pattern(self.deltanet.layers, layer)
 
     def is_moe(self, layer: int) -> bool:
         return self.moe.experts > 0 and layer not in self.moe.dense_layers

@@ -10,11 +10,11 @@ import torch
 
 from hdkernels.selection import NAMES, available_backends, can_run, unsupported_reason
 from hdkernels.stream_delta_rule import fla_unsupported_reason
-from hdtrain.config.model import DeltaNetConfig
+from hdtrain.config.model import ModelConfig
 from hdtrain.doctor.attention import examine_attention, forms_of
-from hdtrain.doctor.deltanet import examine_deltanet
 from hdtrain.doctor.finding import Finding, failures
 from hdtrain.doctor.isolation import Examiner
+from hdtrain.doctor.mixers import RECURRENT_KERNELS
 from hdtrain.doctor.training import Savings, examine_training
 from hdtrain.engine import libraries, speed, world
 from hdtrain.engine.compiler import compiler_unsupported_reason
@@ -62,7 +62,8 @@ def findings(head_dims: Sequence[int]) -> Iterator[Finding]:
             for name in available_backends(device, dtype, head_dim, needs_window=False, may_compile=True):
                 yield _worst_form(examiner, name, dtype, head_dim)
         if fla_unsupported_reason(device) is None:
-            yield from examine_deltanet(examiner, "fla", torch.bfloat16, DeltaNetConfig())
+            for kernels in RECURRENT_KERNELS.values():
+                yield from kernels.examine(examiner, "fla", None, ModelConfig(), Execution("bf16"))
         first, *others = _executions(precisions[0])
         yield from examine_training(examiner, first)
         for execution in others:

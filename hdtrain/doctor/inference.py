@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from hdkernels import Documents, available_backends, stream_attention
+from hdkernels.tiled import WIDEST_FLASH_HEAD
 from hdtrain.config.kernels import KernelChoice
 from hdtrain.config.model import ModelConfig
 from hdtrain.doctor.attention import LIMITS, Form, examine_attention
@@ -93,6 +94,8 @@ def _check_sdpa(dtype: torch.dtype, head_dim: int) -> list[Finding]:
 def _causal_attention(backend: Any, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
     """All are [batch, heads, rows, head_dim]."""
     batch, _, rows, head_dim = q.shape
+    if head_dim > WIDEST_FLASH_HEAD:  # some layers' may be wider than those that the backend was chosen for
+        backend = None
     factor = scale / head_dim**-0.5
     q, k, v = (x.transpose(1, 2).flatten(0, 1)[:, None] for x in (q if factor == 1 else q * factor, k, v))
     out = stream_attention(q, k, v, Documents([rows] * batch, q.device), cross_stream=True, backend=backend)

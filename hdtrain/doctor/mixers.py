@@ -5,17 +5,19 @@ from collections.abc import Hashable
 from dataclasses import replace
 from typing import Any
 
-from hdkernels.stream_delta_rule import fla_unsupported_reason
-from hdtrain.config.model import DeltaNetConfig, ModelConfig
+from hdkernels.reference import recurrent_delta_rule, recurrent_state_space
+from hdkernels.stream_delta_rule import DeltaBackend, fla_unsupported_reason
+from hdtrain.config.model import DeltaNetConfig, MambaConfig, ModelConfig
 from hdtrain.doctor.attention import Form, examine_attention
-from hdtrain.doctor.deltanet import examine_deltanet
 from hdtrain.doctor.finding import Finding
 from hdtrain.doctor.isolation import Examiner
+from hdtrain.doctor.recurrence import Recurrence, examine_recurrence
 from hdtrain.engine import world
 from hdtrain.engine.settings import Execution
 from hdtrain.method.plan import LayerPlan, Plan
+from hdtrain.model import deltanet, mamba
 from hdtrain.model.core_attention import choose_backend, is_staircase
-from hdtrain.model.deltanet import choose_delta_backend
+from hdtrain.model.recurrence import choose_recurrent_backend
 
 
 class MixerKernels(ABC):
@@ -49,28 +51,57 @@ class _Attention(MixerKernels):
         return examine_attention(examiner, backend, form, execution.dtype, model.head_dim, group, split=split)
 
 
-class _DeltaNet(MixerKernels):
+class RecurrentKernels(MixerKernels):
+    title: str
+    backends: dict[str, DeltaBackend]
+
+    @abstractmethod
+    def recurrence(self, model: ModelConfig) -> Recurrence: ...
+
     def choice(self, plan: Plan, layer: LayerPlan, execution: Execution) -> tuple[str, Hashable]:
-        return choose_delta_backend(execution)[0], "DeltaNet"
+        return choose_recurrent_backend(execution), self.title
 
     def examine(
         self, examiner: Examiner, backend: str, form: Any, model: ModelConfig, execution: Execution
     ) -> list[Finding]:
-        return examine_deltanet(examiner, backend, execution.dtype, model.deltanet)
+        return examine_recurrence(examiner, backend, self.backends[backend], execution.dtype, self.recurrence(model))
 
     def advice(self, backend: str) -> str | None:
         if backend == "torch" and world.device().type == "cuda" and (reason := fla_unsupported_reason(world.device())):
-            return f"DeltaNet runs in plain torch, which is slow: {reason}. Install hdtrain's deltanet extra."
+            return f"{self.title} runs in plain torch, which is slow: {reason}. Install hdtrain's deltanet extra."
         return None
 
+
+class _DeltaNet(RecurrentKernels):
+    title, backends = "DeltaNet", deltanet.BACKENDS
+
+    def recurrence(self, model: ModelConfig) -> Recurrence:
+        sizes, heads = model.deltanet, model.deltanet.value_heads // model.deltanet.key_heads
+        return Recurrence(self.title, recurrent_delta_rule, heads, sizes.key_dim, sizes.value_dim)
+
     def added_to(self, small: ModelConfig, tp: int) -> ModelConfig:
-        second = [layer == 1 for layer in range(small.layers + 1)]
-        sizes = DeltaNetConfig(second, key_heads=tp, value_heads=2 * tp, key_dim=64, value_dim=64)
+        sizes = DeltaNetConfig(_second_layer(small), key_heads=tp, value_heads=2 * tp, key_dim=64, value_dim=64)
         return replace(small, layers=small.layers + 1, deltanet=sizes)
 
 
+class _Mamba(RecurrentKernels):
+    title, backends = "Mamba-2", mamba.BACKENDS
+
+    def recurrence(self, model: ModelConfig) -> Recurrence:
+        return Recurrence(self.title, recurrent_state_space, 2, model.mamba.state_dim, model.mamba.head_dim)
+
+    def added_to(self, small: ModelConfig, tp: int) -> ModelConfig:
+        sizes = MambaConfig(_second_layer(small), heads=2 * tp, head_dim=64, state_dim=64)
+        return replace(small, layers=small.layers + 1, mamba=sizes)
+
+
+def _second_layer(small: ModelConfig) -> list[bool]:
+    return [layer == 1 for layer in range(small.layers + 1)]
+
+
 # By `Mixer.name`.
+RECURRENT_KERNELS = {"deltanet": _DeltaNet(), "mamba": _Mamba()}
 KERNELS: dict[str, MixerKernels] = {
     **dict.fromkeys(("attention", "latent attention"), _Attention()),
-    "deltanet": _DeltaNet(),
+    **RECURRENT_KERNELS,
 }

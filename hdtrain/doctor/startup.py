@@ -106,8 +106,12 @@ def _with_sound_mixers(examiner: Examiner, plans: Sequence[Plan], execution: Exe
 def _failed_backends(examiner: Examiner, plans: Sequence[Plan], execution: Execution) -> dict[str, list[Finding]]:
     failed: dict[str, list[Finding]] = {}
     for plan in plans:
-        for kernels, name, form in dict.fromkeys(_uses(plan, execution)):
-            if name not in failed and (found := failures(kernels.examine(examiner, name, form, plan.model, execution))):
+        mixers = (parts.mixer for parts in plan.parts)
+        uses = {
+            (*use, mixer.model.head_dim): mixer.model for use, mixer in zip(_uses(plan, execution), mixers, strict=True)
+        }
+        for (kernels, name, form, _), model in uses.items():
+            if name not in failed and (found := failures(kernels.examine(examiner, name, form, model, execution))):
                 failed[name] = found
     return failed
 

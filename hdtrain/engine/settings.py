@@ -62,8 +62,8 @@ def resolve_precision(precision: str, model: ModelConfig) -> str:
         return "fp32" if precision == "auto" else precision
     require(precision != "fp32", "train.precision is fp32, but CUDA's flash attention takes half precision. Use bf16.")
     require(
-        model.head_dim % 8 == 0 and model.head_dim <= 256,
-        f"model.head_dim is {model.head_dim}, but CUDA's flash attention takes multiples of 8 up to 256.",
+        model.head_dim % 8 == 0,
+        f"model.head_dim is {model.head_dim}, but CUDA's flash attention takes multiples of 8.",
     )
     return "bf16" if precision == "auto" else precision
 

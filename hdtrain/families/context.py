@@ -18,7 +18,9 @@ def extended(model: ModelConfig, context: int, length: int) -> ModelConfig:
     if length <= context:
         return model if length <= (model.max_length or 0) else replace(model, max_length=context)
 
-    if rope.scaling == "none":
+    if rope.scaling == "none" and rope.share < 1:  # its family's config has no other rule
+        rope = replace(rope, scaling="linear")
+    elif rope.scaling == "none":
         rope = replace(rope, scaling="yarn", original_length=context)
         if not families().get(str(model.family), Family()).scales_windowed_rope:
             rope = replace(rope, windowed_theta=rope.windowed_theta or rope.theta)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import reduce
 from typing import Any
 
+from hdtrain.backbone.layer import MIXERS
 from hdtrain.config.model import ModelConfig
 from hdtrain.families.balance import balance_loss_of, router_aux_loss_coef
 from hdtrain.families.rope import read_rope, rope_parameters
@@ -38,11 +39,7 @@ COMMON_NAMES = {
     "output_gate": "self_attn.gate_proj.weight",
     "output_gate_bias": "self_attn.gate_proj.bias",
     "sinks": "self_attn.sinks",
-    **{f"deltanet.{name}": f"linear_attn.{name}_proj.weight" for name in ("q", "k", "v", "beta", "dt")},
-    **{f"deltanet.{name}": f"linear_attn.{name}" for name in ("q_conv", "k_conv", "v_conv", "A_log", "dt_bias")},
-    "deltanet.output_gate": "linear_attn.gate_proj.weight",
-    "deltanet.norm": "linear_attn.norm.weight",
-    "deltanet.o": "linear_attn.out_proj.weight",
+    **{ours: theirs for mixer in MIXERS for ours, theirs in mixer.names.items()},
     **{f"mlp.{name}": f"mlp.{name}_proj.weight" for name in ("gate", "up", "down")},
     **{f"shared.{name}": f"mlp.shared_expert.{name}_proj.weight" for name in ("gate", "up", "down")},
     **{f"experts.*.{name}": f"mlp.experts.*.{name}_proj.weight" for name in ("gate", "up", "down")},
@@ -52,6 +49,12 @@ COMMON_NAMES = {
     "expert_bias": "mlp.expert_bias",
     "down_biases": "mlp.down_biases",
     "shared_gate": "mlp.shared_expert_gate.weight",
+    "router_norm": "mlp.router_norm.weight",
+    "router_scales": "mlp.expert_scales",
+    "mlp_norm_of_experts": "mlp.experts_norm.weight",
+    "mlp_post_norm_of_experts": "mlp.experts_post_norm.weight",
+    "mlp_post_norm_of_shared": "mlp.shared_post_norm.weight",
+    "layer_scalar": "layer_scalar",
 }
 
 
@@ -83,9 +86,15 @@ class Family:
     only: Mapping[str, tuple[Any, ...]] = {}  # their keys of which we support these values alone
     also_reads: tuple[str, ...] = ()  # their other keys that `read` or Transformers' config class accounts for
     names: Mapping[str, str] = {}  # ours → theirs, within a layer
+    names_when_stacked: Mapping[str, str] | None = None  # if other, where experts are saved as held in memory
+    known_as = ""  # the type under which Transformers has it, if that is another
     partial_rope = False  # whether Transformers obeys its `partial_rotary_factor`
     scales_windowed_rope = True  # whether a RoPE scaling also holds in its sliding-window layers
     refuses_unknown_keys = True  # else it warns: the first release's families took any key
+
+    @property
+    def transformers_type(self) -> str:
+        return self.known_as or self.name
 
     def read(self, hf: Any, model: ModelConfig) -> None:
         """Completes `model`, which has what `keys` and `always` give, from Transformers' config object."""
@@ -103,9 +112,12 @@ class Family:
         """These win over `names`, in the layers that have their parts."""
         return []
 
+    def setting(self, hf: Any, key: str) -> Any:
+        return getattr(hf, key, None)
+
     def model_config(self, hf: Any) -> ModelConfig:
         model = ModelConfig(family=self.name)
-        copied = {ours: getattr(hf, theirs, None) for ours, theirs in {**COMMON_KEYS, **self.keys}.items()}
+        copied = {ours: self.setting(hf, theirs) for ours, theirs in {**COMMON_KEYS, **self.keys}.items()}
         for key, value in {**copied, **self.always}.items():
             if value is not None:
                 *sections, last = key.split(".")

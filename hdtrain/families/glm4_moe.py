@@ -34,8 +34,11 @@ class Glm4Moe(Family):
 
     def read(self, hf: Any, model: ModelConfig) -> None:
         super().read(hf, model)
-        model.moe.dense_layers = list(range(min(hf.first_k_dense_replace, model.layers)))
+        model.moe.dense_layers = self.dense_layers(hf)
         model.moe.shared_hidden = hf.n_shared_experts * model.moe.hidden
+
+    def dense_layers(self, hf: Any) -> list[int]:
+        return list(range(min(hf.first_k_dense_replace, hf.num_hidden_layers)))
 
     def write(self, model: ModelConfig) -> dict[str, Any]:
         return super().write(model) | {

@@ -11,6 +11,7 @@ class Mixtral(Mistral):
         "moe.hidden": "intermediate_size",
         "moe.balance_loss": "router_aux_loss_coef",
     }
+    names_when_stacked = {}
     names = {
         "router": "block_sparse_moe.gate.weight",
         "experts.*.gate": "block_sparse_moe.experts.*.w1.weight",

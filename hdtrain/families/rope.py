@@ -1,6 +1,7 @@
 """Transformers' `rope_parameters`, in both directions."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 from hdtrain.config.model import ModelConfig, RopeConfig
@@ -83,3 +84,21 @@ def rope_by_layer_type(model: ModelConfig) -> dict[str, Any]:
     rope = model.rope
     windowed = RopeConfig(rope.windowed_theta) if rope.windowed_theta else rope
     return {"full_attention": rope_parameters(rope), "sliding_attention": rope_parameters(windowed)}
+
+
+def read_proportional(hf: Any) -> RopeConfig:
+    """By layer type, where those without a window may turn only a share of their pairs, and be stretched evenly."""
+    full, windowed = dict(hf.rope_parameters["full_attention"]), read_rope(hf.rope_parameters["sliding_attention"], hf)
+    require(windowed.scaling == "none", "RoPE scaling in sliding_attention layers is not supported.")
+    share = 1.0
+    if full.get("rope_type") == "proportional":
+        share, factor = float(full.pop("partial_rotary_factor", 1)), full.pop("factor", 1)
+        full |= {"rope_type": "default"} if factor == 1 else {"rope_type": "linear", "factor": factor}
+    return replace(read_rope(full, hf), windowed_theta=windowed.theta, share=share)
+
+
+def proportional_by_layer_type(model: ModelConfig) -> dict[str, Any]:
+    by_type = rope_by_layer_type(model)
+    if model.rope.scaling in ("none", "linear"):
+        by_type["full_attention"] |= {"rope_type": "proportional", "partial_rotary_factor": model.rope.share}
+    return by_type

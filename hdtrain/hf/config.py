@@ -33,9 +33,14 @@ _WITHOUT_EFFECT = (
 )
 
 
+def _with_floats(entry: dict[str, Any]) -> Any:
+    """Transformers writes infinity as an object."""
+    return float(entry["__float__"]) if entry.keys() == {"__float__"} else entry
+
+
 def read_json(path: Path) -> dict[str, Any]:
     try:
-        values = json.loads(path.read_bytes())
+        values = json.loads(path.read_bytes(), object_hook=_with_floats)
     except (OSError, ValueError) as error:
         raise UserError(f"Cannot read {path}: {error}") from error
     require(isinstance(values, dict), f"{path} does not hold a JSON object.")
@@ -49,25 +54,37 @@ def text_config(values: dict[str, Any]) -> dict[str, Any]:
             text = values.get("text_config") or {}
             require(isinstance(text, dict), "text_config does not hold a JSON object.")
             of_the_head = {name: values[name] for name in ("tie_word_embeddings",) if values.get(name) is not None}
-            return text | of_the_head | {"model_type": family.name}
+            inner = text.get("model_type")  # a wrapper may hold an older family too
+            return text | of_the_head | {"model_type": inner if str(inner) in families() else family.name}
     return values
 
 
 def quantization_of(values: dict[str, Any]) -> dict[str, Any]:
     found = values.get("quantization_config") or text_config(values).get("quantization_config") or {}
     method = found.get("quant_method") if isinstance(found, dict) else None
-    is_block_fp8 = method == "fp8" and len(found.get("weight_block_size") or ()) == 2
+    is_fp8 = method == "fp8" and len(found.get("weight_block_size") or (0, 0)) == 2
     require(
         method != "bitsandbytes",
         "bitsandbytes' weights are not read. Name the unquantised model or an adapter of it, or save what "
         "dequantize() gives.",
     )
     require(
-        not found or method == "mxfp4" or (is_block_fp8 and found.get("activation_scheme", "dynamic") == "dynamic"),
-        f"this quantization_config (quant_method={method!r}) is not supported. These are: mxfp4, and fp8 with a "
-        "weight_block_size and dynamic activations.",
+        not found or method == "mxfp4" or is_fp8 or (method == "compressed-tensors" and _is_plain_int4(found)),
+        f"this quantization_config (quant_method={method!r}) is not supported. These are: mxfp4, fp8, and "
+        "compressed-tensors' pack-quantized form with symmetric 4-bit integers in groups.",
     )
     return found
+
+
+def _is_plain_int4(quantization: dict[str, Any]) -> bool:
+    plain = {"num_bits": 4, "type": "int", "symmetric": True, "strategy": "group"}
+    schemes = [group.get("weights") or {} for group in (quantization.get("config_groups") or {}).values()]
+    is_turned = quantization.get("transform_config")  # its weights then hold rotations that the model lacks
+    return (
+        quantization.get("format") == "pack-quantized"
+        and not is_turned
+        and all(each | plain == each for each in schemes)
+    )
 
 
 def model_config(values: dict[str, Any], where: str) -> ModelConfig:
@@ -82,8 +99,9 @@ def model_config(values: dict[str, Any], where: str) -> ModelConfig:
         )
         family = known[text["model_type"]]
         for key, allowed in {**_ONLY, **family.only}.items():
-            require(text.get(key) in (None, *allowed), f"{key}={text.get(key)!r} is not supported.")
-        hf = _as_transformers_reads(text)
+            is_supported = key in family.keys.values() or text.get(key) in (None, *allowed)
+            require(is_supported, f"{key}={text.get(key)!r} is not supported.")
+        hf = _as_transformers_reads(text | {"model_type": family.transformers_type})
         _check_understood(family, text, hf, where)
         return family.model_config(hf)
     except UserError as error:

@@ -74,6 +74,8 @@ def _older_rope_keys(parameters: dict[str, Any]) -> dict[str, Any]:
     """Transformers 4 and the servers built on it would take their default RoPE without these."""
     rope = dict(parameters.get("full_attention", parameters))
     keys = {name: rope.pop(name) for name in ("rope_theta", "partial_rotary_factor") if name in rope}
+    if rope["rope_type"] == "proportional":  # they have no such kind
+        return {}
     if "sliding_attention" in parameters:
         keys["rope_local_base_freq"] = parameters["sliding_attention"]["rope_theta"]
     return keys | {"rope_scaling": rope if rope["rope_type"] != "default" else None}

@@ -1,6 +1,7 @@
 """The config.json of an export: a plain family's where that is exact, else the modeling file's. And the way back."""
 
 from dataclasses import asdict, replace
+from operator import attrgetter
 from typing import Any
 
 from omegaconf.errors import OmegaConfBaseException
@@ -25,7 +26,11 @@ MODULE = "modeling_hidden_decoding"
 PRESET_FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "mixtral")  # a preset takes the first that fits
 _NOT_OF_THE_FUNCTION = (
     *("family", "max_length", "init_std", "window", "windowed", "ffn_hidden", "attention_scale"),
-    *("rope", "moe", "deltanet"),  # these count only in the layers that have them
+    *("rope", "moe", "global_attention", *ModelConfig().recurrent_sections()),  # only in the layers that have them
+)
+_SINCE_FORMAT_3 = (
+    *("mamba", "global_attention", "v_norm", "query_growth", "residual_scale", "layer_scalars"),
+    *("logit_scale", "logit_cap", "rope.share", "moe.own_norms"),
 )
 _FREE_TO_EDIT = ("hdtrain", "use_cache", "max_position_embeddings", "router_aux_loss_coef", "output_router_logits")
 # That tools change along with the tensors, such as for new tokens.
@@ -64,7 +69,8 @@ def _with_planned_windows(plan: Plan) -> ModelConfig:
 def _rotation(rope: RopeConfig) -> dict[str, Any]:
     """YaRN's scale on cos and sin can be stated, implied by two others, or left out."""
     amplitude = round(rope.attention_factor or yarn_scale(rope, 1), 9)
-    return rope_parameters(replace(rope, mscale=None, mscale_all_dim=None, attention_factor=amplitude))
+    plain = replace(rope, mscale=None, mscale_all_dim=None, attention_factor=amplitude)
+    return rope_parameters(plain) | {"share": rope.share}
 
 
 def _function(plan: Plan) -> list[Any]:
@@ -90,7 +96,7 @@ def plain_config(plan: Plan) -> dict[str, Any] | None:
         return None
     names = [plan.model.family] if plan.model.family else PRESET_FAMILIES
     for family in (families()[name] for name in names if name in families()):
-        values = family.hf_config(_with_planned_windows(plan)) | {"model_type": family.name}
+        values = family.hf_config(_with_planned_windows(plan)) | {"model_type": family.transformers_type}
         try:
             back = make_plan(model_config(values, family.name), HDConfig(layout="intra"), 1)
         except UserError:
@@ -120,14 +126,20 @@ def stream_config(model: ModelConfig, hd: HDConfig, streams: int) -> dict[str, A
         "hd_input_streams": [layer.input_streams for layer in layers],
         "hd_key_streams": [layer.key_streams for layer in layers],
         "hd_query_streams": [layer.query_streams for layer in layers],
+        "hd_heads": [_heads(parts.mixer.model) for parts in plan.parts],
         "hd_shared_kv": plan.shares_kv,
         "hdtrain": {"format": _oldest_format(plan), "streams": streams, "model": asdict(model), "hd": asdict(hd)},
     }
 
 
+def _heads(of_layer: ModelConfig) -> list[int]:
+    return [of_layer.head_dim, of_layer.kv_heads, of_layer.global_attention.values_from_keys]
+
+
 def _oldest_format(plan: Plan) -> int:
     """So that a server of an earlier release goes on taking what it can run."""
-    return 3 if plan.shares_kv else 2
+    new_settings = attrgetter(*_SINCE_FORMAT_3)
+    return 3 if plan.shares_kv or new_settings(plan.model) != new_settings(ModelConfig()) else 2
 
 
 def _backbone_settings(model: ModelConfig) -> dict[str, Any]:
@@ -138,7 +150,8 @@ def _backbone_settings(model: ModelConfig) -> dict[str, Any]:
     own = (
         *("q_norm", "k_norm", "qkv_bias", "output_bias", "output_gate", "elementwise_gate", "attention_sinks"),
         *("qk_norm_across_heads", "norm_position", "zero_centered_norms", "attention_scale", "embedding_scale"),
-        *("swiglu_alpha", "swiglu_limit"),
+        *("swiglu_alpha", "swiglu_limit", "v_norm", "query_growth", "query_growth_length", "residual_scale"),
+        *("layer_scalars", "logit_scale"),
     )
     return qwen | {
         "hidden_act": model.activation,
@@ -154,8 +167,11 @@ def _backbone_settings(model: ModelConfig) -> dict[str, Any]:
         "moe_linear_bias": moe.linear_bias,
         **{name: getattr(model, name) for name in own},
         **({"output_router_logits": False} if moe.experts else {}),  # by this key, TRL knows of a balance loss
+        "final_logit_softcapping": model.logit_cap,  # TRL's losses read this and logit_scale
+        "rotary_share": model.rope.share,
+        "moe_own_norms": moe.own_norms,
         "latent": asdict(model.latent),
-        "deltanet": asdict(model.deltanet),
+        **{name: asdict(getattr(model, name)) for name in model.recurrent_sections()},
     }
 
 

@@ -210,7 +210,7 @@ class HiddenDecodingForCausalLM(HiddenDecodingPreTrainedModel, GenerationMixin):
             **others | {"return_dict": True},
         )
         kept = slice(-logits_to_keep, None) if is_a_count else logits_to_keep
-        logits, loss, aux_loss = self.lm_head(output.last_hidden_state[:, kept]), None, None
+        logits, loss, aux_loss = self._logits(output.last_hidden_state[:, kept]), None, None
         if output.router_logits:
             real = None if attention_mask is None else attention_mask[:, -output.last_hidden_state.shape[1] :]
             aux_loss = balance_loss(output.router_logits, self.config.num_experts_per_tok, real)
@@ -219,6 +219,11 @@ class HiddenDecodingForCausalLM(HiddenDecodingPreTrainedModel, GenerationMixin):
             loss = loss if aux_loss is None else loss + self.config.router_aux_loss_coef * aux_loss.to(loss.device)
         passed_on = {name: output.get(name) for name in (CACHE_NAME, "hidden_states", "router_logits")}
         return MoeCausalLMOutputWithPast(loss=loss, aux_loss=aux_loss, logits=logits, **passed_on)
+
+    def _logits(self, hidden: Tensor) -> Tensor:
+        scale, cap = self.config.logit_scale, self.config.final_logit_softcapping
+        logits = self.lm_head(hidden if scale == 1 else hidden * scale)
+        return cap * (logits / cap).tanh() if cap else logits
 
 
 class HiddenDecodingForSequenceClassification(HiddenDecodingPreTrainedModel):

@@ -1,5 +1,6 @@
 """Our tensors out of a Hugging Face folder. Nothing is read until it is asked for."""
 
+import copy
 import logging
 import re
 from collections import Counter
@@ -14,11 +15,11 @@ from hdtrain.backbone.tensors import EVERY_TENSOR, is_trained, pattern_of
 from hdtrain.config.model import ModelConfig
 from hdtrain.errors import require
 from hdtrain.families import families
-from hdtrain.families.family import STACKED_EXPERTS, Family
+from hdtrain.families.family import STACKED_EXPERTS
 from hdtrain.hf.adapter import Adapter
 from hdtrain.hf.config import quantization_of, read_json, text_config
 from hdtrain.hf.export_config import MODEL_TYPE, naming_family, tensors_in_memory
-from hdtrain.hf.files import FLOATS, FP8, MXFP4, TensorFiles, weight_files
+from hdtrain.hf.files import FLOATS, QUANTISED, TensorFiles, weight_files
 from hdtrain.hf.names import HEAD, TABLE, HFTensor, hf_tensors
 from hdtrain.model.placement import SliceIndex
 
@@ -26,7 +27,13 @@ log = logging.getLogger(__name__)
 
 # Transformers has put a wrapper's text model under both of these.
 _WRAPPED = re.compile(r"^language_model\.|(?<=^model\.)language_model\.")
-_VISION = re.compile(r"(model\.)?(visual|vision_tower|multi_modal_projector)\.")
+_VISION = re.compile(r"(model\.)?(visual|vision_tower|multi_modal_projector|mm_projector|embed_vision)\.")
+_AUDIO = re.compile(r"(model\.)?(audio_tower|embed_audio)\.")
+
+
+def _unwrapped(name: str) -> str:
+    """Transformers saves Kimi K2.5's layers as blocks."""
+    return _WRAPPED.sub("", name).replace("model.blocks.", "model.layers.")
 
 
 def _some(names: Collection[str]) -> str:
@@ -41,7 +48,7 @@ class SafetensorsWeights:
         self._files = TensorFiles(folder, quantization_of(self._config))
         left_out = {name: reason for name in self._files.headers if (reason := self._why_left_out(name, model))}
         kept = [name for name in self._files.headers if name not in left_out and not name.endswith("emb.inv_freq")]
-        self._stored = {_WRAPPED.sub("", name): name for name in kept}  # without a wrapper → as in the files
+        self._stored = {_unwrapped(name): name for name in kept}  # → as in the files
         if model.tied_head and HEAD in self._stored:
             self._untie()
         tensors = self._expected(model, streams)
@@ -58,7 +65,7 @@ class SafetensorsWeights:
         self.precision = "bf16" if self._files.headers[self._stored[TABLE]].dtype == "BF16" else "fp32"
         self.float32 = self._float32_patterns()
         notes = [f"left out {what} ({count} tensors)" for what, count in Counter(left_out.values()).items()]
-        notes += [f"converted {dtypes[form]} tensors from {form}" for form in (FP8, MXFP4) if dtypes[form]]
+        notes += [f"converted {dtypes[form]} tensors from {form}" for form in QUANTISED if dtypes[form]]
         if notes:
             log.info("%s: %s.", folder, "; ".join(notes))
 
@@ -76,6 +83,8 @@ class SafetensorsWeights:
     def _why_left_out(self, name: str, model: ModelConfig) -> str | None:
         if "text_config" in self._config and _VISION.match(name):
             return "the vision model"
+        if "text_config" in self._config and _AUDIO.match(name):
+            return "the audio model"
         if name == "score.weight":
             return "the classifier's head"
         text = text_config(self._config)
@@ -104,7 +113,9 @@ class SafetensorsWeights:
             if self._config["model_type"] == MODEL_TYPE:
                 return tensors_in_memory(model, streams)
             joined = [*STACKED_EXPERTS, *joined]
-            family = Family() if family.name == "mixtral" else family  # stacked, it has no names of its own
+            if family.names_when_stacked is not None:
+                family = copy.copy(family)
+                family.names = family.names_when_stacked or {}
         return hf_tensors(model, streams, family, joined)
 
     def _check(self, tensors: dict[str, HFTensor]) -> None:
@@ -123,8 +134,8 @@ class SafetensorsWeights:
                 f"{folder}: {name} has the shape {header.shape}, but config.json means {tensor.shape}.",
             )
             require(
-                header.dtype in (*FLOATS, FP8, MXFP4),
-                f"{folder}: {name} is stored as {header.dtype}. Of quantised weights, block-FP8 and MXFP4 are read, "
+                header.dtype in (*FLOATS, *QUANTISED),
+                f"{folder}: {name} is stored as {header.dtype}. Of quantised weights, FP8, MXFP4 and INT4 are read, "
                 "where config.json has their quantization_config.",
             )
 

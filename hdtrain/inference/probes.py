@@ -102,7 +102,7 @@ def _through_the_head(model: HiddenDecodingModel, x: Tensor) -> tuple[Tensor, Te
     weight = model.head.weight[: model.plan.model.vocab]
     tops, entropies = [], []
     for rows in x.split(max(1, CHUNK_ELEMENTS[x.device.type] // (x.shape[1] * len(weight)))):
-        logprobs = F.linear(model.head.norm(rows), weight).float().log_softmax(-1)
+        logprobs = model.head.cross_entropy.capped(F.linear(model.head.normed(rows), weight)).float().log_softmax(-1)
         tops.append(logprobs.argmax(-1))
         entropies.append(-logprobs.exp().mul_(logprobs).sum(-1))
     return torch.cat(tops), torch.cat(entropies)

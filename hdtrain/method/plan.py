@@ -116,6 +116,11 @@ def _check_mirror(plan: Plan) -> None:
                 f"{layer.kv_source}, but layer {index} is a {mixer.title} layer. It keeps a running state in place of "
                 "K and V, so only attention layers can mirror each other. Set model.mirror_layers=0.",
             )
+        require(
+            plan.parts[layer.index].mixer.settings == plan.parts[layer.kv_source].mixer.settings,
+            f"model.mirror_layers={plan.model.mirror_layers} has layer {layer.index} mirror layer {layer.kv_source}, "
+            "but only one of them has model.global_attention's heads. Set model.mirror_layers=0.",
+        )
 
 
 def _window(kind: str, index: int, model: ModelConfig, hd: HDConfig) -> int | None:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import partial
 
 import torch
+import torch.nn.functional as F
 from megatron.core.tensor_parallel.mappings import all_gather_last_dim_from_tensor_parallel_region
 from torch import Tensor, nn
 
@@ -11,6 +12,7 @@ from hdtrain.method.plan import LayerPlan
 from hdtrain.model.batch import Batch
 from hdtrain.model.builder import Builder, final_streams
 from hdtrain.model.core_attention import CoreAttention
+from hdtrain.model.rope import row_positions
 
 KeysValues = dict[int, tuple[Tensor, Tensor]]  # reading layer → what its mixer's `kv_shapes` lists
 
@@ -57,16 +59,18 @@ class Attention(nn.Module):
 
     def __init__(self, builder: Builder, plan: LayerPlan) -> None:
         super().__init__()
-        model, self.prefix = builder.model, f"layers.{plan.index}."
+        model, self.prefix = builder.model.of_layer(plan.index), f"layers.{plan.index}."
         self.plan, self.head_dim, self.gated = plan, model.head_dim, model.output_gate
         self.tp_group, self.kv_heads = builder.tp_group, model.kv_heads
         self.readers = builder.plan.fed_by(plan.index)
+        self.model, self.streams = model, builder.plan.streams
+        self.kv_names = "kk" if model.global_attention.values_from_keys else "kv"
 
         streams_of = {self.prefix + "q": plan.query_streams}
         if self.gated:
             streams_of[self.prefix + "output_gate"] = plan.query_streams
         for reader in self.readers:
-            streams_of |= {f"layers.{reader.index}.{name}": reader.key_streams for name in "kv"}
+            streams_of |= {f"layers.{reader.index}.{name}": reader.key_streams for name in self.kv_names}
         self.projections = Projections(builder, streams_of)
         self.k_heads = nn.ModuleList(Heads(builder, reader, "k", self._kv_heads) for reader in self.readers)
         self.q_heads = Heads(builder, plan, "q", partial(torch.unflatten, dim=-1, sizes=(-1, self.head_dim)))
@@ -77,14 +81,25 @@ class Attention(nn.Module):
         """x is [tokens / tp, input_streams, hidden]. Also returns the K and V that a later layer will read."""
         projected, keys_values = self.projections(x), dict(mirrored)
         for reader, k_heads in zip(self.readers, self.k_heads, strict=True):
-            k, v = (projected[f"layers.{reader.index}.{name}"] for name in "kv")
-            keys_values[reader.index] = k_heads(k, batch), self._kv_heads(v)
+            k, v = (projected[f"layers.{reader.index}.{name}"] for name in self.kv_names)
+            keys_values[reader.index] = k_heads(k, batch), self._values(v)
 
         k, v = keys_values.pop(self.plan.index)
-        out = self.core(self.q_heads(projected[self.prefix + "q"], batch), k, v, batch)
+        out = self.core(self._queries(projected[self.prefix + "q"], batch), k, v, batch)
         if self.gated:
             out = out * projected[self.prefix + "output_gate"].sigmoid().unflatten(-1, (out.shape[2], -1))
         return self.output(out.flatten(2))[0], keys_values
+
+    def _queries(self, x: Tensor, batch: Batch) -> Tensor:
+        q, model = self.q_heads(x, batch), self.model
+        if not model.query_growth:
+            return q
+        steps = row_positions(batch, self.plan.positions, self.streams, q.shape[1]) // model.query_growth_length
+        return q * (1 + model.query_growth * steps.log1p()).to(q.dtype)[..., None, None]
+
+    def _values(self, x: Tensor) -> Tensor:
+        v = self._kv_heads(x)
+        return F.rms_norm(v, v.shape[-1:], eps=self.model.norm_eps) if self.model.v_norm else v
 
     def _kv_heads(self, x: Tensor) -> Tensor:
         """[tokens, streams, width / tp] → the KV heads that this rank's Q heads read."""

@@ -71,6 +71,13 @@ class Builder:
     def optional_parameter(self, key: str) -> nn.Parameter | None:
         return self.parameter(key) if key in self.specs else None
 
+    def optional_constant(self, key: str) -> Tensor | None:
+        """For a buffer, which is saved but gets no gradient. It is float32 at any precision."""
+        if key not in self.specs:
+            return None
+        self.place(constant := torch.zeros(self.specs[key].shape, device=world.device()), key)
+        return constant
+
     @property
     def dtype(self) -> torch.dtype:
         return self.execution.dtype
@@ -104,7 +111,7 @@ class Builder:
     def rope(self, layer: int) -> Rope | None:
         if (settings := self.model.rope_of(layer)) is None:
             return None
-        return self.rope_type(settings, self.model.rotary_dims, self.plan.streams, world.device())
+        return self.rope_type(settings, self.model.of_layer(layer).rotary_dims, self.plan.streams, world.device())
 
     def rotary_heads(self, layer: int, norm_key: str | None) -> nn.Module:
         """The RoPE of `layer`, if it has any, after the norm on each head, if the model has that tensor."""

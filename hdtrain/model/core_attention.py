@@ -22,8 +22,8 @@ def is_staircase(layer: LayerPlan) -> bool:
 
 def choose_backend(plan: Plan, layer: LayerPlan, execution: Execution) -> tuple[str, Any]:
     """The backend named by train.attention if it can run this layer, or else the fastest that can."""
-    device, head_dim = world.device(), plan.model.head_dim
-    check_attention(execution.attention, device, execution.dtype, head_dim)
+    device, head_dim = world.device(), plan.model.of_layer(layer.index).head_dim
+    check_attention(execution.attention, device, execution.dtype, plan.model.head_dim)
     needs_lse = is_staircase(layer) or layer.shared_kv or plan.model.attention_sinks
     # Only the kernels with both an LSE and windows take more keys than queries.
     split = execution.parallel.cp > 1
@@ -37,7 +37,7 @@ def choose_backend(plan: Plan, layer: LayerPlan, execution: Execution) -> tuple[
 class CoreAttention(nn.Module):
     def __init__(self, builder: Builder, plan: LayerPlan) -> None:
         super().__init__()
-        self.plan, self.query_factor = plan, builder.model.query_factor
+        self.plan, self.query_factor = plan, builder.model.of_layer(plan.index).query_factor
         self.sinks = builder.optional_parameter(f"layers.{plan.index}.sinks")
         _, self.backend = choose_backend(builder.plan, plan, builder.execution)
 

@@ -11,12 +11,15 @@ from hdtrain.model.batch import Batch
 from hdtrain.model.builder import Builder, final_streams
 from hdtrain.model.deltanet import GatedDeltaNet
 from hdtrain.model.latent_attention import LatentAttention
-from hdtrain.model.mlp import DenseMLP, MixtureOfExperts
+from hdtrain.model.mamba import Mamba2
+from hdtrain.model.mlp import feed_forward
 
-MIXERS = {"attention": Attention, "latent attention": LatentAttention, "deltanet": GatedDeltaNet}
+MIXERS = {"attention": Attention, "latent attention": LatentAttention, "deltanet": GatedDeltaNet, "mamba": Mamba2}
 
 
 class Layer(nn.Module):
+    scalar: Tensor | None
+
     def __init__(self, builder: Builder, plan: LayerPlan) -> None:
         super().__init__()
         self.plan, prefix = plan, f"layers.{plan.index}."
@@ -25,15 +28,22 @@ class Layer(nn.Module):
         self.attention = MIXERS[builder.plan.parts[plan.index].mixer.name](builder, plan)
         self.attention_post_norm = builder.optional_norm(prefix + "attention_post_norm")
         self.mlp_norm = builder.residual_norm(prefix + "mlp_norm")
-        self.mlp = MixtureOfExperts(builder, plan) if plan.moe else DenseMLP(builder, prefix + "mlp.")
+        self.mlp = feed_forward(builder, plan)
         self.mlp_post_norm = builder.optional_norm(prefix + "mlp_post_norm")
+        self.residual_scale = builder.model.residual_scale
+        self.register_buffer("scalar", builder.optional_constant(prefix + "layer_scalar"))
 
     def forward(self, x: Tensor, batch: Batch, mirrored: KeysValues) -> tuple[Tensor, KeysValues]:
         """[tokens / tp, input_streams, hidden] → [tokens / tp, query_streams, hidden]."""
         x, normed = self.attention_norm(x)
         attended, keys_values = self.attention(normed, batch, mirrored)
-        x, normed = self.mlp_norm(final_streams(x, self.plan.query_streams), self.attention_post_norm(attended))
-        return x + self.mlp_post_norm(self.mlp(normed, batch)), keys_values
+        attended = self._scaled(self.attention_post_norm(attended))
+        x, normed = self.mlp_norm(final_streams(x, self.plan.query_streams), attended)
+        x = x + self._scaled(self.mlp_post_norm(self.mlp(normed, batch, x)))
+        return x if self.scalar is None else x * self.scalar.to(x.dtype), keys_values
+
+    def _scaled(self, update: Tensor) -> Tensor:
+        return update if self.residual_scale == 1 else update * self.residual_scale
 
     def recomputed(self, x: Tensor, batch: Batch, mirrored: KeysValues) -> tuple[Tensor, KeysValues]:
         """`forward`, keeping only its inputs for the backward pass. Megatron's checkpoint sees flat tensors only."""

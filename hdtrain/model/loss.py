@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -28,6 +29,11 @@ class CrossEntropy:
     fuse: bool
     tied_here: bool  # a lookup on this rank reads the same weight
     z_loss: float = 0.0  # times the squared log-sum-exp. It is in the gradient, and not in the returned loss
+    cap: float | None = None  # the logits are cap · tanh(product / cap)
+
+    def capped(self, products: Tensor) -> Tensor:
+        """In place."""
+        return products.div_(self.cap).tanh_().mul_(self.cap) if self.cap else products
 
     def __call__(self, x: Tensor, weight: Tensor, targets: Tensor, scale: float | Tensor) -> tuple[Tensor, Tensor]:
         """The summed loss of the rows `x`, each times `scale`, and each row's log-probability of its target (or 0)."""
@@ -46,8 +52,16 @@ class CrossEntropy:
 
         A loss that needs several `copies` of its logits gets smaller chunks.
         """
+        if self.cap:
+            of_chunk, copies = partial(self._through_the_cap, of_chunk), copies + 1
         rows = max(1, CHUNK_ELEMENTS[x.device.type] // (copies * len(weight)))
         return _ChunkedLoss.apply(x, weight, of_chunk, rows, self.tied_here, torch.is_grad_enabled())
+
+    def _through_the_cap(self, of_chunk: OfChunk, products: Tensor, rows: slice, with_grad: bool) -> tuple[Tensor, Any]:
+        # From the product: near the cap, a logit in bf16 would say little of the slope.
+        slope = (products / (self.cap or 1)).cosh_().pow_(-2) if with_grad else 1
+        values, dlogits = of_chunk(self.capped(products), rows, with_grad)
+        return values, None if dlogits is None else dlogits.mul_(slope)
 
     @property
     def width(self) -> int:
@@ -147,9 +161,9 @@ class _ChunkedLoss(torch.autograd.Function):
 
 @dataclass(frozen=True)
 class Logits:
-    """`hidden @ weight.T`, which is never computed in full."""
+    """`hidden @ weight.T`, under any cap. They are never computed in full."""
 
-    hidden: Tensor  # [tokens, supervised streams, hidden], after the final norm
+    hidden: Tensor  # [tokens, supervised streams, hidden], after the final norm and model.logit_scale
     weight: Tensor  # this rank's shard of the head
     targets: Tensor  # [tokens]
     cross_entropy: CrossEntropy
@@ -157,6 +171,10 @@ class Logits:
     @property
     def final(self) -> Tensor:
         return self.hidden[:, -1]
+
+    def of_rows(self, rows: slice) -> Tensor:
+        """The final stream's, in this rank's shard, with no gradient."""
+        return self.cross_entropy.capped(self.final[rows].detach() @ self.weight.detach().T)
 
     def next_token_loss(self) -> tuple[Tensor, Tensor]:
         """The summed loss, as the mean over the streams, and the final stream's log-probability of each target."""

@@ -27,7 +27,7 @@ class DenseMLP(nn.Module):
         self.gate_up = builder.column_linear([prefix + "gate", prefix + "up"])
         self.down = builder.row_linear(prefix + "down")
 
-    def forward(self, x: Tensor, batch: Batch) -> Tensor:
+    def forward(self, x: Tensor, batch: Batch, residual: Tensor | None = None) -> Tensor:
         return self.down(Activate.apply(self.gate_up(x)[0], self.activation, self.fuse))[0]
 
 
@@ -43,7 +43,7 @@ class MixtureOfExperts(nn.Module):
         self.experts = _placed_experts(builder, [f"{prefix}experts.{at}." for at in self.dispatcher.local_experts])
         self.shared = DenseMLP(builder, prefix + "shared.") if moe.shared_hidden else None
 
-    def forward(self, x: Tensor, batch: Batch) -> Tensor:
+    def forward(self, x: Tensor, batch: Batch, residual: Tensor | None = None) -> Tensor:
         weights, choices = self.router(x, batch)
         out = self.dispatcher(x.flatten(0, 1), weights, choices, self.experts).view_as(x)
         if self.down_biases is not None:
@@ -55,6 +55,32 @@ class MixtureOfExperts(nn.Module):
         if self.shared_gate is None:
             return out + self.shared(x, batch)
         return out.addcmul(F.linear(x, self.shared_gate).sigmoid(), self.shared(x, batch))
+
+
+class ExpertsWithOwnNorms(MixtureOfExperts):
+    """The layer's norm serves the shared MLP alone."""
+
+    def __init__(self, builder: Builder, plan: LayerPlan) -> None:
+        super().__init__(builder, plan)
+        prefix = f"layers.{plan.index}."
+        self.scales = builder.parameter(prefix + "router_scales")
+        self.router_norm, self.norm = builder.norm(prefix + "router_norm"), builder.norm(prefix + "mlp_norm_of_experts")
+        self.post_norm = builder.norm(prefix + "mlp_post_norm_of_experts")
+        self.shared_post_norm = builder.norm(prefix + "mlp_post_norm_of_shared")
+
+    def forward(self, x: Tensor, batch: Batch, residual: Tensor | None = None) -> Tensor:
+        assert self.shared is not None
+        weights, choices = self.router(self.router_norm(residual) * x.shape[-1] ** -0.5, batch)
+        weights = weights * self.scales.float().expand(len(choices), -1).gather(1, choices)
+        out = self.dispatcher(self.norm(residual).flatten(0, 1), weights, choices, self.experts).view_as(x)
+        return self.post_norm(out) + self.shared_post_norm(self.shared(x, batch))
+
+
+def feed_forward(builder: Builder, plan: LayerPlan) -> nn.Module:
+    """It takes the normalised input, the batch, and the input before that norm."""
+    if not plan.moe:
+        return DenseMLP(builder, f"layers.{plan.index}.mlp.")
+    return (ExpertsWithOwnNorms if builder.model.moe.own_norms else MixtureOfExperts)(builder, plan)
 
 
 def _placed_experts(builder: Builder, prefixes: list[str]) -> nn.Module:

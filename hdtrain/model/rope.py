@@ -36,19 +36,25 @@ def frequencies(rope: RopeConfig, dims: int) -> tuple[Tensor, float]:
     return torch.lerp(plain / rope.factor, plain, kept.clamp(0, 1)), amplitude
 
 
+def row_positions(batch: Batch, rule: str, n: int, streams: int) -> Tensor:
+    """Of the last `streams` of n: [tokens, streams or 1], in float32."""
+    position = batch.positions[:, None].float()
+    if rule == "token":
+        return position
+    row = n * position + torch.arange(n - streams, n, device=position.device)
+    return row / n if rule == "scaled" else row
+
+
 class Rope:
     def __init__(self, settings: RopeConfig, dims: int, streams: int, device: torch.device) -> None:
         angles, self.amplitude = frequencies(settings, dims)
+        angles[int(settings.share * dims // 2) :] = 0
         self.frequencies, self._streams = angles.to(device), streams
-        self.name = repr(settings)  # layers with equal settings share their tables
+        self.name = repr((settings, dims))  # layers with equal settings share their tables
 
     def angles(self, batch: Batch, rule: str, streams: int) -> Tensor:
         """For the last `streams` streams: [tokens, streams or 1, 1, rotary_dims / 2], in float32."""
-        n, position = self._streams, batch.positions[:, None].float()
-        if rule != "token":
-            row = n * position + torch.arange(n - streams, n, device=position.device)
-            position = row / n if rule == "scaled" else row
-        return position[..., None, None] * self.frequencies
+        return row_positions(batch, rule, self._streams, streams)[..., None, None] * self.frequencies
 
     def _tables(self, x: Tensor, batch: Batch, rule: str) -> tuple[Tensor, ...]:
         """For the streams of x, once a batch: [tokens, streams or 1, 1, ·].

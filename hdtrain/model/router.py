@@ -65,10 +65,7 @@ class Router(nn.Module):
         self.bias = builder.optional_parameter(f"layers.{plan.index}.router_bias")
         moe = self.moe
         self.routing = Routing(moe.router, moe.top_k, moe.renormalize, moe.groups, moe.top_groups)
-        bias = torch.zeros(self.moe.experts, device=world.device()) if self.moe.expert_bias else None
-        self.register_buffer("expert_bias", bias)  # float32 at any precision: its steps are too small for bf16
-        if bias is not None:
-            builder.place(bias, f"layers.{plan.index}.expert_bias")
+        self.register_buffer("expert_bias", builder.optional_constant(f"layers.{plan.index}.expert_bias"))
         present = range(builder.plan.streams - plan.query_streams, builder.plan.streams)
         self.needed = torch.tensor([stream in plan.needed for stream in present], device=world.device())
         # This rank's statistics since the last optimizer step.

@@ -15,7 +15,7 @@ from hdtrain.method.growth import source_key
 from hdtrain.model.placement import SliceIndex, TensorSource
 
 NOISE_ROWS = 1024  # of a table, drawn at a time
-DECAY_RATES = 0.01, 16  # of a fresh DeltaNet's heads, as in Transformers
+DECAY_RATES = 0.01, 16  # of a fresh recurrent layer's heads, as in Transformers' DeltaNet
 
 
 class RandomWeights:

@@ -92,7 +92,8 @@ class Head(nn.Module):
         self.tp_group, self.supervise = builder.tp_group, plan.hd.supervise
         self.norm = builder.norm("final_norm")
         is_looked_up = tied_weight is not None and plan.layers[0].input_streams == plan.streams
-        self.cross_entropy = CrossEntropy(_vocab_range(builder), builder.tp_group, builder.execution.fuse, is_looked_up)
+        self.scale, cap, fuse = plan.model.logit_scale, plan.model.logit_cap, builder.execution.fuse
+        self.cross_entropy = CrossEntropy(_vocab_range(builder), builder.tp_group, fuse, is_looked_up, cap=cap)
         if tied_weight is None:
             tied_weight = _table_weight(builder, "embedding.0" if tied else "head", shared=tied)
         self.weight = tied_weight
@@ -103,5 +104,8 @@ class Head(nn.Module):
             x = x.sum(1, keepdim=True)  # before the norm, so that replicated streams leave the logits as they were
         elif self.supervise == "final" or not self.training:
             x = final_streams(x, 1)
-        hidden = gather_from_sequence_parallel_region(self.norm(x), group=self.tp_group)
+        hidden = gather_from_sequence_parallel_region(self.normed(x), group=self.tp_group)
         return Logits(hidden, self.weight, batch.targets, self.cross_entropy)
+
+    def normed(self, x: Tensor) -> Tensor:
+        return self.norm(x) if self.scale == 1 else self.norm(x) * self.scale

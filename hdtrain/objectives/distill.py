@@ -41,7 +41,7 @@ class Distill(Objective):
         columns, supervised = logits.targets[:, None] - head.vocab_range.start, batch.supervised[:, None]
 
         def of_chunk(ours: Tensor, rows: slice, with_grad: bool) -> tuple[Tensor, Tensor | None]:
-            theirs: Tensor = teacher.final[rows] @ teacher.weight.T
+            theirs: Tensor = teacher.of_rows(rows)
             both = ours, theirs, head.width
             peaks = head.over_ranks(fused_if(head.fuse, _peaks)(*both), dist.ReduceOp.MAX)
             sums = head.over_ranks(fused_if(head.fuse, _sums)(*both, peaks, columns[rows], temperature))

@@ -100,7 +100,8 @@ def rope_bytes(batch: MicroBatch, span: range) -> float:
         for streams in (layer.query_streams, layer.key_streams)
     }
     rows = sum(1 if positions == "token" else streams for _, positions, streams in kinds)
-    return batch.tokens * rows * (model.head_dim + model.rotary_dims // 2) * batch.width
+    size = max(model.head_dim + model.rotary_dims // 2, 1.5 * (model.global_attention.head_dim or 0))
+    return batch.tokens * rows * size * batch.width
 
 
 def table_workspace(batch: MicroBatch) -> float:

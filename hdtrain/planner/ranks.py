@@ -52,8 +52,9 @@ def clashes(config: Config, ranks: int) -> Iterator[str]:
     for parts in dict.fromkeys(layer_parts(model)):
         split_by_tp |= parts.mixer.split_sizes() | parts.feed_forward.split_sizes()
     yield from (f"parallel.tp={tp} does not divide {key} ({size})" for key, size in split_by_tp.items() if size % tp)
-    if model.kv_heads % tp and tp % model.kv_heads:
-        yield f"parallel.tp={tp} is neither a divisor nor a multiple of model.kv_heads ({model.kv_heads})"
+    for key, heads in (("kv_heads", model.kv_heads), ("global_attention.kv_heads", model.global_attention.kv_heads)):
+        if heads and heads % tp and tp % heads:
+            yield f"parallel.tp={tp} is neither a divisor nor a multiple of model.{key} ({heads})"
     if pp * vpp > model.layers:
         yield f"parallel.pp={pp} × parallel.vpp={vpp} makes {pp * vpp} chunks of only {model.layers} layers"
     if vpp > 1 and pp == 1:

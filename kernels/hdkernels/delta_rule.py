@@ -44,16 +44,12 @@ def chunked_delta_rule(
     [batch, tokens, heads], `positions` [batch, tokens]. Returns the output, and the last S: [batch, heads, d, dv].
     """
     (batch, tokens, heads, _), dtype = v.shape, v.dtype
-    exact, size = torch.promote_types(dtype, torch.float32), min(DELTA_CHUNK, tokens)
-
-    def in_chunks(x: Tensor) -> Tensor:
-        """→ [chunks, batch, heads, size, ·]. The padding has beta 0 and decay 1, so it leaves the state alone."""
-        return F.pad(x, (0, 0, 0, 0, 0, -tokens % size)).unflatten(1, (-1, size)).permute(1, 0, 3, 2, 4)
+    exact = torch.promote_types(dtype, torch.float32)
 
     q, k = (_unit(x.to(exact)).repeat_interleave(heads // x.shape[2], dim=2) for x in (q, k))
     q, k, v = in_chunks(q / q.shape[-1] ** 0.5), in_chunks(k), in_chunks(v.to(exact))
     beta = in_chunks(beta[..., None].to(exact))
-    within, of_state = (x.to(exact) for x in _decays(in_chunks(log_decay[..., None]), positions))
+    within, of_state = (x.to(exact) for x in decays(in_chunks(log_decay[..., None]), positions))
 
     # What a token writes depends on what those before it wrote: a triangular system for each chunk.
     earlier = (beta * k) @ k.mT * within
@@ -72,11 +68,17 @@ def chunked_delta_rule(
     return torch.cat(outputs, 2)[:, :, :tokens].transpose(1, 2).to(dtype), state
 
 
+def in_chunks(x: Tensor) -> Tensor:
+    """→ [chunks, batch, heads, size, ·]. The padding has beta 0 and decay 1, so it leaves the state alone."""
+    size = min(DELTA_CHUNK, x.shape[1])
+    return F.pad(x, (0, 0, 0, 0, 0, -x.shape[1] % size)).unflatten(1, (-1, size)).permute(1, 0, 3, 2, 4)
+
+
 def _unit(x: Tensor) -> Tensor:
     return x * (x.square().sum(-1, keepdim=True) + 1e-6).rsqrt()
 
 
-def _decays(log_decay: Tensor, positions: Tensor | None) -> tuple[Tensor, Tensor]:
+def decays(log_decay: Tensor, positions: Tensor | None) -> tuple[Tensor, Tensor]:
     """How much a token gets of each earlier one in its chunk, […, size, size], and of the state, […, size, 1]."""
     size = log_decay.shape[-2]
     index = torch.arange(size, device=log_decay.device)[:, None]

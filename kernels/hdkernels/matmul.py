@@ -6,7 +6,7 @@ from torch import Tensor
 
 def float32_matmul(left: Tensor, right: Tensor) -> Tensor:
     if left.is_cuda and left.dtype == right.dtype != torch.float32:
-        return torch.mm(left, right, out_dtype=torch.float32)
+        return (torch.mm if left.dim() == 2 else torch.bmm)(left, right, out_dtype=torch.float32)
     return left.float() @ right.float()  # a CPU has no matmul of mixed precision
 
 

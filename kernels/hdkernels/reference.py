@@ -63,3 +63,18 @@ def recurrent_delta_rule(
             state = state + k[at] * (beta[at, ..., None] * error)[..., None, :]
             outputs.append((state * q[at]).sum(-2) / q.shape[3] ** 0.5)
     return torch.stack(outputs)
+
+
+def recurrent_state_space(
+    q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, step_size: Tensor, documents: Documents
+) -> Tensor:
+    """Mamba-2's, in the same form."""
+    q, k = (x.repeat_interleave(v.shape[2] // x.shape[2], dim=2)[..., None] for x in (q, k))
+    outputs = []
+    for start, end in documents.spans():
+        state = v.new_zeros(*v.shape[1:3], k.shape[3], v.shape[3])
+        for at in range(start, end):
+            written = k[at] * (step_size[at, ..., None] * v[at])[..., None, :]
+            state = state * log_decay[at, ..., None, None].exp() + written
+            outputs.append((state * q[at]).sum(-2))
+    return torch.stack(outputs)

@@ -8,6 +8,7 @@ import torch
 
 from hdkernels import cpp_attention, cudnn, flash2, flash3, flash4, te
 from hdkernels.backend import default_backend
+from hdkernels.tiled import WIDEST_FLASH_HEAD
 
 # cuDNN's kernel comes after the one that always runs, so it is used only by name. Its faults in torch depend on the
 # packing (see cudnn.py), and so a check on other data does not show them.
@@ -53,8 +54,10 @@ def unsupported_reason(name: str, device: torch.device, dtype: torch.dtype, head
         return f"it needs compute capability {needed}, and this GPU has {major}.{minor}"
     if dtype not in (torch.bfloat16, torch.float16):
         return f"it takes half precision, not {dtype}"
-    if head_dim % 8 or head_dim > 256:
-        return f"it takes head sizes that are multiples of 8 up to 256, not {head_dim}"
+    if head_dim > WIDEST_FLASH_HEAD and name == "torch":
+        return None
+    if head_dim % 8 or head_dim > WIDEST_FLASH_HEAD:
+        return f"it takes head sizes that are multiples of 8 up to {WIDEST_FLASH_HEAD}, not {head_dim}"
     if major > 9 and head_dim > 128 and (name == "cudnn" or (name == "flash4" and head_dim < 256)):
         return f"on this GPU it has no kernel for the head size {head_dim}"
     if name == "te" and major < 9 and import_failure("flash2"):

@@ -17,11 +17,11 @@ from hdkernels.documents import Documents
 # q, k, v, log_decay and beta as `chunked_delta_rule` takes them, in a batch of one → the output
 DeltaBackend = Callable[[list[Tensor], Documents], Tensor]
 OLDEST_FLA = (0, 6)
+rerun = partial(checkpoint, use_reentrant=False, preserve_rng_state=False, determinism_check="none")
 
 
 def in_torch(inputs: list[Tensor], documents: Documents) -> Tensor:
     """Run again in the backward pass, as autograd would keep several times what a kernel does."""
-    rerun = partial(checkpoint, use_reentrant=False, preserve_rng_state=False, determinism_check="none")
     return rerun(chunked_delta_rule, *inputs, documents.positions[None])[0]
 
 
@@ -34,12 +34,12 @@ def library() -> ModuleType:
 
 
 @lru_cache(maxsize=64)  # it keeps its index of chunks for as long as it is given the same tensors
-def _offsets(documents: Documents) -> dict[str, Tensor]:
+def fla_offsets(documents: Documents) -> dict[str, Tensor]:
     return {"cu_seqlens": documents.cu_seqlens.long(), "cu_seqlens_cpu": torch.tensor(documents.offsets)}
 
 
 def in_fla(inputs: list[Tensor], documents: Documents) -> Tensor:
-    return library().chunk_gated_delta_rule(*inputs, use_qk_l2norm_in_kernel=True, **_offsets(documents))[0]
+    return library().chunk_gated_delta_rule(*inputs, use_qk_l2norm_in_kernel=True, **fla_offsets(documents))[0]
 
 
 @cache

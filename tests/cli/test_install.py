@@ -9,6 +9,8 @@ import pytest
 
 from tests.support.commands import ROOT, SMALL, metrics, small_run
 
+EXTENSIONS = sorted({*(ROOT / "examples").glob("*.py")} - {ROOT / "examples/grpo.py"})  # that one has its own test
+
 
 def run(*command, **options):
     done = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
@@ -56,6 +58,6 @@ def test_an_installed_copy_trains_outside_the_checkout(origin, tmp_path, corpus)
     assert run(sys.executable, "-c", where, **outside).count(str(site)) == 2
     run(site / "bin/hdtrain", "train", "+stage=hd4", *small_run("run", corpus, "train.steps=1"), **outside)
     assert len(metrics(tmp_path / "run/hd4")) == 1
-    for example in sorted((ROOT / "examples").glob("*.py")) if origin == "wheel" else ():
+    for example in EXTENSIONS if origin == "wheel" else ():
         keys = "+stage=hd2", *SMALL, "train.steps=2", f"run.dir={example.stem}"
         assert "hd2/step_0000002" in run(sys.executable, shutil.copy(example, tmp_path), *keys, **outside)

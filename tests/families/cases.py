@@ -7,6 +7,7 @@ from functools import cache
 import transformers
 
 from hdtrain.config.model import HDConfig
+from hdtrain.families import families
 from hdtrain.hf.config import model_config
 
 SHAPE = {
@@ -51,6 +52,12 @@ GROUPED = {
     **{"n_routed_experts": 12, "num_experts_per_tok": 3, "moe_intermediate_size": 8, "n_shared_experts": 2},
     **{"n_group": 4, "topk_group": 2, "routed_scaling_factor": 1.7, "first_k_dense_replace": 2},
 }
+LATENT = GROUPED | {
+    **{"num_key_value_heads": 4, "q_lora_rank": 20, "kv_lora_rank": 14, "head_dim": 6},
+    **{"qk_nope_head_dim": 10, "qk_rope_head_dim": 6, "v_head_dim": 12},
+}
+GRANITE = {"embedding_multiplier": 3, "residual_multiplier": 0.6, "attention_multiplier": 0.15, "logits_scaling": 1.5}
+GEMMA_4 = {"hidden_size_per_layer_input": 0, "attention_k_eq_v": True}
 HYBRID = {
     **{"linear_num_key_heads": 4, "linear_num_value_heads": 8, "linear_key_head_dim": 8, "linear_value_head_dim": 6},
     "layer_types": ["linear_attention", "full_attention", "linear_attention", "full_attention"],
@@ -119,11 +126,7 @@ CASES = {
         20.9,
     ),
     "deepseek_v3": Case(
-        GROUPED
-        | BIAS
-        | {"num_key_value_heads": 4, "q_lora_rank": 20, "kv_lora_rank": 14, "head_dim": 6}
-        | {"qk_nope_head_dim": 10, "qk_rope_head_dim": 6, "v_head_dim": 12}
-        | {"rope_parameters": yarn(mscale=1.2, mscale_all_dim=0.7)},
+        LATENT | BIAS | {"rope_parameters": yarn(mscale=1.2, mscale_all_dim=0.7)},
         published(61, 7168, 18432, 128, 128, vocab=129280),
         671,
     ),
@@ -141,22 +144,64 @@ CASES = {
         9,
     ),
     "qwen3_5_moe_text": Case(HYBRID | SHARED, published(40, 2048, 0, 16, 2, vocab=248320), 35),
+    "kimi_k2": Case(
+        LATENT
+        | {"n_group": 1, "topk_group": 1, "rope_parameters": yarn(beta_fast=1.0, mscale=1.0, mscale_all_dim=1.0)},
+        published(61, 7168, 18432, 64, 64, vocab=163840, n_routed_experts=384, first_k_dense_replace=1, n_group=1),
+        1026,
+    ),
+    "glm4_moe_lite": Case(
+        {key: value for key, value in LATENT.items() if key != "first_k_dense_replace"}
+        | {"mlp_layer_types": ["sparse", "dense", "sparse", "sparse"]},
+        published(47, 2048, 10240, 20, 20, vocab=154880),
+        30,
+    ),
+    "minimax_m2": Case(
+        {"num_local_experts": 6, "num_experts_per_tok": 3, "rotary_dim": 8},
+        published(62, 3072, 1536, 48, 8, vocab=200064),
+        229,
+    ),
+    "ministral3": Case(
+        {"rope_parameters": yarn(llama_4_scaling_beta=0.4, mscale=1.0, mscale_all_dim=1.0)},
+        published(34, 4096, 14336, 32, 8, vocab=131072),
+        8.5,
+    ),
+    "granite": Case(GRANITE | BIAS, published(40, 4096, 12800, 32, 8, vocab=49155, **TIED), 8.17),
+    "granitemoehybrid": Case(
+        GRANITE
+        | {"mamba_n_heads": 8, "mamba_d_state": 10, "mamba_d_conv": 3, "head_dim": 12}
+        | {"num_local_experts": 6, "num_experts_per_tok": 3, "shared_intermediate_size": 20}
+        | {"layer_types": ["mamba", "attention", "attention", "mamba"], "position_embedding_type": "nope"},
+        published(40, 4096, 768, 32, 8, vocab=100352, num_local_experts=72, shared_intermediate_size=1536, **TIED)
+        | {"mamba_d_state": 128, "layer_types": (["mamba"] * 5 + ["attention"] + ["mamba"] * 4) * 4},
+        32.2,
+    ),
+    "gemma4_text": Case(
+        GEMMA_4
+        | {"global_head_dim": 32, "num_global_key_value_heads": 1, "final_logit_softcapping": 3.0, "sliding_window": 7}
+        | {"enable_moe_block": True, "num_experts": 6, "top_k_experts": 2, "moe_intermediate_size": 12}
+        | {"layer_types": ["full_attention", "sliding_attention", "sliding_attention", "full_attention"]},
+        published(60, 5376, 21504, 32, 16, vocab=262144, num_global_key_value_heads=4, **GEMMA_4),
+        30.7,
+    ),
     "phi3": Case(
         {"sliding_window": 8, "partial_rotary_factor": 0.5}, published(40, 5120, 17920, 40, 10, vocab=100352), 14.7
     ),
 }
 # Between them, these have the kinds of part that a Llama lacks.
-NEW_PARTS = ("olmo3", "gemma3_text", "gpt_oss", "deepseek_v3", "qwen3_next")
+NEW_PARTS = ("olmo3", "gemma3_text", "gpt_oss", "deepseek_v3", "qwen3_next", "granitemoehybrid", "gemma4_text")
 
 
 def hf_config(family, **changes):
-    return transformers.AutoConfig.for_model(family, **deepcopy(SHAPE | CASES[family].settings | changes))
+    return transformers.AutoConfig.for_model(
+        families()[family].transformers_type, **deepcopy(SHAPE | CASES[family].settings | changes)
+    )
 
 
 @cache
 def model_and_method(family):
     """Every layer kind that the family allows, and a mirror where it has one."""
-    model = model_config(hf_config(family).to_dict(), family)
-    hybrid = any(model.deltanet.layers)
+    model = model_config(hf_config(family).to_dict() | {"model_type": family}, family)
+    hybrid = any(map(model.recurrent_mixer, range(model.layers)))
     model.mirror_layers = 0 if hybrid else 2
     return model, HDConfig(layout="local-full" if hybrid else ["intra", "local", "intra", "full"], window=3)

@@ -21,6 +21,9 @@ WRAPPERS = {
     "qwen3_5": ("qwen3_5_text", QWEN_VISION),
     "qwen3_5_moe": ("qwen3_5_moe_text", QWEN_VISION),
     "gemma3": ("gemma3_text", GEMMA_VISION),
+    "gemma4": ("gemma4_text", GEMMA_VISION | {"num_key_value_heads": 2, "head_dim": 4}),
+    "mistral3": ("ministral3", GEMMA_VISION | {"model_type": "pixtral", "head_dim": 4}),
+    "kimi_k25": ("kimi_k2", GEMMA_VISION),
 }
 
 
@@ -33,7 +36,10 @@ def change_tensors(folder, change):
 
 def save_wrapped(folder, wrapper, **saving):
     text, vision = hf_config(WRAPPERS[wrapper][0]), WRAPPERS[wrapper][1]
-    parts = {"text_config": text.to_dict(), "vision_config": dict(vision)}
+    parts = {
+        "text_config": text.to_dict() | ({"pad_token_id": 0} if wrapper == "gemma4" else {}),
+        "vision_config": dict(vision),
+    }
     config = transformers.AutoConfig.for_model(wrapper, **parts, tie_word_embeddings=text.tie_word_embeddings)
     model = randomize(transformers.AutoModelForImageTextToText.from_config(config))
     model.save_pretrained(folder, **saving)
@@ -90,6 +96,65 @@ def test_block_fp8_is_read_with_the_scale_of_each_tile(family, tmp_path, documen
     assert f"lacks {min(floats)}_scale_inv" in refusal("score", quantised, documents)
 
 
+def requantised(tmp_path, family, pack, quantization):
+    """`pack` gives the tensors that stand for a weight, by their suffixes, and the floats that those mean."""
+    exact, quantised = tmp_path / "exact", tmp_path / "quantised"
+    for folder in (exact, quantised):
+        save_random_model(folder, family)
+    weights = {name: each for name, each in load_file(exact / "model.safetensors").items() if "_proj." in name}
+    packed = {name.removesuffix("weight"): pack(*each.shape) for name, each in weights.items()}
+    stored = {start + suffix: each for start, (parts, _) in packed.items() for suffix, each in parts.items()}
+    change_tensors(exact, lambda tensors: tensors.update({f"{start}weight": packed[start][1] for start in packed}))
+    change_tensors(quantised, lambda tensors: (*map(tensors.pop, weights), tensors.update(stored)))
+    edit_config(quantised, quantization_config=quantization)
+    return quantised, exact
+
+
+def test_fp8_with_one_scale_for_a_tensor(tmp_path):
+    def pack(*shape):
+        values, scale = (100 * torch.randn(shape)).clamp(-400, 400).to(torch.float8_e4m3fn), torch.rand(()) / 100
+        return {"weight": values, "weight_scale_inv": scale, "activation_scale": scale + 1}, values.float() * scale
+
+    settings = {"quant_method": "fp8", "activation_scheme": "static", "weight_block_size": None}
+    assert_same_in_blocks(*requantised(tmp_path, "ministral3", pack, settings))
+
+
+def test_int4_in_groups(tmp_path):
+    """Not every row fills its last word."""
+
+    def pack(rows, columns):
+        values, scales = torch.randint(-8, 8, (rows, columns)), torch.rand(rows, columns // 2).bfloat16()
+        nibbles = torch.nn.functional.pad(values + 8, (0, -columns % 8)).byte()
+        words = (nibbles[:, ::2] + 16 * nibbles[:, 1::2]).view(torch.int32)
+        parts = {"weight_packed": words, "weight_scale": scales, "weight_shape": torch.tensor([rows, columns])}
+        return parts, values * scales.float().repeat_interleave(2, 1)
+
+    weights = {"num_bits": 4, "type": "int", "symmetric": True, "strategy": "group", "group_size": 2}
+    settings = {"quant_method": "compressed-tensors", "format": "pack-quantized"}
+    assert_same_in_blocks(
+        *requantised(tmp_path, "kimi_k2", pack, settings | {"config_groups": {"a": {"weights": weights}}})
+    )
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("granitemoehybrid", {"num_local_experts": 0, "num_experts_per_tok": 0, "position_embedding_type": "rope"}),
+        ("gemma4_text", {"enable_moe_block": False, "attention_k_eq_v": False}),
+    ],
+)
+def test_the_dense_models_of_a_family_with_experts(family, settings, tmp_path, documents):
+    model = save_random_model(tmp_path / "base", family, **settings)
+    assert_scores_as(model, tmp_path / "base", documents)
+    assert f"a plain {family}" in hdtrain("export", tmp_path / "base", tmp_path / "out").err
+
+
+def test_only_layers_with_the_same_heads_mirror_each_other(tmp_path):
+    hf_config("gemma4_text", layer_types=["sliding_attention", "full_attention"] * 2).save_pretrained(tmp_path)
+    plan = ("plan", "+stage=hd4", f"init.checkpoint={tmp_path}", "model.mirror_layers=1")
+    assert "only one of them has model.global_attention's heads" in refusal(*plan)
+
+
 def assert_same_in_blocks(folder, exact):
     """As a rank reads them: from an odd corner to short of the end."""
     source = open_model(str(folder)).weights
@@ -138,6 +203,13 @@ OLDER_SPELLINGS = {
     },
     "qwen3_next": {"rope_parameters": None, "rope_theta": 10000, "layer_types": None, "full_attention_interval": 2},
     "qwen3_5_text": {"attn_output_gate": True, "mamba_ssm_dtype": "float32", "mlp_only_layers": []},
+    "minimax_m2": {
+        **{"rope_parameters": None, "rope_theta": 5e6, "attn_type_list": [1] * 4, "use_qk_norm": True, "use_mtp": True},
+        **{"qk_norm_type": "per_layer", "use_routing_bias": True, "scoring_func": "sigmoid", "num_mtp_modules": 3},
+        **{"layernorm_mlp_beta": 1.0, "mlp_intermediate_size": 8192, "shared_intermediate_size": 0},
+    },
+    "granitemoehybrid": {"layer_types": ["mamba", "attention", "attention", "mamba"], "init_method": "mup"},
+    "gemma4_text": {"use_bidirectional_attention": "vision"},
     "gpt_oss": {"experts_per_token": 3, "initial_context_length": 48},
 }
 
@@ -166,7 +238,12 @@ def test_latent_attention_without_a_latent_for_q_or_interleaving(tmp_path, docum
         ("gemma3_text", {"hidden_activation": "relu"}, "hidden_activation='relu'"),
         ("deepseek_v3", {"topk_method": "greedy"}, "topk_method='greedy'"),
         ("deepseek_v3", {"quantization_config": {"quant_method": "awq"}}, "quant_method='awq'"),
-        ("deepseek_v3", {"quantization_config": {"quant_method": "fp8"}}, "fp8 with a weight_block_size"),
+        ("kimi_k2", {"quantization_config": {"quant_method": "compressed-tensors"}}, "pack-quantized form"),
+        ("gemma4_text", {"hidden_size_per_layer_input": 8}, "E2B and E4B, is refused: such embeddings"),
+        ("gemma4_text", {"num_kv_shared_layers": 2}, "num_kv_shared_layers=2"),
+        ("granitemoehybrid", {"mamba_n_groups": 2}, "mamba_n_groups=2"),
+        ("granitemoehybrid", {"time_step_limit": [0.0, 0.1]}, "time_step_limit=(0.0, 0.1)"),
+        ("minimax_m2", {"attn_type_list": [1, 0, 1, 1]}, "lightning attention"),
         ("glm4_moe", {"n_group": 5}, "model.moe.groups (5) must divide"),
         ("qwen3_5_text", {"attn_output_gate": False}, "attn_output_gate=False"),
         ("qwen3_next", {"residual_multiplier": 0.2}, "residual_multiplier=0.2 is not a setting"),

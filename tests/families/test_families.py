@@ -9,6 +9,7 @@ import pytest
 import torch
 import transformers
 
+from hdtrain.backbone.tensors import is_trained
 from hdtrain.config.model import HDConfig
 from hdtrain.data.sample import pack
 from hdtrain.engine.settings import Execution
@@ -65,7 +66,7 @@ def saved_gradients(model, folder):
     for target, source in zip(gradients.parameters(), model.parameters(), strict=True):
         target.data = torch.zeros_like(source) if source.grad is None else source.grad
     gradients.save_pretrained(folder)
-    return {key: value for key, value in saved_tensors(folder).items() if not key.endswith("expert_bias")}
+    return {key: value for key, value in saved_tensors(folder).items() if is_trained(key)}
 
 
 def assert_close(actual, expected):
@@ -96,7 +97,7 @@ def see_only_stream_0_of_earlier_tokens(attention, n):
 
 @BOTH_CACHES
 def test_crossing_streams_are_transformers_run_over_all_rows(family, kv, base, one_rank, tmp_path):
-    """With physical positions and windows n times as wide. Only DeltaNet is made to see each stream apart."""
+    """With physical positions and windows n times as wide. Only a recurrent layer is made to see each stream apart."""
     n, stored, ids = 3, open_model(str(base[1])), torch.tensor(DOCUMENTS[3])
     wider = {"sliding_window": n * stored.model.window} if stored.model.window else {}
     theirs = transformers.AutoModelForCausalLM.from_config(
@@ -104,7 +105,7 @@ def test_crossing_streams_are_transformers_run_over_all_rows(family, kv, base, o
     ).eval()
     theirs.load_state_dict(base[0].state_dict())
     for layer in theirs.model.layers:
-        if (mixer := getattr(layer, "linear_attn", None)) is not None:
+        if (mixer := getattr(layer, "linear_attn", getattr(layer, "mamba", None))) is not None:
 
             def stream_by_stream(hidden_states, forward=mixer.forward, **unused):
                 apart = forward(hidden_states[0].unflatten(0, (-1, n)).transpose(0, 1))
@@ -186,7 +187,7 @@ def test_one_stream_exports_as_its_own_family(family, base, tmp_path):
 
 
 def test_the_planner_counts_the_parameters_of_the_published_model(family):
-    config = transformers.AutoConfig.for_model(family, **CASES[family].published)
+    config = transformers.AutoConfig.for_model(families()[family].transformers_type, **CASES[family].published)
     with torch.device("meta"):
         theirs = transformers.AutoModelForCausalLM.from_config(config).num_parameters()
     plan = make_plan(model_config(config.to_dict(), family), HDConfig(), 1)

@@ -5,10 +5,11 @@ import torch
 
 from hdkernels.grouped import has_grouped_kernel
 from hdkernels.selection import NAMES, available_backends, unsupported_reason
-from hdkernels.stream_delta_rule import fla_unsupported_reason, in_fla
-from hdtrain.config.model import DeltaNetConfig
+from hdkernels.stream_delta_rule import fla_unsupported_reason
+from hdtrain.config.model import ModelConfig
 from hdtrain.doctor.attention import check_backend, forms_of
-from hdtrain.doctor.deltanet import check_delta_backend
+from hdtrain.doctor.mixers import RECURRENT_KERNELS
+from hdtrain.doctor.recurrence import check_recurrence
 from hdtrain.doctor.small_model import SteadyWeights, small_plan, small_samples
 from hdtrain.engine import libraries, world
 from hdtrain.engine.settings import Execution
@@ -39,7 +40,7 @@ def backend_named(name, head_dim):
     return available_backends(world.device(), torch.bfloat16, head_dim, needs_window=False)[name]
 
 
-@pytest.mark.parametrize("head_dim", [32, 64, 128, 256])
+@pytest.mark.parametrize("head_dim", [32, 64, 128, 256, 512])
 @pytest.mark.parametrize("name", NAMES)
 def test_every_layer_kind_matches_a_dense_mask(name, head_dim):
     backend = backend_named(name, head_dim)
@@ -55,9 +56,11 @@ def test_odd_shapes_and_offsets_match_a_dense_mask(name):
         assert_within_bf16_rounding(*arguments, backend)
 
 
-def test_flash_linear_attention_matches_the_recurrence():
+@pytest.mark.parametrize("mixer", RECURRENT_KERNELS)
+def test_flash_linear_attention_matches_the_recurrence(mixer):
     skip_for(fla_unsupported_reason(world.device()))
-    finding = check_delta_backend("fla", in_fla, torch.bfloat16, DeltaNetConfig())
+    kernels = RECURRENT_KERNELS[mixer]
+    finding = check_recurrence("fla", kernels.backends["fla"], torch.bfloat16, kernels.recurrence(ModelConfig()))
     assert finding.passed, str(finding)
 
 

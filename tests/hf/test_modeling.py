@@ -12,6 +12,8 @@ from hdtrain.config.model import HDConfig, ModelConfig
 from hdtrain.data.sample import pack
 from hdtrain.hf.modeling import shared_kv, step
 from hdtrain.hf.modeling.configuration import CACHE_NAME as CACHE
+from hdtrain.hf.modeling.configuration import HiddenDecodingConfig
+from hdtrain.hf.modeling.experts import Experts
 from hdtrain.inference.causal_lm import assemble
 from tests.support import reference
 from tests.support.hf import greedy_without_cache, logprobs
@@ -164,3 +166,24 @@ def test_what_it_cannot_do_is_refused(model):
         model(None, inputs_embeds=torch.zeros(1, 3, 16))
     with pytest.raises(ValueError, match="attention_mask must be"):
         model(tokens(1, 3), torch.ones(1, 1, 3, 3))
+
+
+@pytest.mark.parametrize("rows", [1, 5])
+def test_experts_give_the_same_on_cuda_where_some_have_no_row(rows):
+    class AsIfOnCuda(torch.Tensor):
+        is_cuda, is_cpu = True, True
+
+    settings = {"num_experts": 8, "hidden_size": 16, "moe_intermediate_size": 8, "hidden_act": "silu"}
+    experts = Experts(HiddenDecodingConfig(**settings, moe_linear_bias=True))
+    for weight in experts.parameters():
+        weight.data.normal_(std=0.3)
+    x, chosen = torch.randn(rows, 16), torch.randint(4, (rows, 2))
+
+    def results(x):
+        out = experts(x, chosen)
+        return [
+            each.as_subclass(torch.Tensor)
+            for each in (out, *torch.autograd.grad(out.square().sum(), experts.parameters()))
+        ]
+
+    assert_close(results(x.as_subclass(AsIfOnCuda)), results(x))

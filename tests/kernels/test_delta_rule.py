@@ -9,11 +9,10 @@ import torch
 from hdkernels import Documents, stream_delta_rule
 from hdkernels.reference import recurrent_delta_rule
 from hdkernels.stream_delta_rule import in_fla, in_torch
-from hdtrain.config.model import DeltaNetConfig
-from hdtrain.doctor.deltanet import check_delta_backend
+from hdtrain.doctor.recurrence import Recurrence, check_recurrence
 
 chunked = partial(stream_delta_rule.stream_delta_rule, backend=in_torch)
-SIZES = DeltaNetConfig(key_heads=1, value_heads=2, key_dim=16, value_dim=8)
+SIZES = Recurrence("DeltaNet", recurrent_delta_rule, heads=2, key_dim=16, value_dim=8)
 
 
 def case(seed, decay):
@@ -62,12 +61,12 @@ def test_fla_gets_its_inputs_as_it_documents_them(monkeypatch):
         return recurrent_delta_rule(*inputs, documents).transpose(0, 1).to(v.dtype), None
 
     monkeypatch.setattr(stream_delta_rule, "library", lambda: SimpleNamespace(chunk_gated_delta_rule=stub))
-    assert check_delta_backend("fla", in_fla, torch.bfloat16, SIZES).passed
+    assert check_recurrence("fla", in_fla, torch.bfloat16, SIZES).passed
 
 
 def test_the_doctor_finds_a_backend_that_ignores_the_documents():
     def careless(inputs, documents):
         return in_torch(inputs, Documents([documents.total]))
 
-    assert check_delta_backend("torch", in_torch, torch.bfloat16, SIZES).passed
-    assert not check_delta_backend("careless", careless, torch.bfloat16, SIZES).passed
+    assert check_recurrence("torch", in_torch, torch.bfloat16, SIZES).passed
+    assert not check_recurrence("careless", careless, torch.bfloat16, SIZES).passed

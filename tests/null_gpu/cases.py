@@ -21,6 +21,13 @@ from tests.support.cases import run_cases
 
 SHALLOW = ("+stage=hd4", "model.layers=4")
 HYBRID = (*SHALLOW, *MOE, "model.deltanet.layers=[true,false]", "hd.layout=[intra,full,intra,full]")
+GRANITE_4 = ("model.mamba.layers=[true,false]", "model.residual_scale=0.2", "model.logit_scale=0.1")
+GEMMA_4 = (
+    *("model.window=1024", "model.windowed=[true,false]", "model.rope.windowed_theta=1e4", "model.rope.share=0.25"),
+    *("model.global_attention.head_dim=512", "model.global_attention.values_from_keys=true", "model.v_norm=true"),
+    *("model.attention_scale=1", "model.layer_scalars=true", "model.logit_cap=30", "model.moe.own_norms=true"),
+    *("model.moe.shared_hidden=2112", "data.seq_len=2048"),
+)
 WINDOWED = ("hd.layout=[intra,local,full,local]", "hd.window=512")
 # In a step: for its loss and gradient norm, and at its end. Megatron 0.16 also reads the count of targets.
 WAITS = 3 if VERSION == (0, 16) else 2
@@ -129,6 +136,8 @@ WITH_TORCH_ALONE = {
     "DeltaNet, cp2": steady(
         8, *HYBRID, "parallel.ep=1", "parallel.cp=2", "data.seq_len=16384", waits=WAITS + 2, uses="fla for"
     ),
+    "Mamba-2": steady(4, *SHALLOW, *DENSE, *GRANITE_4, waits=WAITS + 2, uses="fla for 2 Mamba-2"),
+    "wide heads": steady(4, *SHALLOW, *MOE, "parallel.ep=1", *GEMMA_4),
     "a planted wait": a_planted_wait_is_counted,
     "an impossible launch": an_impossible_launch_is_refused,
     **{

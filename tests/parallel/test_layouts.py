@@ -58,6 +58,7 @@ MODELS |= {f"{family}-lora": ("optim.clip=0", *LORA) for family in FAMILIES}
 WITH_EXPERTS = [family for family in FAMILIES if model_and_method(family)[0].moe.experts]
 DENSE = [family for family in FAMILIES if family not in WITH_EXPERTS]
 BOTH = ("softmax", "sigmoid")
+RECURRENT = ("qwen3_next", "granitemoehybrid")
 # name: ranks, overrides, models
 LAYOUTS = {
     "tp2": (2, ["parallel.tp=2"], (*BOTH, "balance")),
@@ -71,8 +72,8 @@ LAYOUTS = {
     "tp2-ep2": (2, ["parallel.tp=2", "parallel.ep=2"], (*BOTH, "clipped", "balance", "recipe")),
     "families-tp2": (2, ["parallel.tp=2"], (*DENSE, "gpt_oss")),
     "families-tp2-ep2": (2, ["parallel.tp=2", "parallel.ep=2"], WITH_EXPERTS),
-    "families-pp2": (2, ["parallel.pp=2", "parallel.split=[1,3]"], ("deepseek_v3", "gemma3_text", "qwen3_next")),
-    "cp2": (2, ["parallel.cp=2"], (*BOTH, "balance", "bf16", "awkward", "awkward-shared", "gpt_oss", "qwen3_next")),
+    "families-pp2": (2, ["parallel.pp=2", "parallel.split=[1,3]"], ("deepseek_v3", "gemma4_text", "qwen3_next")),
+    "cp2": (2, ["parallel.cp=2"], (*BOTH, "balance", "bf16", "awkward", "awkward-shared", "gpt_oss", *RECURRENT)),
     "cp2-ep2-recompute": (2, ["parallel.cp=2", "parallel.ep=2", "train.recompute=true"], ("softmax", "deepseek_v3")),
     "cp4": (4, ["parallel.cp=4"], ("softmax", "awkward", "awkward-shared", "sum", "recipe", *FAMILIES)),
     "cp2-dp2": (4, ["parallel.cp=2"], ("softmax", "clipped")),

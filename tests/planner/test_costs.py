@@ -37,7 +37,7 @@ from hdtrain.planner.parameters import (
     layer_parameters,
     vocabulary_parameters,
 )
-from tests.families.cases import model_and_method
+from tests.families.cases import NEW_PARTS, model_and_method
 from tests.planner.live_bytes import LiveBytes
 from tests.support.models import Weights, random_adapters, random_case, random_samples, random_weights, weights_of
 from tests.support.processes import run_module
@@ -160,7 +160,7 @@ SHRUNK = {
 }
 
 
-@pytest.mark.parametrize("family", ["olmo2", "gemma3_text", "gpt_oss", "deepseek_v3", "qwen3_next", "qwen3_5_text"])
+@pytest.mark.parametrize("family", ["olmo2", "qwen3_5_text", *NEW_PARTS])
 def test_each_kind_of_part_keeps_about_what_is_planned(family):
     config = compose(["+stage=hd4", "data.seq_len=256", "train.global_batch=1", "train.precision=fp32"])
     config.model, config.hd = model_and_method(family)

@@ -16,7 +16,7 @@ from tests.support.models import random_weights
 
 
 @pytest.mark.parametrize("kv", ["separate", "shared"])
-@pytest.mark.parametrize("family", ["gpt_oss", "deepseek_v3", "qwen3_next"])
+@pytest.mark.parametrize("family", ["gpt_oss", "deepseek_v3", "qwen3_next", "granitemoehybrid", "gemma4_text"])
 @torch.no_grad()
 def test_the_cache_is_that_of_the_export(family, kv, monkeypatch):
     monkeypatch.setattr("hdtrain.planner.serving.CONTEXTS", (40,))

@@ -47,6 +47,8 @@ class Case:
 def family(name, mirror_layers=2, **changes):
     """As the family's own tests have it, in sizes that vLLM's CPU kernels take."""
     sizes = {"hidden_size": 64} | ({"head_dim": 16} if name == "olmoe" else {})
+    if name == "gemma4_text":
+        sizes |= {"head_dim": 32, "global_head_dim": 64, "moe_intermediate_size": 32}
     if name == "gpt_oss":
         sizes |= {"intermediate_size": 64, "swiglu_alpha": 1.702, "swiglu_limit": 7.0}
     return replace(model_config(hf_config(name, **sizes | changes).to_dict(), name), mirror_layers=mirror_layers)
@@ -59,11 +61,16 @@ def hybrid(name, **changes):
     return family(name, 0, head_dim=256, **sizes | changes)
 
 
+def mamba():
+    return family("granitemoehybrid", 0, head_dim=64, mamba_d_state=16, mamba_d_conv=4, intermediate_size=32)
+
+
 TWO_RANKS, BF16 = {"tensor_parallel_size": 2}, {"dtype": "bfloat16"}
 FP8 = BF16 | {"quantization": "fp8_per_channel"}
 NO_WINDOW = HDConfig(layout=["intra", "full", "intra", "intra"])
 HYBRID = ("qwen3_next", "qwen3_5_text", "qwen3_5_moe_text")
-SOFTMAX = [name for name in FAMILIES if name not in (*HYBRID, "deepseek_v3")]
+WITH_LATENTS = ("deepseek_v3", "kimi_k2", "glm4_moe_lite")
+SOFTMAX = [name for name in FAMILIES if name not in (*HYBRID, *WITH_LATENTS, "granitemoehybrid")]
 PHYSICAL = replace(EVERY_KIND, positions="physical")
 LOCAL_FULL = HDConfig(layout="local-full", window=3)
 SHARED, SHARED_NO_WINDOW = replace(EVERY_KIND, kv="shared"), replace(NO_WINDOW, kv="shared")
@@ -96,6 +103,11 @@ CASES = {
     "shared, latent": Case(family("deepseek_v3", 1), hd=SHARED_NO_WINDOW, options={"enforce_eager": False}),
     "latent": Case(family("deepseek_v3", 0), hd=NO_WINDOW, reloaded=True),
     "latent, two ranks": Case(family("deepseek_v3", q_lora_rank=None), 2, HDConfig(layout="full"), TWO_RANKS),
+    "kimi_k2": Case(family("kimi_k2", 1), hd=NO_WINDOW),
+    "glm4_moe_lite": Case(family("glm4_moe_lite", 1), hd=NO_WINDOW),
+    "mamba": Case(mamba(), 4, LOCAL_FULL, reloaded=True),
+    "mamba, two ranks": Case(mamba(), 2, replace(LOCAL_FULL, kv="shared"), TWO_RANKS),
+    "gemma 4, two ranks": Case(family("gemma4_text"), 2, SHARED, TWO_RANKS),
     "latent, window": Case(family("deepseek_v3"), refusal="latent attention with a sliding window, which layer 1"),
     "fp8": Case(family("qwen3"), hd=SHARED, options=FP8),
     "fp8, latent": Case(family("deepseek_v3", 0, first_k_dense_replace=4), hd=NO_WINDOW, options=FP8),
@@ -179,7 +191,7 @@ def errors_against_the_trainer(folder, requests):
     return torch.cat([torch.tensor(a["logprobs"]) - torch.tensor(b[-len(a["logprobs"]) :]) for a, b in pairs]).abs()
 
 
-REPEATS = set(SOFTMAX) - {*NEW_PARTS, "llama", "glm4_moe"}
+REPEATS = set(SOFTMAX) - {*NEW_PARTS, "llama", "glm4_moe", "ministral3"} | {"kimi_k2", "glm4_moe_lite"}
 SERVED = [name for name, case in CASES.items() if not case.refusal]
 
 

@@ -68,4 +68,5 @@ def test_the_gpu_runner_starts_and_takes_steps(results, name):
 
 
 def test_the_kernel_for_latents_gives_the_values_of_the_cpus(environment):
-    confined(environment, "vllm_latents.py", TRITON_INTERPRET="1")
+    # With no device named at all, vLLM would put a placeholder in Triton's place.
+    confined(environment, "vllm_latents.py", TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="")

@@ -27,16 +27,15 @@ def describe(worker):
 
 
 def run(case):
-    """No token is ever sampled here, so no request ends. The warm-up has decoded, and this adds scored prompts."""
+    """No token is ever sampled here, so no request ends. The warm-up has decoded, and this adds prompts."""
     from vllm import LLM, SamplingParams
 
     try:
         llm = LLM(case["model"], **ENGINE | case["options"])
-        for length in (400, 7):
-            settings = SamplingParams(max_tokens=3, detokenize=False, temperature=0, prompt_logprobs=0)
-            llm.llm_engine.add_request(str(length), {"prompt_token_ids": [length % 40] * length}, settings)
-        for _ in range(3):
-            llm.llm_engine.step()
+        for at, (length, scores) in enumerate([(400, None), (7, None), (300, 0)]):
+            settings = SamplingParams(max_tokens=3, detokenize=False, temperature=0, prompt_logprobs=scores)
+            llm.llm_engine.add_request(str(at), {"prompt_token_ids": [at] * length}, settings)
+            llm.llm_engine.step()  # the scheduler takes in a step's result one step later, and so never the scores
         (result,) = llm.collective_rpc(describe)
     except Exception:
         result = {"error": traceback.format_exc()}
@@ -44,9 +43,7 @@ def run(case):
 
 
 if __name__ == "__main__":
-    import vllm.v1.engine.llm_engine
-
     for each in json.loads(Path(sys.argv[1]).read_text()):
-        process = multiprocessing.get_context("fork").Process(target=run, args=(each,))
+        process = multiprocessing.get_context("spawn").Process(target=run, args=(each,))
         process.start()
         process.join()

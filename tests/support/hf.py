@@ -25,12 +25,19 @@ def randomize(model):
         tensor.normal_(mean=float("norm" in name and bool(tensor.any())), std=0.15)
         if name.endswith("A_log"):
             tensor.uniform_(-4, 2)  # some heads remember across chunks
+        if name.endswith("layer_scalar"):
+            tensor += 1
+    # Gemma 4 leaves the scale of its scores to its norms. Without one, Transformers' float32 is itself 2e-4 off.
+    for module in model.modules():
+        if getattr(module, "scaling", None) == 1 and hasattr(module, "k_norm"):
+            module.k_norm.weight /= module.head_dim**0.5
     return model.eval()
 
 
 def save_random_model(folder, family, dtype=torch.float32, save=None, **settings):
     model = randomize(transformers.AutoModelForCausalLM.from_config(hf_config(family, **settings)))
     model.to(dtype).save_pretrained(folder, **save or {})
+    edit_config(folder, model_type=family)  # Kimi K2 is another family to Transformers
     return model
 
 

@@ -88,6 +88,8 @@ def random_weights(model, streams, seed):
         noise = torch.randn(shape, generator=generator)
         if len(shape) == 1:
             weights[key] = 0.2 * noise + key.endswith("norm")
+            if key.endswith("k_norm") and model.attention_scale == 1:  # as in Gemma 4, this scales the scores
+                weights[key] /= shape[0] ** 0.5
         else:
             weights[key] = noise if key.startswith("embedding") else noise / shape[1] ** 0.5
     return weights

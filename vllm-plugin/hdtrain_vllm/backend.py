@@ -76,7 +76,8 @@ class _Impl(AttentionImpl):
             _custom_ops.reshape_and_cache_flash(key, value, *cache.chunk(2, -1), batch.slots[:tokens], "auto", *scales)
         if layer.sliding_window == 1:
             return output.fill_(-torch.inf)
-        kernel: Any = kernels.on_cpu if cache.is_cpu else kernels.triton_latent if layer.is_latent else kernels.flash
+        is_wide = layer.is_latent or self.head_size > kernels.WIDEST_FLASH_HEAD
+        kernel: Any = kernels.on_cpu if cache.is_cpu else kernels.triton_wide if is_wide else kernels.flash
         kernel(query[:tokens], cache, batch, layer.sliding_window, self.scale, output[:tokens])
         return output
 

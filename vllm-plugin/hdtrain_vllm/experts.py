@@ -26,7 +26,7 @@ class FusedMixtureOfExperts(MixtureOfExperts):
     def __init__(self, parts: Parts, streams: int, quantization: Any) -> None:
         super().__init__(parts)
         config, takes_turns = parts.config, parts.config.hidden_act == "clamped_swiglu"
-        self.scale, self.routing = config.routed_scaling_factor, Routing(*config.routing_settings())
+        self.routing = Routing(*config.routing_settings())
         self.gate.float()  # as a router may be published
         bias = nn.Parameter(torch.empty(config.num_experts, dtype=torch.float32), requires_grad=False)
         self.expert_bias = bias if config.use_expert_bias else None
@@ -63,7 +63,7 @@ class FusedMixtureOfExperts(MixtureOfExperts):
 
     def _route(self, gating_output: Tensor, **unused: object) -> tuple[Tensor, Tensor]:
         _, weights, chosen = route(gating_output, self.expert_bias, self.routing)
-        return self.scale * weights, chosen
+        return self.scaled(weights, chosen), chosen
 
     def routed(self, rows: Tensor, logits: Tensor) -> Tensor:
         return self.experts(rows, logits)

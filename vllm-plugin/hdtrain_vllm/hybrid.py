@@ -1,4 +1,4 @@
-"""The model with DeltaNet layers, which vLLM must know of before it builds it."""
+"""The model with recurrent layers, which vLLM must know of before it builds it."""
 
 from typing import Any
 
@@ -12,6 +12,7 @@ from vllm.model_executor.models.interfaces import HasInnerState, IsHybrid
 from vllm.platforms import current_platform
 from vllm.v1.kv_cache_interface import AttentionSpec
 
+from hdtrain_vllm.limits import config_of
 from hdtrain_vllm.model import HiddenDecodingForCausalLM
 
 if current_platform.is_cpu():
@@ -26,12 +27,16 @@ class HiddenDecodingHybridForCausalLM(HiddenDecodingForCausalLM, HasInnerState, 
     @classmethod
     def get_mamba_state_shape_from_config(cls, vllm_config: VllmConfig) -> Any:
         """Of one stream, as vLLM weighs it against the K and V of one stream."""
-        sizes, ranks = vllm_config.model_config.hf_config.deltanet, vllm_config.parallel_config.tensor_parallel_size
+        config, ranks = config_of(vllm_config), vllm_config.parallel_config.tensor_parallel_size
+        if "mamba" in config.hd_mixers:
+            heads, size, state, taps = (config.mamba[name] for name in ("heads", "head_dim", "state_dim", "conv_size"))
+            return MambaStateShapeCalculator.mamba2_state_shape(ranks, heads * size, ranks, heads, size, state, taps)
         names = ("key_heads", "value_heads", "key_dim", "value_dim", "conv_size")
-        return MambaStateShapeCalculator.gated_delta_net_state_shape(ranks, *(sizes[name] for name in names))
+        return MambaStateShapeCalculator.gated_delta_net_state_shape(ranks, *(config.deltanet[name] for name in names))
 
     @classmethod
     def get_mamba_state_dtype_from_config(cls, vllm_config: VllmConfig) -> Any:
+        """This and the next are the same for both kinds."""
         cache = vllm_config.cache_config
         dtypes = vllm_config.model_config.dtype, cache.mamba_cache_dtype, cache.mamba_ssm_cache_dtype
         return MambaStateDtypeCalculator.gated_delta_net_state_dtype(*dtypes)

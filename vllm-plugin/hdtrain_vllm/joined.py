@@ -20,7 +20,7 @@ class JoinedAttention(nn.Module):
         self.crosses, self.scale = not config.scale_seq_attn_per_suffix_layerwise[layer], config.softmax_scale()
         self.cached = 1 if config.hd_shared_kv else config.hd_key_streams[layer]
         self.streams_are_apart = not self.crosses and self.cached > 1
-        size = rank + config.rotary_dim if rank else config.head_dim
+        size = rank + config.rotary_dim if rank else config.heads_of(layer).size
         window = config.hd_windows[layer]
         self.attn = EarlierTokens(self.cached * heads, self.cached * kv_heads, size, self.scale, window, rank, prefix)
 

@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 
 QUERY_BLOCK = 256  # tokens whose mask is made at once
-LATENT_BLOCK = 1024  # tokens in one call, as each takes a copy of its block table
-LATENT_PROGRAMS = 512  # a few for each of a GPU's multiprocessors
+WIDEST_FLASH_HEAD = 256
+WIDE_BLOCK = 1024  # tokens in one call, as each takes a copy of its block table
+WIDE_PROGRAMS = 512  # a few for each of a GPU's multiprocessors
 
 
 @dataclass(frozen=True)
@@ -81,29 +82,40 @@ def flash(q: Tensor, cache: Tensor, batch: Batch, window: int | None, scale: flo
     result[..., :-1], result[..., -1] = out, lse.T
 
 
-def triton_latent(q: Tensor, cache: Tensor, batch: Batch, window: None, scale: float, result: Tensor) -> None:
-    """vLLM's kernel for decoding, to which every token is a request. No other takes so wide a head on every GPU."""
+def triton_wide(q: Tensor, cache: Tensor, batch: Batch, window: None, scale: float, result: Tensor) -> None:
+    """vLLM's kernel for decoding, to which every token is a request. No other takes such wide heads on every GPU."""
     from vllm.v1.attention.ops.triton_decode_attention import decode_attention_fwd_grouped
 
-    rank, one = result.shape[-1] - 1, torch.ones((), dtype=torch.float32, device=q.device)
-    for first in range(0, batch.tokens, LATENT_BLOCK):
-        block = slice(first, min(first + LATENT_BLOCK, batch.tokens))
+    size, rank, one = q.shape[-1], result.shape[-1] - 1, torch.ones((), dtype=torch.float32, device=q.device)
+    for first in range(0, batch.tokens, WIDE_BLOCK):
+        block = slice(first, min(first + WIDE_BLOCK, batch.tokens))
         token = torch.arange(block.start, block.stop, dtype=batch.starts.dtype, device=q.device)
         request = torch.searchsorted(batch.starts[1:], token, right=True).clamp_(max=len(batch.lengths) - 1)
         to_come = batch.starts[request + 1] - token  # none for padding
         earlier = torch.where(to_come > 0, batch.lengths[request] - to_come, 0).clamp_(min=0)
-        table, splits = batch.block_table[request], max(1, min(64, LATENT_PROGRAMS // len(token)))
-        # It shares heads out wrongly among several latents, unless each has a multiple of 16.
-        latents = cache.split(1, 2)
-        parts = zip(q[block].chunk(len(latents), 1), latents, result[block].chunk(len(latents), 1), strict=True)
-        for own, latent, found in parts:
+        table, splits = batch.block_table[request], max(1, min(64, WIDE_PROGRAMS // len(token)))
+        # It shares heads out wrongly among several KV heads, unless each has a multiple of 16.
+        heads = cache.split(1, 2)
+        parts = zip(q[block].chunk(len(heads), 1), heads, result[block].chunk(len(heads), 1), strict=True)
+        for own, rows, found in parts:
             lse = found.new_empty(found.shape[:2])
             partial = found.new_empty(*lse.shape, splits, rank + 1)
             decode_attention_fwd_grouped(
-                *(own, latent, latent[..., :rank], found[..., :rank], lse, table, earlier, partial, splits, scale),
+                *(
+                    own,
+                    rows[..., :size],
+                    rows[..., -size:][..., :rank],
+                    found[..., :rank],
+                    lse,
+                    table,
+                    earlier,
+                    partial,
+                    splits,
+                    scale,
+                ),
                 page_size=cache.shape[1],
                 k_scale=one,
                 v_scale=one,
-                is_mla=True,
+                is_mla=size > rank,
             )
             found[..., rank] = lse

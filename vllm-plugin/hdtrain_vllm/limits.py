@@ -8,13 +8,14 @@ from vllm.logger import init_logger
 from vllm.model_executor.models.config import VerifyAndUpdateConfig
 from vllm.platforms import current_platform
 
+from hdtrain_vllm.kernels import WIDEST_FLASH_HEAD
 from hdtrain_vllm.shared.configuration import HiddenDecodingConfig
 
 log = init_logger("vllm.hdtrain")
 
 NEWEST_FORMAT = 3
 TESTED_VLLM, BROKEN_VLLM = (0, 32), (0, 36)
-MIXERS = ("attention", "latent attention", "deltanet")
+MIXERS = ("attention", "latent attention", "deltanet", "mamba")
 QUANTIZATIONS = (None, "fp8", "fp8_per_tensor", "fp8_per_channel", "fp8_per_block", "compressed-tensors")
 _ELSEWHERE = "`hdtrain serve` runs it without vLLM."
 _FUSED_SWIGLU = (1.702, 7.0)  # the alpha and limit that vLLM's kernels have built in
@@ -54,8 +55,10 @@ def _check_model(config: HiddenDecodingConfig) -> None:
         raise ValueError(f"The export has format {version}, but hdtrain-vllm reads up to {NEWEST_FORMAT}. Upgrade it.")
     for layer, window in enumerate(config.hd_windows):
         mixer = config.mixer_of(layer)
-        if mixer not in MIXERS or (mixer == "latent attention" and window):
-            what = f"{mixer} with a sliding window" if mixer in MIXERS else mixer
+        is_wide = config.hd_shared_kv and config.heads_of(layer).size > WIDEST_FLASH_HEAD
+        if mixer not in MIXERS or (window and (mixer == "latent attention" or is_wide)):
+            what = "shared K and V in such wide heads" if is_wide else mixer
+            what += " with a sliding window" * (mixer in MIXERS)
             raise ValueError(f"hdtrain-vllm cannot serve {what}, which layer {layer} has. {_ELSEWHERE}")
     swiglu = (config.swiglu_alpha, config.swiglu_limit)
     if config.num_experts and config.hidden_act == "clamped_swiglu" and swiglu != _FUSED_SWIGLU:
@@ -93,7 +96,8 @@ def _check_options(config: HiddenDecodingConfig, vllm_config: VllmConfig) -> Non
 def _check_hybrid(vllm_config: VllmConfig) -> None:
     if not vllm_config.model_config.is_hybrid:  # as save_pretrained left it with an earlier export
         raise ValueError(
-            'With DeltaNet layers, config.json needs "architectures": ["HiddenDecodingHybridForCausalLM"].'
+            'With recurrent layers, config.json needs "architectures": ["HiddenDecodingHybridForCausalLM"].'
         )
-    if current_platform.is_cpu() and vllm_config.model_config.dtype != torch.bfloat16:
+    has_deltanet = "deltanet" in config_of(vllm_config).hd_mixers
+    if has_deltanet and current_platform.is_cpu() and vllm_config.model_config.dtype != torch.bfloat16:
         raise ValueError("On a CPU, vLLM runs DeltaNet layers only with --dtype bfloat16.")

@@ -50,7 +50,8 @@ class HiddenDecodingForCausalLM(nn.Module):
         self.is_tied = config.tie_word_embeddings
         if self.is_tied:
             self.lm_head = self.lm_head.tie_weights(self.model.embed_tokens)
-        self.logits_processor = LogitsProcessor(config.vocab_size)
+        self.logits_processor = LogitsProcessor(config.vocab_size, soft_cap=config.final_logit_softcapping)
+        self.logit_scale = config.logit_scale  # vLLM would apply it after the cap
         # Pooling reads every row, and a connector would be told of each layer twice.
         is_plain = vllm_config.model_config.runner_type == "generate" and vllm_config.kv_transfer_config is None
         self.cheap = CheapPrompts(self.model, vllm_config) if is_plain and config.prompts_need_one_stream() else None
@@ -64,7 +65,7 @@ class HiddenDecodingForCausalLM(nn.Module):
     def compute_logits(self, hidden_states: Tensor) -> Tensor | None:
         if self.cheap is not None:
             self.cheap.finish(hidden_states)
-        return self.logits_processor(self.lm_head, hidden_states)
+        return self.logits_processor(self.lm_head, hidden_states * self.logit_scale)
 
     def load_weights(self, tensors: Iterable[tuple[str, Tensor]]) -> set[str]:
         return weights.load(self, self._tied(tensors) if self.is_tied else tensors)

@@ -1,4 +1,4 @@
-"""The norm of Q or K over all heads, under tensor parallelism."""
+"""A norm over all heads, under tensor parallelism."""
 
 import torch
 from torch import Tensor, nn
@@ -9,17 +9,15 @@ from vllm.distributed import (
 )
 from vllm.model_executor.utils import set_weight_attrs
 
-from hdtrain_vllm.shared.configuration import HiddenDecodingConfig
-
 
 class NormAcrossHeads(nn.Module):
     """It takes this rank's `heads`, side by side. Ranks may share KV heads."""
 
-    def __init__(self, config: HiddenDecodingConfig, heads: int) -> None:
+    def __init__(self, heads: int, size: int, eps: float, zero_centered: bool) -> None:
         super().__init__()
-        self.eps, self.offset = config.rms_norm_eps, float(config.zero_centered_norms)
+        self.eps, self.offset = eps, float(zero_centered)
         self.ranks = get_tensor_model_parallel_world_size()
-        self.weight = nn.Parameter(torch.empty(heads, config.head_dim))
+        self.weight = nn.Parameter(torch.empty(heads, size))
         set_weight_attrs(self.weight, {"weight_loader": self._load})
 
     def _load(self, param: Tensor, whole: Tensor) -> None:

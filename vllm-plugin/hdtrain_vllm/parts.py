@@ -18,6 +18,7 @@ from vllm.model_executor.layers.linear import (
 )
 from vllm.model_executor.layers.quantization import QuantizationConfig
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
+from vllm.model_executor.model_loader.weight_utils import sharded_weight_loader
 from vllm.model_executor.utils import set_weight_attrs
 
 from hdtrain_vllm.experts import FusedMixtureOfExperts
@@ -27,6 +28,9 @@ from hdtrain_vllm.paged import PagedAttention
 from hdtrain_vllm.shared.activations import Activation, gated
 from hdtrain_vllm.shared.latent import LatentAttention
 from hdtrain_vllm.shared.layer import Parts, Projections
+from hdtrain_vllm.shared.mamba import Mamba2, StateSpaceWeights
+
+SHARED_MIXERS = {"latent attention": LatentAttention, "mamba": Mamba2}
 
 
 class _GatedHalves(nn.Module):
@@ -37,6 +41,15 @@ class _GatedHalves(nn.Module):
     def forward(self, both: Tensor) -> Tensor:
         gate, up = both.chunk(2, -1)
         return gated(gate, up, self.activation)
+
+
+class KeyLinear(ColumnParallelLinear):
+    """Where there are more ranks than heads, several hold each."""
+
+    def __init__(self, hidden: int, head_dim: int, heads: int, **options: Any) -> None:
+        ranks = min(heads, get_tensor_model_parallel_world_size())
+        rank = get_tensor_model_parallel_rank() * ranks // get_tensor_model_parallel_world_size()
+        super().__init__(hidden, heads * head_dim, tp_rank=rank, tp_size=ranks, **options)
 
 
 def _own(heads: int) -> int:
@@ -58,7 +71,8 @@ class VllmParts(Parts):
 
     def joins_queries(self, layer: int) -> bool:
         config = self.config
-        return layer not in config.kv_mirror_layers and config.hd_query_streams[layer] == config.hd_key_streams[layer]
+        has_own_rows = layer in config.kv_mirror_layers or config.hd_query_streams[layer] < config.hd_key_streams[layer]
+        return not has_own_rows and not config.heads_of(layer).values_from_keys
 
     def embedding(self) -> nn.Module:
         return VocabParallelEmbedding(self.config.vocab_size, self.config.hidden_size)
@@ -66,17 +80,29 @@ class VllmParts(Parts):
     def norm(self, width: int, eps: float | None = None) -> nn.Module:
         return (GemmaRMSNorm if self.config.zero_centered_norms else RMSNorm)(width, eps or self.config.rms_norm_eps)
 
-    def norm_across_heads(self, heads: int) -> nn.Module:
-        return NormAcrossHeads(self.config, _own(heads))
+    def norm_across_heads(self, heads: int, size: int, zero_centered: bool) -> nn.Module:
+        return NormAcrossHeads(_own(heads), size, self.config.rms_norm_eps, zero_centered)
 
-    def projections(self, owner: nn.Module, widths: dict[str, int], bias: bool) -> Projections:
+    def parameter(self, *shape: int, by_heads: bool = False) -> nn.Parameter:
+        own = torch.empty(_own(shape[0]) if by_heads else shape[0], *shape[1:], dtype=torch.float32)
+        parameter = nn.Parameter(own, requires_grad=False)
+        if by_heads:
+            set_weight_attrs(parameter, {"weight_loader": sharded_weight_loader(0)})
+        return parameter
+
+    def constant(self, owner: nn.Module, name: str) -> None:
+        owner.register_parameter(name, self.parameter(1))
+
+    def projections(self, owner: nn.Module, widths: dict[str, int], bias: bool, head_dim: int = 0) -> Projections:
         config, split = self.config, None
         name = "qkv_proj" if "v_proj" in widths else "gate_up_proj" if "up_proj" in widths else next(iter(widths))
         options = self._linear_options(name, bias)
         if name == "qkv_proj":
-            heads = widths.get("q_proj", 0) // config.head_dim, config.num_key_value_heads
-            linear = QKVParallelLinear(config.hidden_size, config.head_dim, *heads, **options)
+            heads = widths.get("q_proj", 0) // head_dim, widths["k_proj"] // head_dim
+            linear = QKVParallelLinear(config.hidden_size, head_dim, *heads, **options)
             split = [width for width in linear.output_partition_sizes if width]
+        elif name == "k_proj":  # alone
+            linear = KeyLinear(config.hidden_size, head_dim, widths[name] // head_dim, **options)
         elif name == "gate_up_proj":
             linear = MergedColumnParallelLinear(config.hidden_size, list(widths.values()), **options)
         else:
@@ -111,13 +137,13 @@ class VllmParts(Parts):
 
     def softmax_attention(self, layer: int, sinks: Tensor | None) -> nn.Module:
         config = self.config
-        heads, kv_heads = _own(config.num_attention_heads), _own(config.num_key_value_heads)
+        heads, kv_heads = _own(config.num_attention_heads), _own(config.heads_of(layer).kv_heads)
         if config.hd_shared_kv:
             return JoinedAttention(config, layer, heads, kv_heads, None, f"{self.prefix}.attn")
         return PagedAttention(
             heads=heads,
             kv_heads=kv_heads,
-            head_dim=config.head_dim,
+            head_dim=config.heads_of(layer).size,
             scale=config.softmax_scale(),
             streams=config.hd_key_streams[layer],
             intra=config.scale_seq_attn_per_suffix_layerwise[layer],
@@ -131,12 +157,17 @@ class VllmParts(Parts):
         joined = JoinedAttention(config, layer, heads, 1, config.latent["kv_rank"], f"{self.prefix}.attn")
         return AttentionToLatents(joined, expand)
 
+    def state_space(self, layer: int, weights: Callable[[], StateSpaceWeights]) -> nn.Module:
+        from hdtrain_vllm.state_space import StateSpace  # slow to import
+
+        return StateSpace(self.config, weights, f"{self.prefix}.core")
+
     def mixture_of_experts(self, layer: int) -> nn.Module:
         return FusedMixtureOfExperts(self, self.config.hd_query_streams[layer], self.quantization)
 
     def other_mixer(self, layer: int) -> nn.Module:
-        if not self.config.is_recurrent(layer):
-            return LatentAttention(self, layer)
+        if (mixer := self.config.mixer_of(layer)) in SHARED_MIXERS:
+            return SHARED_MIXERS[mixer](self, layer)
         from hdtrain_vllm.deltanet import GatedDeltaNet  # slow to import
 
         return GatedDeltaNet(self.config, self.prefix)

@@ -57,7 +57,9 @@ def load(model: nn.Module, tensors: Iterable[tuple[str, Tensor]]) -> set[str]:
 
 
 def _loads(name: str, tensor: Tensor, parameters: dict[str, Any]) -> Iterator[Load]:
-    if expert := _EXPERT.fullmatch(name):
+    if name in parameters:
+        yield name, tensor, ()
+    elif expert := _EXPERT.fullmatch(name):
         mlp, index, part, kind = expert.groups()
         yield _of_expert(mlp, int(index), _EXPERT_PARTS.get(part, part), kind, tensor)
     elif stacked := _STACKED.fullmatch(name):
@@ -68,7 +70,7 @@ def _loads(name: str, tensor: Tensor, parameters: dict[str, Any]) -> Iterator[Lo
     elif (of_mixer := _OF_DELTANET.fullmatch(name)) and of_mixer[2] in _JOINED_IN_DELTANET:
         joined, position = _JOINED_IN_DELTANET[of_mixer[2]]
         yield f"{of_mixer[1]}.{joined}{of_mixer[3] or '.weight'}", tensor, (position,)
-    elif name not in parameters and (part := name.split(".")[-2]) in _JOINED:
+    elif (part := name.split(".")[-2]) in _JOINED:
         joined, place = _JOINED[part]
         yield name.replace(part, joined), tensor, (place,)
     else:

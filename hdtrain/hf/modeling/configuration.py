@@ -1,14 +1,20 @@
 """config.json says what each layer computes."""
 
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from transformers import PreTrainedConfig
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 # Transformers renamed it during version 5.
 CACHE_NAME = "cache" if "cache" in CausalLMOutputWithPast.__dataclass_fields__ else "past_key_values"
-RECURRENT_MIXERS = ("deltanet",)
+SOFTMAX_MIXERS = ("attention", "latent attention")
 CAUSAL_LM, HYBRID_CAUSAL_LM = "HiddenDecodingForCausalLM", "HiddenDecodingHybridForCausalLM"
+
+
+class Heads(NamedTuple):
+    size: int
+    kv_heads: int
+    values_from_keys: bool
 
 
 class HiddenDecodingConfig(PreTrainedConfig):
@@ -21,6 +27,10 @@ class HiddenDecodingConfig(PreTrainedConfig):
     norm_position, embedding_scale, swiglu_alpha, swiglu_limit, n_group, topk_group = "pre", 1.0, 1.702, 7.0, 1, 1
     zero_centered_norms = qk_norm_across_heads = elementwise_gate = attention_sinks = False
     shared_expert_gate = moe_linear_bias = hd_shared_kv = False
+    v_norm = layer_scalars = moe_own_norms = False
+    query_growth, residual_scale, logit_scale, rotary_share = 0.0, 1.0, 1.0, 1.0
+    final_logit_softcapping: Any = None
+    hd_heads: Any = None
     attention_scale: Any = None
     rope_local_base_freq: Any = None
     hd_mixers: Any = None
@@ -29,7 +39,7 @@ class HiddenDecodingConfig(PreTrainedConfig):
     def to_dict(self) -> dict[str, Any]:
         """`save_pretrained` names the class. vLLM needs another name to know that layers keep running states."""
         values = super().to_dict()
-        if values.get("architectures") == [CAUSAL_LM] and set(self.hd_mixers or ()) & set(RECURRENT_MIXERS):
+        if values.get("architectures") == [CAUSAL_LM] and set(self.hd_mixers or ()) - set(SOFTMAX_MIXERS):
             values["architectures"] = [HYBRID_CAUSAL_LM]
         return values
 
@@ -38,7 +48,10 @@ class HiddenDecodingConfig(PreTrainedConfig):
 
     def is_recurrent(self, layer: int) -> bool:
         """Whether it keeps a running state in place of keys and values."""
-        return self.mixer_of(layer) in RECURRENT_MIXERS
+        return self.mixer_of(layer) not in SOFTMAX_MIXERS
+
+    def heads_of(self, layer: int) -> Heads:
+        return Heads(*self.hd_heads[layer]) if self.hd_heads else Heads(self.head_dim, self.num_key_value_heads, False)
 
     def rope_of(self, layer: int) -> str | None:
         return self.hd_ropes[layer] if self.hd_ropes else "main"

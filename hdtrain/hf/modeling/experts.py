@@ -15,6 +15,8 @@ from hdkernels.routing import Routing, route
 from hdtrain.hf.modeling.configuration import HiddenDecodingConfig
 from hdtrain.hf.modeling.layer import MixtureOfExperts, Parts
 
+GATHERING_COST = 3  # a copy is read, written, and read again
+
 
 def grouped_linear(rows: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
     """`rows` are sorted by expert, and `ends` has the row after each one's last."""
@@ -39,15 +41,24 @@ class Experts(nn.Module):
 
     def forward(self, rows: Tensor, chosen: Tensor) -> Tensor:
         """[rows, hidden] and [rows, top_k] → [rows, top_k, hidden]."""
-        experts, order = chosen.flatten().sort()
-        every = torch.arange(self.count, device=rows.device)
+        slots, every = chosen.flatten(), torch.arange(self.count, device=rows.device)
+        # torch's CUDA kernel may hang on an expert without rows, or leave its gradient unwritten. So each gets one
+        # more row, unless the rows are so few that copying their experts costs less than reading all.
+        is_gathered = rows.is_cuda and GATHERING_COST * len(slots) < self.count
+        experts, order = (torch.cat([slots, every]) if rows.is_cuda and not is_gathered else slots).sort()
         ends = torch.searchsorted(experts, every, right=True, out_int32=True)
-        inner = grouped_linear(rows.index_select(0, order // chosen.shape[1]), self.gate_up_proj, ends)
+
+        def linear(x: Tensor, weights: Tensor) -> Tensor:
+            if is_gathered:
+                return (weights[experts] @ x.to(weights.dtype)[..., None])[..., 0]
+            return grouped_linear(x, weights, ends)
+
+        inner = linear(rows.index_select(0, order // chosen.shape[1] % len(rows)), self.gate_up_proj)
         if self.gate_up_bias is not None:
             inner = inner + self.gate_up_bias[experts]
         gate, up = inner.chunk(2, -1)
-        outputs = grouped_linear(gated(gate, up, self.activation), self.down_proj, ends)
-        return outputs.index_select(0, order.argsort()).view(*chosen.shape, -1)
+        outputs = linear(gated(gate, up, self.activation), self.down_proj)
+        return outputs.index_select(0, order.argsort()[: len(slots)]).view(*chosen.shape, -1)
 
 
 class GroupedMixtureOfExperts(MixtureOfExperts):
@@ -56,7 +67,7 @@ class GroupedMixtureOfExperts(MixtureOfExperts):
     def __init__(self, parts: Parts) -> None:
         super().__init__(parts)
         config, count = parts.config, parts.config.num_experts
-        self.scale, self.routing = config.routed_scaling_factor, Routing(*config.routing_settings())
+        self.routing = Routing(*config.routing_settings())
         self.experts = Experts(config)
         self.down_biases = nn.Parameter(torch.zeros(count, config.hidden_size)) if config.moe_linear_bias else None
         self.register_buffer("expert_bias", torch.zeros(count, dtype=torch.float32) if config.use_expert_bias else None)
@@ -74,7 +85,7 @@ class GroupedMixtureOfExperts(MixtureOfExperts):
         outputs = self.experts(rows, chosen)
         if self.down_biases is not None:
             outputs = outputs + self.down_biases[chosen]
-        return (outputs * (self.scale * weights)[..., None]).sum(1).to(rows.dtype)
+        return (outputs * self.scaled(weights, chosen)[..., None]).sum(1).to(rows.dtype)
 
 
 def stack_experts_on_loading(model_class: type) -> None:

@@ -5,10 +5,12 @@ Activations are […, tokens, streams, hidden]. A count of streams in config.jso
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .configuration import HiddenDecodingConfig
@@ -61,11 +63,19 @@ class Parts(ABC):
     def norm(self, width: int, eps: float | None = None) -> nn.Module: ...
 
     @abstractmethod
-    def norm_across_heads(self, heads: int) -> nn.Module: ...
+    def norm_across_heads(self, heads: int, size: int, zero_centered: bool) -> nn.Module: ...
 
     @abstractmethod
-    def projections(self, owner: nn.Module, widths: dict[str, int], bias: bool) -> Projections:
-        """Adds linears of the hidden state to `owner`."""
+    def parameter(self, *shape: int, by_heads: bool = False) -> nn.Parameter:
+        """Ranks share out its first dimension if it is `by_heads`."""
+
+    @abstractmethod
+    def constant(self, owner: nn.Module, name: str) -> None:
+        """Adds a number to `owner` that is stored, and never trained."""
+
+    @abstractmethod
+    def projections(self, owner: nn.Module, widths: dict[str, int], bias: bool, head_dim: int = 0) -> Projections:
+        """Adds linears of the hidden state to `owner`. K and V come with their `head_dim`."""
 
     @abstractmethod
     def linear(self, name: str, inputs: int, width: int, bias: bool, by_heads: bool) -> nn.Module:
@@ -90,6 +100,10 @@ class Parts(ABC):
         """It takes Q's plain and rotated dimensions, the latent, K's rotated dimensions and the step."""
 
     @abstractmethod
+    def state_space(self, layer: int, weights: Callable[[], Any]) -> nn.Module:
+        """Mamba-2's convolution and recurrence. It takes x, B, C, the step size before its softplus, and the step."""
+
+    @abstractmethod
     def mixture_of_experts(self, layer: int) -> nn.Module: ...
 
     @abstractmethod
@@ -101,21 +115,29 @@ class Attention(nn.Module):
     def __init__(self, parts: Parts, layer: int) -> None:
         super().__init__()
         config, bias = parts.config, parts.config.qkv_bias
-        heads, kv_heads, size = config.num_attention_heads, config.num_key_value_heads, config.head_dim
+        heads, (size, kv_heads, values_from_keys) = config.num_attention_heads, config.heads_of(layer)
         self.head_dim, self.across_heads = size, config.qk_norm_across_heads
+        self.v_norm_eps = config.rms_norm_eps if config.v_norm else None
+        self.growth = (config.query_growth, config.query_growth_length) if config.query_growth else None
         self.rotation = config.rope_of(layer), config.hd_positions[layer]
 
         widths = {"q_proj": heads * size, "k_proj": kv_heads * size, "v_proj": kv_heads * size}
+        if values_from_keys:
+            del widths["v_proj"]
         self.of_queries = None
         if not parts.joins_queries(layer):
             self.of_queries = parts.projections(self, {"q_proj": widths.pop("q_proj")}, bias)
-        self.of_source = parts.projections(self, widths, bias)
+        self.of_source = parts.projections(self, widths, bias, size)
         self.o_proj = parts.output_projection("o_proj", heads * size, config.output_bias)
         gate = {"gate_proj": heads * size if config.elementwise_gate else heads}
         self.of_gate = parts.projections(self, gate, bias) if config.output_gate else None
 
         def head_norm(count: int) -> nn.Module:
-            return parts.norm_across_heads(count) if self.across_heads else parts.norm(size)
+            return (
+                parts.norm_across_heads(count, size, config.zero_centered_norms)
+                if self.across_heads
+                else parts.norm(size)
+            )
 
         self.q_norm = head_norm(heads) if config.q_norm else nn.Identity()
         self.k_norm = head_norm(kv_heads) if config.k_norm else nn.Identity()
@@ -125,10 +147,16 @@ class Attention(nn.Module):
     def forward(self, x: Tensor, source: Tensor, step: Rotations) -> Tensor:
         """Queries come from x, and keys and values from `source`."""
         own = () if self.of_queries is None else project(self, self.of_queries, x)
-        q, k, v = *own, *project(self, self.of_source, source)
+        q, k, *values = *own, *project(self, self.of_source, source)
+        v = (values[0] if values else k).unflatten(-1, (-1, self.head_dim))
+        if self.v_norm_eps is not None:
+            v = F.rms_norm(v, (self.head_dim,), eps=self.v_norm_eps)
         q = step.rotate(self._heads(q, self.q_norm), *self.rotation)
         k = step.rotate(self._heads(k, self.k_norm), *self.rotation)
-        out = self.core(q, k, v.unflatten(-1, (-1, self.head_dim)), self.sinks, step)
+        if self.growth is not None:
+            steps = step.row_positions(q, self.rotation[1]) // self.growth[1]
+            q = q * (1 + self.growth[0] * steps.log1p()).to(q.dtype)[..., None, None]
+        out = self.core(q, k, v, self.sinks, step)
         if self.of_gate is not None:
             (gate,) = project(self, self.of_gate, x)
             out = out * gate.sigmoid().unflatten(-1, (out.shape[-2], -1))
@@ -158,7 +186,9 @@ class Router(nn.Module):
         self.bias = nn.Parameter(torch.zeros(config.num_experts)) if config.moe_linear_bias else None
 
     def forward(self, rows: Tensor) -> Tensor:
-        with torch.autocast(rows.device.type, enabled=False):
+        device = rows.device.type
+        # Only where needed, as vLLM cannot split a graph that has such a region.
+        with torch.autocast(device, enabled=False) if torch.is_autocast_enabled(device) else nullcontext():
             logits = rows.float() @ self.weight.float().T
         return logits if self.bias is None else logits + self.bias
 
@@ -172,24 +202,37 @@ class MixtureOfExperts(nn.Module, ABC):
         self.gate = Router(config)
         self.shared_expert = MLP(parts.within("shared_expert"), shared) if shared else None
         self.shared_expert_gate = nn.Linear(config.hidden_size, 1, bias=False) if config.shared_expert_gate else None
+        hidden, self.own_norms = config.hidden_size, config.moe_own_norms
+        self.expert_scales = parts.parameter(config.num_experts) if self.own_norms else None
+        self.router_norm, self.experts_norm = (parts.optional_norm(hidden, self.own_norms) for _ in range(2))
+        self.experts_post_norm, self.shared_post_norm = (parts.optional_norm(hidden, self.own_norms) for _ in range(2))
+        self.scale = config.routed_scaling_factor
+
+    def scaled(self, weights: Tensor, chosen: Tensor) -> Tensor:
+        """From the router's weights of the chosen experts."""
+        return self.scale * (weights if self.expert_scales is None else weights * self.expert_scales[chosen])
 
     @abstractmethod
     def routed(self, rows: Tensor, logits: Tensor) -> Tensor:
         """The weighted sum of each row's experts."""
 
-    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """The output, and the router's logits."""
-        rows, shared = x.flatten(0, -2), None
-        logits = self.gate(rows)
-        if self.shared_expert is not None:
-            shared = self.shared_expert(rows)
-            if self.shared_expert_gate is not None:
-                shared = self.shared_expert_gate(rows).sigmoid() * shared
-        out = self.routed(rows, logits)  # last, as vLLM's experts may write over their input
+    def forward(self, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
+        """The output, and the router's logits. `residual` is x before the layer's norm."""
+        rows = ranked = x.flatten(0, -2)
+        shared = None if self.shared_expert is None else self.shared_post_norm(self.shared_expert(rows))
+        if self.shared_expert_gate is not None:
+            shared = self.shared_expert_gate(rows).sigmoid() * shared
+        if self.own_norms:
+            rows = self.experts_norm(residual.flatten(0, -2))
+            ranked = self.router_norm(residual.flatten(0, -2)) * x.shape[-1] ** -0.5
+        logits = self.gate(ranked)
+        out = self.experts_post_norm(self.routed(rows, logits))  # last, as vLLM's experts may write over their input
         return (out if shared is None else out + shared).view(x.shape), logits.view(*x.shape[:-1], -1)
 
 
 class Layer(nn.Module):
+    layer_scalar: Tensor
+
     def __init__(self, parts: Parts, layer: int) -> None:
         super().__init__()
         config = parts.config
@@ -206,6 +249,9 @@ class Layer(nn.Module):
         mlp = inner.mixture_of_experts(layer) if self.has_experts else MLP(inner, config.intermediate_size)
         self.add_module(self.mlp_name, mlp)
         self.post_feedforward_layernorm = parts.optional_norm(hidden, post)
+        self.residual_scale, self.has_scalar = config.residual_scale, config.layer_scalars
+        if self.has_scalar:
+            parts.constant(self, "layer_scalar")
 
     def forward(
         self, x: Tensor, mirrored: Tensor | None, tokens: int | None, step: Rotations
@@ -214,7 +260,11 @@ class Layer(nn.Module):
         mixer, mlp, normed = getattr(self, self.mixer_name), getattr(self, self.mlp_name), self.input_layernorm(x)
         source = last(normed if mirrored is None else mirrored, self.key_streams)
         mixed = mixer(last(normed, self.query_streams, tokens), source, step)
-        x = last(x, self.query_streams, tokens) + self.attention_output_layernorm(mixed)
-        fed = mlp(self.post_attention_layernorm(x))
-        fed, router_logits = fed if self.has_experts else (fed, None)
-        return x + self.post_feedforward_layernorm(fed), normed, router_logits
+        x = self._added(last(x, self.query_streams, tokens), self.attention_output_layernorm(mixed))
+        fed = self.post_attention_layernorm(x)
+        fed, router_logits = mlp(fed, x) if self.has_experts else (mlp(fed), None)
+        x = self._added(x, self.post_feedforward_layernorm(fed))
+        return x * self.layer_scalar.to(x.dtype) if self.has_scalar else x, normed, router_logits
+
+    def _added(self, x: Tensor, update: Tensor) -> Tensor:
+        return x + (update if self.residual_scale == 1 else update * self.residual_scale)

@@ -12,9 +12,11 @@ from hdtrain.hf.modeling.deltanet import GatedDeltaNet
 from hdtrain.hf.modeling.experts import GroupedMixtureOfExperts
 from hdtrain.hf.modeling.latent import LatentAttention
 from hdtrain.hf.modeling.layer import Parts, Projections
-from hdtrain.hf.modeling.norms import make_norm
+from hdtrain.hf.modeling.mamba import Mamba2, StateSpaceWeights
+from hdtrain.hf.modeling.norms import RMSNorm, ZeroCenteredRMSNorm, make_norm
+from hdtrain.hf.modeling.recurrence import StateSpace
 
-OTHER_MIXERS = {"latent attention": LatentAttention, "deltanet": GatedDeltaNet}
+OTHER_MIXERS = {"latent attention": LatentAttention, "deltanet": GatedDeltaNet, "mamba": Mamba2}
 
 
 class TorchParts(Parts):
@@ -24,10 +26,16 @@ class TorchParts(Parts):
     def norm(self, width: int, eps: float | None = None) -> nn.Module:
         return make_norm(self.config, width, eps)
 
-    def norm_across_heads(self, heads: int) -> nn.Module:
-        return self.norm(heads * self.config.head_dim)
+    def norm_across_heads(self, heads: int, size: int, zero_centered: bool) -> nn.Module:
+        return (ZeroCenteredRMSNorm if zero_centered else RMSNorm)(heads * size, self.config.rms_norm_eps)
 
-    def projections(self, owner: nn.Module, widths: dict[str, int], bias: bool) -> Projections:
+    def parameter(self, *shape: int, by_heads: bool = False) -> nn.Parameter:
+        return nn.Parameter(torch.ones(shape))
+
+    def constant(self, owner: nn.Module, name: str) -> None:
+        owner.register_buffer(name, torch.ones(1))
+
+    def projections(self, owner: nn.Module, widths: dict[str, int], bias: bool, head_dim: int = 0) -> Projections:
         for name, width in widths.items():
             owner.add_module(name, nn.Linear(self.config.hidden_size, width, bias))
         return Projections(tuple(widths))
@@ -49,6 +57,9 @@ class TorchParts(Parts):
 
     def latent_attention(self, layer: int, expand: Callable[[Tensor], Sequence[Tensor]]) -> nn.Module:
         return AttentionToLatents(softmax_attention(self.config, layer), expand)
+
+    def state_space(self, layer: int, weights: Callable[[], StateSpaceWeights]) -> nn.Module:
+        return StateSpace(layer, weights)
 
     def mixture_of_experts(self, layer: int) -> nn.Module:
         return GroupedMixtureOfExperts(self)

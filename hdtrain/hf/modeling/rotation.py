@@ -4,20 +4,29 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import LlamaConfig, PreTrainedConfig
+from transformers import LlamaConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+from .configuration import HiddenDecodingConfig
 
 # By name: the angle per position of each pair of dimensions, and a factor on cos and sin.
 Ropes = dict[str, tuple[Tensor, float]]
 
 
-def make_ropes(config: PreTrainedConfig) -> Ropes:
+def make_ropes(config: HiddenDecodingConfig) -> Ropes:
     windowed = {"rope_type": "default", "rope_theta": config.rope_local_base_freq or 1.0}
-    return {"main": _frequencies(config, dict(config.rope_parameters)), "windowed": _frequencies(config, windowed)}
+    ropes = {}
+    for name, layer in {config.rope_of(layer): layer for layer in range(config.num_hidden_layers)}.items():
+        dims = config.heads_of(layer).size if config.rotary_dim == config.head_dim else config.rotary_dim
+        if name == "main":
+            frequencies, _ = ropes[name] = _frequencies(config, dict(config.rope_parameters), dims)
+            frequencies[int(config.rotary_share * dims // 2) :] = 0
+        elif name is not None:
+            ropes[name] = _frequencies(config, windowed, dims)
+    return ropes
 
 
-def _frequencies(config: PreTrainedConfig, rope: dict[str, Any]) -> tuple[Tensor, float]:
-    dims = config.rotary_dim
+def _frequencies(config: HiddenDecodingConfig, rope: dict[str, Any], dims: int) -> tuple[Tensor, float]:
     with torch.device("cpu"):
         if rope["rope_type"] == "default" or not dims:
             return 1.0 / rope["rope_theta"] ** (torch.arange(0, dims, 2, dtype=torch.float32) / dims), 1.0
@@ -32,15 +41,9 @@ def _frequencies(config: PreTrainedConfig, rope: dict[str, Any]) -> tuple[Tensor
         return ROPE_INIT_FUNCTIONS[rope["rope_type"]](one_head)
 
 
-def rotation(
-    positions: Tensor, n: int, streams: range, rule: str, frequencies: Tensor, amplitude: float, dtype: torch.dtype
-) -> tuple[Tensor, Tensor]:
-    """cos and signed sin for the `streams` of n, at the tokens `positions`: […, streams or 1, 1, dimensions]."""
-    position = positions[..., None].float()
-    if rule != "token":
-        row = n * position + torch.arange(streams.start, streams.stop, device=positions.device)
-        position = row / n if rule == "scaled" else row
-    angles = position[..., None, None] * frequencies.to(positions.device)
+def rotation(position: Tensor, frequencies: Tensor, amplitude: float, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """cos and signed sin: […, 1, dimensions]."""
+    angles = position[..., None, None] * frequencies.to(position.device)
     cos, sin = (amplitude * angles.cos()).to(dtype), (amplitude * angles.sin()).to(dtype)
     return torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
 
@@ -65,10 +68,21 @@ class Rotations:
         """x is […, tokens, the last streams, heads, head_dim]."""
         return x if rope is None else rotated(x, *self.cos_and_sin(x, rope, rule))
 
+    def row_positions(self, x: Tensor, rule: str) -> Tensor:
+        """Of the rows of x: […, tokens, streams or 1]."""
+        kept = self.kept_tokens(x)
+        position = (self.positions if kept is None else self.positions[..., -kept:])[..., None].to(x.device).float()
+        if rule == "token":
+            return position
+        row = self.streams * position + torch.arange(self.computed - x.shape[-3], self.computed, device=x.device)
+        return row / self.streams if rule == "scaled" else row
+
     def cos_and_sin(self, x: Tensor, rope: str, rule: str) -> tuple[Tensor, Tensor]:
-        key = rope, rule, x.shape[-3], x.dtype, str(x.device)
+        key = rope, rule, x.shape[-3], x.dtype, str(x.device), self.kept_tokens(x)
         if key not in self.made:
-            positions = self.positions.to(x.device)
-            streams = range(self.computed - x.shape[-3], self.computed)
-            self.made[key] = rotation(positions, self.streams, streams, rule, *self.ropes[rope], x.dtype)
+            self.made[key] = rotation(self.row_positions(x, rule), *self.ropes[rope], x.dtype)
         return self.made[key]
+
+    def kept_tokens(self, x: Tensor) -> int | None:
+        """How many of the last tokens x has, or None for all."""
+        return None

@@ -58,10 +58,8 @@ class Step(Rotations):
         index = torch.arange(self.tokens, device=self.documents.device)
         return index - (index * F.pad(self.documents.diff(), (1, 0))).cummax(1).values
 
-    def cos_and_sin(self, x: Tensor, rope: str, rule: str) -> tuple[Tensor, Tensor]:
-        """x may have only the last tokens."""
-        cos, sin = super().cos_and_sin(x, rope, rule)
-        return (cos, sin) if x.shape[1] == cos.shape[1] else (cos[:, -x.shape[1] :], sin[:, -x.shape[1] :])
+    def kept_tokens(self, x: Tensor) -> int:
+        return x.shape[1]
 
     def attend(
         self,

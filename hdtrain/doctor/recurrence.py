@@ -1,15 +1,14 @@
-"""A DeltaNet backend's output and gradients against the recurrence in float64."""
+"""A recurrent mixer's backend, its output and gradients, against the recurrence in float64."""
 
 from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from hdkernels import Documents
-from hdkernels.reference import recurrent_delta_rule
-from hdkernels.stream_delta_rule import DeltaBackend, in_fla, in_torch, stream_delta_rule
-from hdtrain.config.model import DeltaNetConfig
+from hdkernels.stream_delta_rule import DeltaBackend, stream_delta_rule
 from hdtrain.doctor.finding import Finding, compare
 from hdtrain.doctor.isolation import Examiner
 from hdtrain.engine import world
@@ -18,9 +17,16 @@ LIMITS = {torch.float32: 1e-5, torch.bfloat16: 4e-2}  # a state that outlives it
 LENGTHS, STREAMS = (1, 67, 130, 9), 2
 
 
-def check_delta_backend(name: str, backend: DeltaBackend, dtype: torch.dtype, sizes: DeltaNetConfig) -> Finding:
-    generator, documents = torch.Generator().manual_seed(0), Documents(LENGTHS, world.device())
-    heads = sizes.value_heads // sizes.key_heads
+class Recurrence(NamedTuple):
+    title: str
+    reference: Callable[..., Tensor]
+    heads: int  # of V, for one of K
+    key_dim: int
+    value_dim: int
+
+
+def check_recurrence(name: str, backend: DeltaBackend, dtype: torch.dtype, sizes: Recurrence) -> Finding:
+    generator, documents, heads = torch.Generator().manual_seed(0), Documents(LENGTHS, world.device()), sizes.heads
 
     def random(*shape: int) -> Tensor:
         return torch.randn(documents.total, STREAMS, *shape, generator=generator).to(world.device(), dtype)
@@ -35,18 +41,20 @@ def check_delta_backend(name: str, backend: DeltaBackend, dtype: torch.dtype, si
         found = (out.detach(), *torch.autograd.grad(out, inputs, grad.to(out.dtype)))
         return dict(zip(("the output", "dq", "dk", "dv", "the decay's gradient", "dbeta"), found, strict=True))
 
-    expected = results(recurrent_delta_rule, [tensor.double() for tensor in given])
+    expected = results(sizes.reference, [tensor.double() for tensor in given])
     actual = results(partial(stream_delta_rule, backend=backend), given)
     return compare(_subject(name, dtype, sizes), actual, expected, LIMITS[dtype])
 
 
-def examine_deltanet(examiner: Examiner, name: str, dtype: torch.dtype, sizes: DeltaNetConfig) -> list[Finding]:
-    return examiner.run(_subject(name, dtype, sizes), _check, name, dtype, sizes)
+def examine_recurrence(
+    examiner: Examiner, name: str, backend: DeltaBackend, dtype: torch.dtype, sizes: Recurrence
+) -> list[Finding]:
+    return examiner.run(_subject(name, dtype, sizes), _check, name, backend, dtype, sizes)
 
 
-def _check(name: str, dtype: torch.dtype, sizes: DeltaNetConfig) -> list[Finding]:
-    return [check_delta_backend(name, in_fla if name == "fla" else in_torch, dtype, sizes)]
+def _check(name: str, backend: DeltaBackend, dtype: torch.dtype, sizes: Recurrence) -> list[Finding]:
+    return [check_recurrence(name, backend, dtype, sizes)]
 
 
-def _subject(name: str, dtype: torch.dtype, sizes: DeltaNetConfig) -> str:
-    return f"{name} DeltaNet, head size {sizes.key_dim}, {str(dtype).removeprefix('torch.')}"
+def _subject(name: str, dtype: torch.dtype, sizes: Recurrence) -> str:
+    return f"{name} {sizes.title}, head size {sizes.key_dim}, {str(dtype).removeprefix('torch.')}"
