@@ -39,7 +39,7 @@ bool keeps_values() {
 constexpr int PROCESSORS = 132, MOST_SHARED_BYTES = 232448, CUDA_13 = 13000;
 constexpr size_t ADDRESS_SPACE = size_t(1) << 43, PAGE = 2 << 20;
 
-std::atomic<long> last_handle{4096}, launches, waits, modules;
+std::atomic<long> last_handle{4096}, launches, waits, modules, capture, captured_stream;
 thread_local cudaError_t last_error;
 thread_local int current_device;
 
@@ -263,11 +263,22 @@ HANDLE(cudaEventCreate)
 HANDLE(cudaEventCreateWithFlags)
 ANSWER(cudaEventElapsedTime, float, 50)  // ms: long, so that an autotuner tries each kernel only a few times
 EXPORT(cudaDeviceGetStreamPriorityRange, int* least, int* greatest) { return *least = 0, *greatest = -5, 0; }
-EXPORT(cudaStreamIsCapturing, void*, int* status) { return *status = cudaStreamCaptureStatusNone, 0; }
-EXPORT(cudaStreamGetCaptureInfo, void*, int* status) { return *status = cudaStreamCaptureStatusNone, 0; }
-EXPORT(cudaStreamSynchronize) { return waits++, 0; }
+// As on a real device, the host may not wait for a stream while that is captured.
+EXPORT(cudaStreamBeginCapture, long stream) { return captured_stream = stream, capture = ++last_handle, 0; }
+EXPORT(cudaStreamEndCapture, void*, long* graph) { return *graph = capture.exchange(0), 0; }
+EXPORT(cudaStreamIsCapturing, void*, int* status) {
+    return *status = capture ? cudaStreamCaptureStatusActive : cudaStreamCaptureStatusNone, 0;
+}
+EXPORT(cudaStreamGetCaptureInfo, void* stream, int* status, long* id) {
+    if (id) *id = capture;
+    return own_cudaStreamIsCapturing(stream, status);
+}
+HANDLE(cudaGraphInstantiateWithFlags)
+EXPORT(cudaStreamSynchronize, long stream) {
+    return waits++, capture && stream == captured_stream ? cudaErrorStreamCaptureUnsupported : cudaSuccess;
+}
 EXPORT(cudaEventSynchronize) { return waits++, 0; }
-EXPORT(cudaDeviceSynchronize) { return waits++, 0; }
+EXPORT(cudaDeviceSynchronize) { return waits++, capture ? cudaErrorStreamCaptureUnsupported : cudaSuccess; }
 
 // Code. A module is loaded after each compilation.
 #define LOADS(name) ANSWER(name, long, (modules++, last_handle += 64))

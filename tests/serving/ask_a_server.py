@@ -1,4 +1,4 @@
-"""python ask_a_server.py COMMAND...: starts a server on port 8000, chats with it, stops it, and reports."""
+"""python ask_a_server.py COMMAND...: starts a server on port 8000, and prints its answers to the chats in $REQUESTS."""
 
 import json
 import os
@@ -18,9 +18,9 @@ with subprocess.Popen(sys.argv[1:], stdout=sys.stderr) as server:
                 found["name"] = client.models.list().data[0].id
             except openai.APIConnectionError:
                 time.sleep(1)
-        chat = {"model": found["name"], "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 9}
-        (choice,) = client.chat.completions.create(**chat, temperature=0, logprobs=True).choices
-        found |= {"text": choice.message.content, "logprobs": [each.logprob for each in choice.logprobs.content]}
+        for request in json.loads(os.environ["REQUESTS"]):
+            options = {"model": found["name"], "messages": request.pop("messages"), "extra_body": request}
+            found.setdefault("choices", []).append(client.chat.completions.create(**options).choices[0].model_dump())
         try:
             client.with_options(api_key="wrong").models.list()
         except openai.AuthenticationError:

@@ -10,6 +10,7 @@ from functools import partial
 from pathlib import Path
 
 import torch
+import vllm
 from safetensors.torch import load_file
 from vllm import LLM, SamplingParams
 from vllm.config import set_current_vllm_config
@@ -85,6 +86,7 @@ def reloaded(engine, case):
 
 
 def run(case):
+    vllm.__version__ = case["version"] or vllm.__version__
     if (ENGINE | case["options"])["enforce_eager"]:
         # vLLM would still compile a helper of its sampler, in each process, which takes longer than the case.
         torch.compiler.set_stance("force_eager")
@@ -116,7 +118,7 @@ def run(case):
 
 if __name__ == "__main__":
     # Imported once for all, as that takes longer than a case.
-    import vllm.v1.worker.cpu_worker  # noqa: F401
+    import vllm.v1.worker.cpu_worker
 
     gc.freeze()
     for each in json.loads(Path(sys.argv[1]).read_text()):

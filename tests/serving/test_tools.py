@@ -62,7 +62,7 @@ class Served:
         )
         tokenizer.save_pretrained(folder / "tokenizer")
         model = ModelConfig(
-            layers=1, hidden=16, heads=2, kv_heads=1, head_dim=8, ffn_hidden=16, vocab=288, max_length=8192
+            layers=1, hidden=32, heads=2, kv_heads=1, head_dim=8, ffn_hidden=64, vocab=288, max_length=8192
         )
         hd, ours = HDConfig(layout="full", kv="shared"), Tokenizer.from_saved(folder / "tokenizer")
         out = save_stream_model(folder / "model", model, hd, 2, random_weights(model, 2, 0), ours)

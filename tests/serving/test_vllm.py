@@ -42,6 +42,7 @@ class Case:
     refusal: str | None = None
     reloaded: bool = False  # into an engine that started on other weights
     stored_in_fp8: bool = False
+    vllm_version: str | None = None  # that it claims to be
 
 
 def family(name, mirror_layers=2, **changes):
@@ -113,6 +114,9 @@ CASES = {
     "fp8, latent": Case(family("deepseek_v3", 0, first_k_dense_replace=4), hd=NO_WINDOW, options=FP8),
     "fp8, stored": Case(hybrid("qwen3_5_text"), 2, LOCAL_FULL, BF16, stored_in_fp8=True),
     "other quantization": Case(family("llama"), options={"quantization": "mxfp8"}, refusal="--quantization mxfp8"),
+    "later vLLM": Case(
+        family("llama"), vllm_version="0.36.0", refusal=r"not work with vLLM 0\.36\.0. Install 'vllm==0\.32"
+    ),
     "routes": Case(family("qwen3_moe"), options={"enable_return_routed_experts": True}, refusal="-routed-experts"),
     "other swiglu": Case(family("gpt_oss", swiglu_limit=5.0), refusal=r"swiglu_limit.*5\.0"),
     "later format": Case(family("llama"), edits={"hdtrain": {"format": 99}}, refusal="format 99"),
@@ -165,6 +169,7 @@ def served(request, tmp_path_factory):
         paths = {"model": str(export_of(CASES[name], folder)), "result": f"{folder}.json"}
         paths |= to_reload(CASES[name], folder) if CASES[name].reloaded else {}
         paths |= in_fp8(folder) if CASES[name].stored_in_fp8 else {}
+        paths |= {"version": CASES[name].vllm_version}
         launch[name] = paths | {"options": CASES[name].options, "prompts": PROMPTS, "new_tokens": NEW_TOKENS}
     (root / "cases.json").write_text(json.dumps(list(launch.values())))
     beside_vllm(

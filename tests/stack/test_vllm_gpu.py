@@ -24,6 +24,8 @@ ON_A_GPU = {
     "shared": Case(family("qwen3_moe", 1, head_dim=64), hd=SHARED, options=GRAPHS),
     "separate": Case(family("llama", 0, head_dim=64), hd=NO_WINDOW, options=GRAPHS),
     "latent, fp8": Case(family("deepseek_v3", 0, **LATENT), hd=NO_WINDOW, options={"quantization": "fp8"}),
+    "mamba": replace(CASES["mamba"], options={}),
+    "gemma 4": Case(family("gemma4_text", head_dim=256, global_head_dim=512), hd=SHARED),
     "deltanet": replace(CASES["shared, deltanet"], options={}),
 }
 

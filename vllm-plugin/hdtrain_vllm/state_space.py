@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from vllm.config import VllmConfig, get_current_vllm_config
 from vllm.distributed import get_tensor_model_parallel_world_size
 from vllm.model_executor.layers.mamba.mamba_mixer2 import MambaMixer2
+from vllm.platforms import current_platform
 from vllm.utils.torch_utils import _encode_layer_name
 
 from hdtrain_vllm.shared.configuration import HiddenDecodingConfig
@@ -55,6 +56,8 @@ class StateSpace(MambaMixer2):
     def get_kv_cache_spec(self, vllm_config: VllmConfig) -> Any:
         """vLLM has sized its pages for one stream."""
         spec = super().get_kv_cache_spec(vllm_config)
+        if current_platform.is_cpu():  # its kernel there gives no state from within a prompt
+            spec = replace(spec, num_prefill_checkpoint_blocks=0, prefill_checkpoint_alignment=None)
         return replace(spec, page_size_padded=spec.page_size_padded and spec.page_size_padded * self.streams)
 
     def forward(self, x: Tensor, b: Tensor, c: Tensor, dt: Tensor, *unused: Any) -> Tensor:

@@ -31,6 +31,7 @@ class HiddenDecodingConfig(PreTrainedConfig):
     query_growth, residual_scale, logit_scale, rotary_share = 0.0, 1.0, 1.0, 1.0
     final_logit_softcapping: Any = None
     hd_heads: Any = None
+    mamba_chunk_size = 256  # for vLLM's kernel, which would take 2,048
     attention_scale: Any = None
     rope_local_base_freq: Any = None
     hd_mixers: Any = None
