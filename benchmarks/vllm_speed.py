@@ -78,7 +78,8 @@ def token_times_in_hdtrain(folder: str, length: int) -> list[float]:
     from hdtrain.serving.requests import CompletionRequest
 
     model, engine = hdtrain_engine(folder)
-    (job,) = engine.completion_jobs(CompletionRequest(prompt=list(range(length)), max_tokens=STEPS + 1, temperature=0))
+    request = {"prompt": list(range(length)), "max_tokens": STEPS + 1, "temperature": 0}
+    (job,) = engine.completion_jobs(CompletionRequest.model_validate(request))
     pieces = steps(model.module, model.tokenizer.backend_tokenizer, [], job)
     return [time.perf_counter(), *(time.perf_counter() for piece in pieces if piece.generated)]
 

@@ -1,7 +1,7 @@
 """For each kind of mixer: which kernel a layer takes, and how that kernel is checked."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -53,7 +53,7 @@ class _Attention(MixerKernels):
 
 class RecurrentKernels(MixerKernels):
     title: str
-    backends: dict[str, DeltaBackend]
+    backends: Mapping[str, DeltaBackend]
 
     @abstractmethod
     def recurrence(self, model: ModelConfig) -> Recurrence: ...

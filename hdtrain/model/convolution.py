@@ -57,5 +57,5 @@ class _Convolution(torch.autograd.Function):
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        backward = fused_if(ctx.fuse, _convolution_backward)
-        return *backward(grad.contiguous(), *ctx.saved_tensors, ctx.needs_input_grad[1]), None, None
+        (x, weight, bias, positions), backward = ctx.saved_tensors, fused_if(ctx.fuse, _convolution_backward)
+        return *backward(grad.contiguous(), x, weight, bias, positions, ctx.needs_input_grad[1]), None, None

@@ -34,12 +34,12 @@ def library() -> ModuleType:
 
 
 @lru_cache(maxsize=64)  # it keeps its index of chunks for as long as it is given the same tensors
-def fla_offsets(documents: Documents) -> dict[str, Tensor]:
+def _offsets(documents: Documents) -> dict[str, Tensor]:
     return {"cu_seqlens": documents.cu_seqlens.long(), "cu_seqlens_cpu": torch.tensor(documents.offsets)}
 
 
 def in_fla(inputs: list[Tensor], documents: Documents) -> Tensor:
-    return library().chunk_gated_delta_rule(*inputs, use_qk_l2norm_in_kernel=True, **fla_offsets(documents))[0]
+    return library().chunk_gated_delta_rule(*inputs, use_qk_l2norm_in_kernel=True, **_offsets(documents))[0]
 
 
 @cache

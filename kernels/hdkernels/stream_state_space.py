@@ -6,7 +6,9 @@ from torch import Tensor
 
 from hdkernels.documents import Documents
 from hdkernels.state_space import chunked_state_space
-from hdkernels.stream_delta_rule import fla_offsets, rerun
+from hdkernels.stream_delta_rule import rerun
+
+FORGETS_ALL = -120.0  # a log-decay whose exponential is 0 in float32
 
 
 def in_torch(inputs: list[Tensor], documents: Documents) -> Tensor:
@@ -19,7 +21,8 @@ def in_fla(inputs: list[Tensor], documents: Documents) -> Tensor:
     def attend(q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, step_size: Tensor) -> Tensor:
         q, k = (x.repeat_interleave(v.shape[2] // x.shape[2], 2) for x in (q, k))
         written = (v * step_size[..., None]).to(v.dtype)
-        kernel = import_module("fla.ops.simple_gla").chunk_simple_gla
-        return kernel(q, k, written, log_decay, scale=1.0, **fla_offsets(documents))[0]
+        # Told of the documents, the kernel would hold a state for each, however short: gigabytes for a few thousand.
+        log_decay = log_decay.masked_fill(documents.positions[:, None] == 0, FORGETS_ALL)
+        return import_module("fla.ops.simple_gla").chunk_simple_gla(q, k, written, log_decay, scale=1.0)[0]
 
     return rerun(attend, *inputs)

@@ -1,6 +1,7 @@
 """Wrappers, quantised weights and extra heads, as their makers publish them; and what is refused."""
 
 import json
+from pydoc_data.topics import topics
 
 import pytest
 import torch
@@ -12,7 +13,7 @@ from hdtrain.data.tokenizer import load_tokenizer
 from hdtrain.stored import open_model
 from tests.families.cases import hf_config
 from tests.support.chats import write_chats
-from tests.support.commands import hdtrain, metrics, refusal, saved_tensors, scores
+from tests.support.commands import hdtrain, metrics, refusal, saved_tensors, scores, write_jsonl
 from tests.support.hf import assert_scores_as, edit_config, load_export, logprobs, randomize, save_random_model
 
 QWEN_VISION = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 2, "out_hidden_size": 48}
@@ -272,6 +273,24 @@ def test_a_family_of_the_first_release_still_opens_with_an_unknown_key_but_names
 def test_what_has_no_meaning_for_deltanet_is_refused_from_the_config_alone(override, reason, tmp_path):
     hf_config("qwen3_next").save_pretrained(tmp_path)
     assert reason in refusal("plan", "+stage=hd4", f"init.checkpoint={tmp_path}", override, "--gpus=8")
+
+
+@pytest.mark.exhaustive
+@pytest.mark.hub
+def test_a_real_granite_4_scores_as_in_transformers_and_goes_through_hd4_to_an_export(tmp_path):
+    name, text = "ibm-granite/granite-4.0-350m", topics["execmodel"][:1200]
+    documents = write_jsonl(tmp_path / "text.jsonl", [{"text": text}])
+    ids = transformers.AutoTokenizer.from_pretrained(name).encode(text)
+    expected = logprobs(transformers.AutoModelForCausalLM.from_pretrained(name, dtype="float32"), ids)
+    difference = (torch.tensor(scores(name, documents)[0]) - expected).abs().max()
+    print(f"{difference:.1e} on {len(ids)} tokens")
+    assert difference < 1e-3
+
+    run = (f"init.checkpoint={name}", f"data.train={documents}", f"run.dir={tmp_path}", "train.progressive=false")
+    run += ("train.steps=2", "train.global_batch=1", "data.seq_len=32", "data.valid_sequences=0", "optim.lr=1e-5")
+    hdtrain("train", "+stage=hd4", *run, "lora.rank=4", "optim.frozen=[embeddings]")  # to spare memory
+    hdtrain("export", tmp_path / "hd4", tmp_path / "out")
+    assert "Paris" in hdtrain("generate", tmp_path / "out", "The capital of France is", "--max-new-tokens=4").out
 
 
 def test_qwen3_5_goes_from_import_through_hd4_and_fine_tuning_to_an_export(tmp_path, corpus, documents):

@@ -14,7 +14,9 @@ from hdtrain.config.model import HDConfig
 from hdtrain.data.sample import pack
 from hdtrain.engine.settings import Execution
 from hdtrain.families import families
+from hdtrain.families.context import extended
 from hdtrain.hf.config import model_config
+from hdtrain.hf.export import export_config
 from hdtrain.hf.modeling.configuration import CACHE_NAME
 from hdtrain.inference.score import score
 from hdtrain.method.plan import make_plan
@@ -194,3 +196,17 @@ def test_the_planner_counts_the_parameters_of_the_published_model(family):
     assert backbone_parameters(plan) + vocabulary_parameters(plan) == theirs
     assert theirs == pytest.approx(CASES[family].billions * 1e9, rel=0.01)
     assert CASES.keys() == families().keys()
+
+
+def test_a_longer_context_is_what_transformers_makes_of_the_config_that_we_write(family, base, one_rank):
+    stored = open_model(str(base[1]))
+    longer = extended(stored.model, 512, 2048)
+    config = export_config(longer, HDConfig(layout="count:0"), 1)
+    if family == "phi3":  # its config has no YaRN, so it needs the modeling file
+        assert "auto_map" in config
+        return
+    config = transformers.AutoConfig.for_model(**config, pad_token_id=None)
+    theirs = transformers.AutoModelForCausalLM.from_config(config).eval()
+    theirs.load_state_dict(base[0].state_dict())
+    found = next(score(build(longer, stored.hd, 1, stored.weights).eval(), [DOCUMENTS[0].tolist()]))
+    assert_close(torch.tensor(found), logprobs(theirs, DOCUMENTS[0]))

@@ -94,3 +94,22 @@ def test_each_region_has_its_values_in_tritons_interpreter(one_rank, null_shell,
             error = (actual.float() - expected).norm() / expected.norm()
             print(f"{name}: {error:.1e}")
             assert error < LIMIT, name
+
+
+MAMBA_IN_FLA = """
+import torch
+from hdkernels.reference import recurrent_state_space
+from hdkernels.stream_state_space import in_fla
+from hdtrain.doctor import recurrence
+
+recurrence.world.device = lambda: torch.device("cpu")
+sizes = recurrence.Recurrence("Mamba-2", recurrent_state_space, 2, 16, 16)
+recurrence.LIMITS[torch.float32] = 1e-3  # a chunk's log-decays add up to hundreds where documents begin
+finding = recurrence.check_recurrence("fla", in_fla, torch.float32, sizes)
+assert finding.passed, finding
+print(finding)
+"""
+
+
+def test_mamba_2_has_its_values_in_flash_linear_attention(null_shell):
+    null_shell.run("python", "-c", MAMBA_IN_FLA, TRITON_INTERPRET="1", FLA_DISABLE_BACKEND_DISPATCH="1")

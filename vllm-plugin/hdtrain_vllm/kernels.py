@@ -39,7 +39,7 @@ def on_cpu(q: Tensor, cache: Tensor, batch: Batch, window: int | None, scale: fl
     requests = zip(pairwise(batch.starts.tolist()), batch.lengths.tolist(), batch.block_table, strict=False)
     for (start, stop), length, table in requests:
         shift, reach = length - stop, window or length  # from an index in the batch to a position
-        if start + shift == 0:
+        if start + shift == 0 < length:
             result[start, :, -1], start = -torch.inf, start + 1
         oldest = max(0, start + shift - reach + 1) // block * block
         rows = cache.index_select(0, table[oldest // block : -(-length // block)]).flatten(0, 1).transpose(0, 1)

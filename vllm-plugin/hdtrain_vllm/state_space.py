@@ -2,11 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 from vllm.config import VllmConfig, get_current_vllm_config
 from vllm.distributed import get_tensor_model_parallel_world_size
 from vllm.model_executor.layers.mamba.mamba_mixer2 import MambaMixer2
@@ -39,11 +40,11 @@ class StateSpace(MambaMixer2):
             prefix=prefix,
         )
         self.streams, self.weights = streams, weights
-        own = {name: getattr(self, name).data.float() for name in ("A", "D", "dt_bias")}
-        convolution, bias = torch.empty_like(self.conv_weights), self.conv1d.bias.data
-        del self.in_proj, self.out_proj, self.norm, self.conv1d, self.conv_weights, self.A, self.D, self.dt_bias
-        vars(self).update(own, conv_weights=convolution, conv1d=nn.Module())
-        self.conv1d.bias = bias
+        plain = {name: getattr(self, name).data.float() for name in ("A", "D", "dt_bias")}
+        plain |= {"conv_weights": self.conv_weights.clone(), "conv1d": SimpleNamespace(bias=self.conv1d.bias.data)}
+        for name in ("in_proj", "out_proj", "norm", *plain):
+            delattr(self, name)
+            setattr(self, name, plain.get(name))
 
     def process_weights_after_loading(self, dtype: torch.dtype) -> None:
         """In place, for the CUDA graphs."""
