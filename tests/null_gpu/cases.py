@@ -136,7 +136,7 @@ WITH_TORCH_ALONE = {
     "DeltaNet, cp2": steady(
         8, *HYBRID, "parallel.ep=1", "parallel.cp=2", "data.seq_len=16384", waits=WAITS + 2, uses="fla for"
     ),
-    "Mamba-2": steady(4, *SHALLOW, *DENSE, *GRANITE_4, uses="fla for 2 Mamba-2"),
+    "Mamba-2": steady(4, *SHALLOW, *DENSE, *GRANITE_4, uses="fla for Mamba-2"),
     "wide heads": steady(4, *SHALLOW, *MOE, "parallel.ep=1", *GEMMA_4),
     "a planted wait": a_planted_wait_is_counted,
     "an impossible launch": an_impossible_launch_is_refused,

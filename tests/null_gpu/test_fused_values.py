@@ -98,11 +98,21 @@ def test_each_region_has_its_values_in_tritons_interpreter(one_rank, null_shell,
 
 MAMBA_IN_FLA = """
 import torch
+import triton.language as tl
+from fla.ops.common import chunk_h
 from hdkernels.reference import recurrent_state_space
 from hdkernels.stream_state_space import in_fla
 from hdtrain.doctor import recurrence
 
 recurrence.world.device = lambda: torch.device("cpu")
+
+
+class Index(int):  # the interpreter's loops count in Python's numbers, and the kernels cast those
+    def to(self, dtype):
+        return tl.cast(tl.full([], int(self), tl.int32), dtype)
+
+
+chunk_h.range = lambda *ends: map(Index, range(*ends))
 sizes = recurrence.Recurrence("Mamba-2", recurrent_state_space, 2, 16, 16)
 recurrence.LIMITS[torch.float32] = 1e-3  # a chunk's log-decays add up to hundreds where documents begin
 finding = recurrence.check_recurrence("fla", in_fla, torch.float32, sizes)

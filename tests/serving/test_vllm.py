@@ -96,7 +96,7 @@ CASES = {
     "reloaded, tied": Case(family("olmo2", tie_word_embeddings=True), reloaded=True),
     "reloaded, two ranks": Case(family("gpt_oss"), options=TWO_RANKS, reloaded=True),
     "reloaded, deltanet": Case(hybrid("qwen3_5_text"), 2, LOCAL_FULL, BF16, reloaded=True),
-    "shared": Case(family("llama", 0), hd=SHARED_NO_WINDOW),
+    "shared": Case(family("llama", 0, head_dim=32), hd=SHARED_NO_WINDOW),
     "shared, preempted": Case(family("qwen3"), 8, replace(SHARED_NO_WINDOW, positions="physical"), FEW_BLOCKS),
     "shared, traced": Case(family("gpt_oss"), hd=SHARED, options={"enforce_eager": False}),
     "shared, two ranks": Case(family("gpt_oss", 1), 2, replace(SHARED, window=1), TWO_RANKS),

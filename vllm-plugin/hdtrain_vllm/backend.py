@@ -1,6 +1,6 @@
 """An attention backend for what vLLM's own cannot do with streams: shared K and V, and latents.
 
-It attends to earlier tokens alone, and gives the log-sum-exp, so that a token's own rows can join the softmax.
+It can attend to earlier tokens alone, and give the log-sum-exp, so that a token's own rows can join the softmax.
 """
 
 from typing import Any, ClassVar
@@ -54,7 +54,7 @@ class _Impl(AttentionImpl):
 
     def forward(
         self,
-        layer: "EarlierTokens",
+        layer: "CachedAttention",
         query: Tensor,
         key: Tensor,
         value: Tensor,
@@ -63,22 +63,24 @@ class _Impl(AttentionImpl):
         output: Tensor,
         **unused: Any,
     ) -> Tensor:
-        """`key` and `value` are the halves of a row."""
+        """`key` and `value` are the halves of a row. A further column in `output` asks for the log-sum-exp."""
         batch, cache = attn_metadata, kv_cache
         if batch is None:  # vLLM measures memory
             return output.zero_()
         cache, tokens = cache.transpose(1, 2), batch.tokens
         if batch.slots is not None and cache.is_cpu:
-            slots, block = batch.slots[:tokens], cache.shape[1]
-            cache[slots // block, slots % block] = torch.cat([key, value], -1)[:tokens]
+            cache[kernels.places(batch, cache.shape[1])] = torch.cat([key, value], -1)[:tokens]
         elif batch.slots is not None:
             scales = layer._k_scale, layer._v_scale
             _custom_ops.reshape_and_cache_flash(key, value, *cache.chunk(2, -1), batch.slots[:tokens], "auto", *scales)
-        if layer.sliding_window == 1:
-            return output.fill_(-torch.inf)
+        out, lse = output[:tokens, :, : layer.value_dim], None
+        if output.shape[-1] > layer.value_dim:
+            if layer.sliding_window == 1:
+                return output.fill_(-torch.inf)
+            lse = output[:tokens, :, -1]
         is_wide = layer.is_latent or self.head_size > kernels.WIDEST_FLASH_HEAD
         kernel: Any = kernels.on_cpu if cache.is_cpu else kernels.triton_wide if is_wide else kernels.flash
-        kernel(query[:tokens], cache, batch, layer.sliding_window, self.scale, output[:tokens])
+        kernel(query[:tokens], cache, batch, layer.sliding_window, self.scale, out, lse)
         return output
 
 
@@ -102,7 +104,7 @@ class _Backend(AttentionBackend):
         return [MultipleOf(16)]
 
 
-class EarlierTokens(Attention):
+class CachedAttention(Attention):
     """With a `rank`, the cache holds latents, whose first so many dimensions are V."""
 
     def __init__(
@@ -121,15 +123,22 @@ class EarlierTokens(Attention):
         )
         self.is_latent, self.value_dim = bool(rank), rank or size
 
-    def forward(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        """All are [tokens, heads, ·]. It keeps k and v, and returns the output and log-sum-exp in float32."""
-        result = q.new_empty((*q.shape[:2], self.value_dim + 1), dtype=torch.float32)
+    def forward(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        """Plain causal attention. All are [tokens, heads, ·], and it keeps k and v."""
+        return self._attend(q, k, v, q.new_empty((*q.shape[:2], self.value_dim)))
+
+    def to_earlier_tokens(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        """The output and the log-sum-exp, in float32."""
+        result = self._attend(q, k, v, q.new_empty((*q.shape[:2], self.value_dim + 1), dtype=torch.float32))
+        # Kernels differ in what they give a token that sees nothing.
+        out, lse = result.split([self.value_dim, 1], -1)
+        return out.nan_to_num(0, 0, 0), lse.nan_to_num(-torch.inf, -torch.inf, -torch.inf)
+
+    def _attend(self, q: Tensor, k: Tensor, v: Tensor, result: Tensor) -> Tensor:
         q, k, v = (x.contiguous() for x in (q, *(k.chunk(2, -1) if self.is_latent else (k, v))))
         if current_platform.opaque_attention_op():
             name = attention_ops._encode_layer_name(self.layer_name)
             torch.ops.vllm.unified_attention_with_output(q, k, v, result, name)
         else:
             attention_ops.unified_attention_with_output(q, k, v, result, self.layer_name)
-        out, lse = result.split([self.value_dim, 1], -1)
-        sees_any = lse.abs() < torch.inf
-        return torch.where(sees_any, out, 0), torch.where(sees_any, lse, -torch.inf)
+        return result

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor, nn
 
-from hdtrain_vllm.backend import EarlierTokens
+from hdtrain_vllm.backend import CachedAttention
 from hdtrain_vllm.shared.configuration import HiddenDecodingConfig
 from hdtrain_vllm.shared.rotation import Rotations
 
@@ -22,16 +22,18 @@ class JoinedAttention(nn.Module):
         self.streams_are_apart = not self.crosses and self.cached > 1
         size = rank + config.rotary_dim if rank else config.heads_of(layer).size
         window = config.hd_windows[layer]
-        self.attn = EarlierTokens(self.cached * heads, self.cached * kv_heads, size, self.scale, window, rank, prefix)
+        self.attn = CachedAttention(self.cached * heads, self.cached * kv_heads, size, self.scale, window, rank, prefix)
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, step: Rotations) -> Tensor:
         shape, cached = q.shape, self.cached
-        if self.streams_are_apart:
-            q, k, v, cached = q.flatten(1, 2)[:, None], k.flatten(1, 2)[:, None], v.flatten(1, 2)[:, None], 1
+        if (self.streams_are_apart or k.shape[1] == 1) and sinks is None:  # a row sees no other of its token
+            return self.attn(q.flatten(1, 2), k.flatten(1, 2), v.flatten(1, 2)).view(*shape[:3], -1)
         tokens, streams, kv_heads = q.shape[0], q.shape[1], k.shape[2]
         q = q.unflatten(2, (kv_heads, -1)).transpose(1, 2).flatten(2, 3)  # [tokens, KV heads, their queries, ·]
         for_each_stream = q[:, None].expand(-1, cached, -1, -1, -1).flatten(1, 3)
-        earlier, lse = self.attn(for_each_stream, k[:, :cached].flatten(1, 2), v[:, :cached].flatten(1, 2))
+        earlier, lse = self.attn.to_earlier_tokens(
+            for_each_stream, k[:, :cached].flatten(1, 2), v[:, :cached].flatten(1, 2)
+        )
 
         own = q.float() @ k.permute(0, 2, 3, 1).float() * self.scale
         scores = [lse.view(tokens, cached, kv_heads, -1).permute(0, 2, 3, 1), own + self._mask(own, streams, step)]
