@@ -50,7 +50,7 @@ def data_parallel(chunks: Sequence[nn.Module]) -> list[DistributedDataParallel]:
 def unwrap(chunk: DistributedDataParallel) -> None:
     """Frees DDP's gradients and removes its hooks, so that the model can be wrapped anew."""
     if chunk.use_forward_hook:
-        chunk.disable_forward_pre_hook()
+        chunk.disable_forward_pre_hook(param_sync=False)  # the weights may be freed already
     for parameter in chunk.params_with_grad:
         del parameter.main_grad
     vars(chunk).clear()  # its gradient hooks hold it through C++, where the collector does not look

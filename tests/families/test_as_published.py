@@ -247,7 +247,7 @@ def test_latent_attention_without_a_latent_for_q_or_interleaving(tmp_path, docum
         ("minimax_m2", {"attn_type_list": [1, 0, 1, 1]}, "lightning attention"),
         ("glm4_moe", {"n_group": 5}, "model.moe.groups (5) must divide"),
         ("qwen3_5_text", {"attn_output_gate": False}, "attn_output_gate=False"),
-        ("qwen3_next", {"residual_multiplier": 0.2}, "residual_multiplier=0.2 is not a setting"),
+        ("qwen3_next", {"scale_depth": 1.4}, "scale_depth=1.4 is not a setting"),
         ("phi3", {"resid_pdrop": 0.1}, "resid_pdrop=0.1"),
     ],
 )

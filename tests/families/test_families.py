@@ -205,7 +205,7 @@ def test_a_longer_context_is_what_transformers_makes_of_the_config_that_we_write
     if family == "phi3":  # its config has no YaRN, so it needs the modeling file
         assert "auto_map" in config
         return
-    config = transformers.AutoConfig.for_model(**config, pad_token_id=None)
+    config = transformers.AutoConfig.for_model(**config | {"pad_token_id": None})
     theirs = transformers.AutoModelForCausalLM.from_config(config).eval()
     theirs.load_state_dict(base[0].state_dict())
     found = next(score(build(longer, stored.hd, 1, stored.weights).eval(), [DOCUMENTS[0].tolist()]))

@@ -60,6 +60,7 @@ STAND_INS = {
     aten._cudnn_attention_forward.default: stubs.cudnn_forward,
     aten._cudnn_attention_backward.default: stubs.cudnn_backward,
     aten.mm.dtype: _mixed_product,
+    aten.bmm.dtype: _mixed_product,
     aten.addmm.dtype_out: _mixed_addmm,
     aten._grouped_mm.default: _grouped_mm,
 }

@@ -74,7 +74,7 @@ WITH_LATENTS = ("deepseek_v3", "kimi_k2", "glm4_moe_lite")
 SOFTMAX = [name for name in FAMILIES if name not in (*HYBRID, *WITH_LATENTS, "granitemoehybrid")]
 PHYSICAL = replace(EVERY_KIND, positions="physical")
 LOCAL_FULL = HDConfig(layout="local-full", window=3)
-SHARED, SHARED_NO_WINDOW = replace(EVERY_KIND, kv="shared"), replace(NO_WINDOW, kv="shared")
+SHARED, SHARED_NO_WINDOW, SHARED_LOCAL = (replace(hd, kv="shared") for hd in (EVERY_KIND, NO_WINDOW, LOCAL_FULL))
 FEW_BLOCKS = {"num_gpu_blocks_override": 12, "max_model_len": 320}
 
 CASES = {
@@ -100,14 +100,14 @@ CASES = {
     "shared, preempted": Case(family("qwen3"), 8, replace(SHARED_NO_WINDOW, positions="physical"), FEW_BLOCKS),
     "shared, traced": Case(family("gpt_oss"), hd=SHARED, options={"enforce_eager": False}),
     "shared, two ranks": Case(family("gpt_oss", 1), 2, replace(SHARED, window=1), TWO_RANKS),
-    "shared, deltanet": Case(hybrid("qwen3_5_text"), 2, replace(LOCAL_FULL, kv="shared"), BF16),
+    "shared, deltanet": Case(hybrid("qwen3_5_text", linear_num_value_heads=2), 2, SHARED_LOCAL, BF16),
     "shared, latent": Case(family("deepseek_v3", 1), hd=SHARED_NO_WINDOW, options={"enforce_eager": False}),
     "latent": Case(family("deepseek_v3", 0), hd=NO_WINDOW, reloaded=True),
     "latent, two ranks": Case(family("deepseek_v3", q_lora_rank=None), 2, HDConfig(layout="full"), TWO_RANKS),
     "kimi_k2": Case(family("kimi_k2", 1), hd=NO_WINDOW),
     "glm4_moe_lite": Case(family("glm4_moe_lite", 1), hd=NO_WINDOW),
     "mamba": Case(mamba(), 4, LOCAL_FULL, reloaded=True),
-    "mamba, two ranks": Case(mamba(), 2, replace(LOCAL_FULL, kv="shared"), TWO_RANKS),
+    "mamba, two ranks": Case(mamba(), 2, SHARED_LOCAL, TWO_RANKS),
     "gemma 4, two ranks": Case(family("gemma4_text"), 2, SHARED, TWO_RANKS),
     "latent, window": Case(family("deepseek_v3"), refusal="latent attention with a sliding window, which layer 1"),
     "fp8": Case(family("qwen3"), hd=SHARED, options=FP8),

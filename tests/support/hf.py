@@ -43,7 +43,8 @@ def save_random_model(folder, family, dtype=torch.float32, save=None, **settings
 
 def edit_config(folder, **changes):
     values = json.loads((folder / "config.json").read_text()) | changes
-    (folder / "config.json").write_text(json.dumps({key: value for key, value in values.items() if value is not None}))
+    kept = {key: value for key, value in values.items() if value is not None or key not in changes}
+    (folder / "config.json").write_text(json.dumps(kept))
 
 
 def write_documents(folder):

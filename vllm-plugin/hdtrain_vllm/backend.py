@@ -75,12 +75,12 @@ class _Impl(AttentionImpl):
             _custom_ops.reshape_and_cache_flash(key, value, *cache.chunk(2, -1), batch.slots[:tokens], "auto", *scales)
         out, lse = output[:tokens, :, : layer.value_dim], None
         if output.shape[-1] > layer.value_dim:
-            if layer.sliding_window == 1:
+            if layer.window == 1:
                 return output.fill_(-torch.inf)
             lse = output[:tokens, :, -1]
         is_wide = layer.is_latent or self.head_size > kernels.WIDEST_FLASH_HEAD
         kernel: Any = kernels.on_cpu if cache.is_cpu else kernels.triton_wide if is_wide else kernels.flash
-        kernel(query[:tokens], cache, batch, layer.sliding_window, self.scale, out, lse)
+        kernel(query[:tokens], cache, batch, layer.window, self.scale, out, lse)
         return output
 
 
@@ -121,7 +121,8 @@ class CachedAttention(Attention):
             attn_backend=_Backend,
             head_size_v=0 if rank else size,
         )
-        self.is_latent, self.value_dim = bool(rank), rank or size
+        self.is_latent, self.value_dim, self.window = bool(rank), rank or size, window
+        self.sliding_window = window and max(window, 2)  # for the cache: at 1, vLLM would keep no prefix
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         """Plain causal attention. All are [tokens, heads, ·], and it keeps k and v."""
