@@ -129,6 +129,9 @@ class Study:
         if gaps[best] <= WINNING_GAIN * gaps["n4"]:
             verdicts |= self.trials(confirmation=self.design(others, {best: RECIPES[best]}))
             self.probe(best, others[0])
+        best = min(SHARED, key={each["arm"]: each["gap"] for each in verdicts["shared"]["comparisons"]}.__getitem__)
+        arm = {best: ["stage.streams=4", *SHARED[best]]}
+        verdicts |= self.trials(shared_confirmation=self.design(others, arm, streams=(1,), equal_flops=True))
         self.probe("n4", others[0])
         return verdicts
 

@@ -31,7 +31,7 @@ class GatedDeltaNet(Mixer):
 
     @classmethod
     def claims(cls, model: ModelConfig, layer: int) -> bool:
-        return model.recurrent_mixer(layer) == cls.name
+        return model.is_deltanet(layer)
 
     @property
     def settings(self) -> object:

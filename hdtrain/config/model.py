@@ -157,6 +157,9 @@ class ModelConfig:
             return None
         return RopeConfig(rope.windowed_theta, rope.dims) if rope.windowed_theta and self.window_of(layer) else rope
 
+    def is_deltanet(self, layer: int) -> bool:
+        return _in_pattern(self.deltanet.layers, layer)
+
     def is_moe(self, layer: int) -> bool:
         return self.moe.experts > 0 and layer not in self.moe.dense_layers
 

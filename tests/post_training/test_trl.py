@@ -24,7 +24,7 @@ def cases():
                 yield pytest.param(kind, name, lora, marks=() if is_quick else pytest.mark.long)
 
 
-@pytest.mark.parametrize(("kind", "name", "lora"), cases())
+@pytest.mark.parametrize(("kind", "name", "lora"), list(cases()))
 def test_it_trains_and_what_it_saves_opens_again(kind, name, lora, export_of, tmp_path):
     trainer, saved = make_trainer(name, export_of(kind), tmp_path / "run", lora), tmp_path / "saved"
     train_and_check(trainer)
