@@ -80,6 +80,7 @@ def layer_workspace(batch: MicroBatch, layer: LayerPlan) -> float:
     queries, keys = batch.tokens * layer.query_streams, batch.tokens * layer.key_streams
     gathered = parallel.tp * batch.residual_bytes(layer.input_streams)
     mixer = queries * parts.mixer.workspace_bytes("query", *sizes) + keys * parts.mixer.workspace_bytes("key", *sizes)
+    mixer -= _copied_values(batch, layer)  # in those fitted factors, and among the activations too
     # Fetched keys and their gradients; a staircase fetches one stream at a time. The MLP holds nothing meanwhile.
     at_once = layer.query_streams / layer.key_streams if layer.cross_stream and not layer.shared_kv else 1
     mixer += max(0, 2 * at_once * fetched_bytes(batch, layer) - _feed_forward(batch, layer))
@@ -140,7 +141,13 @@ def _mixer(batch: MicroBatch, layer: LayerPlan) -> float:
         "source": sum(reader.key_streams for reader in readers),
     }
     saved = (count * parts.mixer.saved_bytes(side, batch.parallel.tp, batch.width) for side, count in streams.items())
-    return batch.residual_bytes(residuals) + batch.tokens * sum(saved)
+    return batch.residual_bytes(residuals) + batch.tokens * sum(saved) + _copied_values(batch, layer)
+
+
+def _copied_values(batch: MicroBatch, layer: LayerPlan) -> float:
+    """V is a slice of a joint projection, so folding its streams into heads copies it."""
+    folds = batch.plan.parts[layer.index].mixer.softmax and not layer.cross_stream and layer.query_streams > 1
+    return batch.kv_bytes(layer) / 2 if folds else 0
 
 
 def _feed_forward(batch: MicroBatch, layer: LayerPlan) -> float:

@@ -194,12 +194,14 @@ class Estimator:
                 held_activations += self.frozen.kept_bytes(batch, count)
             owned = (each.dense / copies + each.experts / expert_dp for each in (trained, in_layers))
             state = self._optimizer_bytes(batch, *owned)
+            # Where TE is installed, Megatron's linears too keep a placeholder gradient of each shape for good.
+            libraries = activations.LIBRARY_BYTES + max(layer.trained.dense for layer in own) * self.width
             memory = Memory(
                 weights=held.total * self.width + frozen_weights[rank],
                 gradients=trained.total * FLOAT32,
                 optimizer=state.on_device,
                 activations=round(held_activations),
-                workspace=round(workspace + max(received[rank + 1 :: pp]) + self._on_cuda * activations.LIBRARY_BYTES),
+                workspace=round(workspace + max(received[rank + 1 :: pp]) + self._on_cuda * libraries),
             )
             sent = sum(received[rank + 1 :: pp]), sum(received[rank::pp])
             ranks.append(RankEstimate(spans[rank::pp], held.total, load / sum(costs), memory, *sent))

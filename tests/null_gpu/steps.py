@@ -2,6 +2,7 @@
 
 import gc
 import os
+import sys
 import tempfile
 import time
 from contextlib import contextmanager
@@ -81,6 +82,13 @@ class Rank:
         return Step(launches, waits, compiles, seconds, *memory)
 
 
+def _forget_other_models():
+    """TE's placeholder gradients and workspaces last as long as the process, and would count in the next peak."""
+    if base := sys.modules.get("transformer_engine.pytorch.module.base"):
+        base._dummy_wgrads.clear()
+        sys.modules["transformer_engine.pytorch.cpp_extensions.gemm"].get_cublas_workspace.cache_clear()
+
+
 @contextmanager
 def one_of(gpus, overrides, rank=0, micro_batches=None):
     job = {"NULL_GPU_ALONE": "1", "WORLD_SIZE": str(gpus), "LOCAL_WORLD_SIZE": str(gpus), "RANK": str(rank)}
@@ -94,4 +102,5 @@ def one_of(gpus, overrides, rank=0, micro_batches=None):
                 del own.stage
         finally:
             world.stop()
+            _forget_other_models()
             gc.collect()
