@@ -33,7 +33,8 @@ ON_A_GPU = {
 @pytest.fixture(scope="module")
 def environment(tmp_path_factory):
     folder = tmp_path_factory.mktemp("vllm")
-    bash(f"{sys.executable} -m venv {folder} && .ci/uv pip install --quiet --python {folder} ./vllm-plugin", cwd=ROOT)
+    install = f"{sys.executable} -m venv {folder} && .ci/uv pip install --quiet --python {folder} ./vllm-plugin"
+    bash(install, cwd=ROOT, PIP_FIND_LINKS="")  # a CPU build of torch among local wheels would be preferred
     yield folder
     shutil.rmtree(folder)
 
