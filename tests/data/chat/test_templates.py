@@ -5,7 +5,7 @@ import transformers
 
 from hdtrain.data.tokenizer import Tokenizer, load_tokenizer
 from tests.data.support import read_chats, stage_data
-from tests.data.test_schemas import CALL, SIMPLE, SYSTEM, THOUGHT
+from tests.data.chat.test_schemas import CALL, SIMPLE, SYSTEM, THOUGHT
 from tests.support.chats import conversation
 from tests.support.commands import write_jsonl
 
