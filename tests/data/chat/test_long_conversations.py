@@ -5,8 +5,8 @@ import pytest
 from hdtrain.data import long_text
 from hdtrain.data.chat import turns
 from hdtrain.data.chat.template import ChatTemplate
-from tests.data.support import read_chats
 from tests.data.chat.test_templates import END, MOVES_THE_SYSTEM, OPENS_THE_REASONING
+from tests.data.support import read_chats
 from tests.support.commands import write_jsonl
 
 PLAIN = (

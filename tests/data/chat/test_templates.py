@@ -4,8 +4,8 @@ import pytest
 import transformers
 
 from hdtrain.data.tokenizer import Tokenizer, load_tokenizer
-from tests.data.support import read_chats, stage_data
 from tests.data.chat.test_schemas import CALL, SIMPLE, SYSTEM, THOUGHT
+from tests.data.support import read_chats, stage_data
 from tests.support.chats import conversation
 from tests.support.commands import write_jsonl
 
