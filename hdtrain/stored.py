@@ -3,6 +3,7 @@
 import hashlib
 import logging
 from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -15,7 +16,7 @@ from hdtrain.config.checks import check_model
 from hdtrain.config.model import HDConfig, ModelConfig
 from hdtrain.data.tokenizer import Tokenizer, load_tokenizer
 from hdtrain.distributed.placement import TensorSource
-from hdtrain.errors import UserError, require
+from hdtrain.errors import UserError, prefixed, require
 from hdtrain.hf.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Adapter, adapter_settings
 from hdtrain.hf.config import model_config, read_json
 from hdtrain.hf.export_config import MODEL_TYPE, read_stream_config
@@ -182,10 +183,11 @@ def open_model(name: str) -> StoredModel:
     return stored
 
 
-def open_finished(name: str) -> StoredModel:
+def open_finished(name: str, key: str | None = None) -> StoredModel:
     """For what is built on a model: a stopped run ends with status 0, so a script goes on as if it were done."""
-    stored = _open(name)
-    require(not stored.unfinished, f"{stored.unfinished} Train it to its end, or name that step: {stored.name}")
+    with prefixed(key) if key else nullcontext():
+        stored = _open(name)
+        require(not stored.unfinished, f"{stored.unfinished} Train it to its end, or name that step: {stored.name}")
     return stored
 
 
@@ -202,10 +204,8 @@ def _open(name: str) -> StoredModel:
 
 def _open_adapter(name: str, folder: Path) -> AdaptedModel:
     base_name = adapter_settings(folder)["base_model_name_or_path"]
-    try:
+    with prefixed(f"{name} is an adapter of base_model_name_or_path in its {ADAPTER_CONFIG}"):
         base = _open_hugging_face(base_name, local_folder(base_name, ["config.json"]))
-    except UserError as error:
-        raise UserError(f"{name} is an adapter of base_model_name_or_path in its {ADAPTER_CONFIG}: {error}") from error
     return AdaptedModel(name, base.model, base.hd, base.streams, base=base)
 
 

@@ -14,10 +14,12 @@ from torch import Tensor, nn
 
 from hdtrain.config.schema import Config
 from hdtrain.distributed import libraries, world
+from hdtrain.distributed.placement import Placement, slice_of
 from hdtrain.distributed.settings import EngineConfig, Execution, transformer_config
 from hdtrain.method.plan import make_plan
 from hdtrain.optim.optimizer import Optimizer
 from hdtrain.partition.ranks import micro_batch_size
+from hdtrain.spec.trainable import Trainable
 
 
 class _FusedAttention(nn.Module):
@@ -78,10 +80,12 @@ class MegatronPeer:
             rotary_percent=config.model.rotary_dims / config.model.head_dim,
             share_embeddings_and_output_weights=config.model.tied_head,
         ).to(world.device(), execution.dtype)
-        for parameter in self.model.parameters():
+        for name, parameter in self.model.named_parameters():
+            parameter.placement = Placement((slice_of(name, parameter.shape),), duplicate=False)
             if parameter.dim() > 1:
                 nn.init.normal_(parameter, std=config.model.init_std)
-        self.optimizer, self.micro_batch = Optimizer([self.model], config.optim), micro_batch_size(config, 1)
+        self.optimizer = Optimizer([self.model], config.optim, Trainable(config.model))
+        self.micro_batch = micro_batch_size(config, 1)
         # An MoE layer keeps its last step's graph, whose hooks hold DDP: a cycle through C++, which the collector
         # misses. Unless it is cut, a dropped model's weights and gradients stay in memory.
         weakref.finalize(self, vars(self.optimizer.wrapped[0]).clear)

@@ -18,7 +18,7 @@ from hdtrain.distributed import speed, world
 from hdtrain.distributed.settings import Execution
 from hdtrain.errors import require
 from hdtrain.method.plan import make_plan
-from hdtrain.partition.frozen import step_flops
+from hdtrain.partition.reference import step_flops
 from hdtrain.planner.remedies import LORA
 from hdtrain.run.allocation import device_micro_batch
 from hdtrain.spec.layer import layer_parts

@@ -9,7 +9,7 @@ from typing import Any
 
 from omegaconf.errors import OmegaConfBaseException
 
-from hdtrain.config.convert import from_dict
+from hdtrain.checkpoint.migrations import stored_config, stored_progress
 from hdtrain.config.schema import Config
 from hdtrain.errors import UserError, require
 
@@ -33,15 +33,15 @@ class Progress:
     total_flops: float = 0.0  # over all stages
     non_finite_in_a_row: int = 0
     recent_norms: list[float] = field(default_factory=list)  # of the stage's gradients, to tell spikes by
-    missed_steps: dict[str, int] | None = None  # of optimizer_steps, by the part that was frozen; None is unrecorded
+    missed_steps: dict[str, int] = field(default_factory=dict)  # of optimizer_steps, by the part that was frozen
     changes: list[str] = field(default_factory=list)  # of the settings that steer training, within the stage
-    frozen_model: str | None = None  # the fingerprint of the stage's teacher or reference
+    reference: str | None = None  # the fingerprint of the stage's teacher or reference
     base: str | None = None  # that of the chain's init.checkpoint
     text: list[str] | None = None  # those of the sources in data.train, as the stage last read them
     skipped: list[int] = field(default_factory=list)  # the stage's recent steps that were
 
     def at_new_stage(self) -> "Progress":
-        return replace(self, step=0, tokens=0, recent_norms=[], changes=[], frozen_model=None, skipped=[])
+        return replace(self, step=0, tokens=0, recent_norms=[], changes=[], reference=None, skipped=[])
 
 
 @dataclass(frozen=True)
@@ -66,17 +66,12 @@ class Manifest:
         values = _checked_values(folder)
         try:
             config = stored_config(values["config"])
-            progress = Progress(**values["progress"])
+            progress = Progress(**stored_progress(values["progress"], config))
             later = {name: values[name] for name in ("float32", "frozen") if name in values}
             return cls(config, values["precision"], progress, values["files"], **later)
         except (OmegaConfBaseException, TypeError) as error:
             reason = str(error).splitlines()[0]
             raise UserError(f"{folder} has a setting that this hdtrain lacks ({reason}). Upgrade hdtrain.") from error
-
-
-def stored_config(values: dict[str, Any]) -> Config:
-    """Before format 3, every stage had a schedule of its own."""
-    return from_dict(Config, values | {"optim": {"schedule_over": "stage"} | values["optim"]})
 
 
 def _checked_values(folder: Path) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""The index that Megatron and torch read: one pickle of all tensors. We read it only where ours is missing."""
+"""The index that Megatron and torch read: one pickle of all tensors. We write it for their sake."""
 
 import json
 import pickle
@@ -12,7 +12,6 @@ from torch.distributed.checkpoint import metadata
 from torch.distributed.checkpoint.filesystem import _StorageInfo
 
 from hdtrain.checkpoint.index import Chunk, Index
-from hdtrain.errors import UserError
 
 _BACKENDS = {
     "sharded_backend": "torch_dist",
@@ -20,47 +19,6 @@ _BACKENDS = {
     "common_backend": "torch",
     "common_backend_version": 1,
 }
-_CLASSES = {
-    "builtins": {"dict"},
-    "torch": {"Size", "float32", "bfloat16"},
-    "torch.serialization": {"_get_layout"},
-    "torch.distributed.checkpoint.filesystem": {"_StorageInfo"},
-    "torch.distributed.checkpoint.metadata": {
-        *("Metadata", "MetadataIndex", "StorageMeta", "TensorProperties", "_MEM_FORMAT_ENCODING"),
-        *("TensorStorageMetadata", "ChunkStorageMetadata", "BytesStorageMetadata"),
-    },
-    "pathlib": {"PosixPath"},
-}
-
-
-class _Unpickler(pickle.Unpickler):
-    """torch reads a checkpoint's index with plain pickle, which runs whatever the file says."""
-
-    def find_class(self, module: str, name: str) -> Any:
-        if module == "pathlib._local":  # where Python 3.13, and no other, defines its paths
-            module = "pathlib"
-        if name not in _CLASSES.get(module, ()):
-            raise pickle.UnpicklingError(f"it refers to {module}.{name}, which no checkpoint needs")
-        return super().find_class(module, name)
-
-
-class MegatronIndex:
-    def __init__(self, folder: Path) -> None:
-        try:
-            with open(folder / ".metadata", "rb") as file:
-                self._index = _Unpickler(file).load()
-        except (pickle.UnpicklingError, EOFError, OSError) as error:
-            raise UserError(f"Cannot read {folder / '.metadata'}: {error}.") from error
-
-    def chunks(self, key: str) -> list[Chunk]:
-        if (tensor := self._index.state_dict_metadata.get(key)) is None:
-            return []
-        dtype, found = str(tensor.properties.dtype).removeprefix("torch."), []
-        for chunk in tensor.chunks:
-            where = self._index.storage_data[metadata.MetadataIndex(key, chunk.offsets)]
-            place = where.relative_path, where.offset, where.length
-            found.append(Chunk(key, dtype, tensor.size, chunk.offsets, chunk.sizes, *place))
-        return found
 
 
 @cache

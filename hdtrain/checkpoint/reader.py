@@ -12,7 +12,7 @@ from torch import Tensor
 
 from hdtrain.checkpoint.index import INDEX, Chunk, Index
 from hdtrain.checkpoint.manifest import Manifest
-from hdtrain.checkpoint.megatron_index import MegatronIndex
+from hdtrain.checkpoint.migrations import MegatronIndex
 from hdtrain.distributed.placement import SliceIndex
 from hdtrain.errors import UserError, require
 from hdtrain.spec.lora import A, B

@@ -57,12 +57,14 @@ def run(options: argparse.Namespace) -> None:
     hardware = replace(hardware_of(cluster, options.gpu), **{name: value for name, value in given.items() if value})
 
     from hdtrain.run.chain import resolve_chain
-    from hdtrain.training.plugins import frozen_plan
+    from hdtrain.training.plugins import reference_plan
 
     chain = resolve_chain(options.overrides, options.config_dir)
     for choice in chain.choices:
         log.info("%s", choice)
-    proposal = propose(chain.stages, hardware, gpus, options.document_length, options.mfu, frozen_plan, options.price)
+    proposal = propose(
+        chain.stages, hardware, gpus, options.document_length, options.mfu, reference_plan, options.price
+    )
     print(json.dumps(proposal, indent=1) if options.json else as_text(proposal, options.top))
 
 

@@ -89,10 +89,11 @@ def _sizes(proposal: Proposal) -> Iterator[str]:
     names = {"one_stream": "n=1", "planned": "this plan", "without_skip": "without the skip", "all_full": "all full"}
     rows = [(name, _flops(flops[key]), f"{flops[key] / flops['one_stream']:.2f}×") for key, name in names.items()]
     yield from _table(("", "FLOPs", "over n=1"), rows)
-    if frozen := proposal["frozen_model"]:
+    if reference := proposal["frozen_model"]:
         yield (
-            f"{frozen['key']} runs frozen beside it: {_count(frozen['parameters'])} parameters at "
-            f"n={frozen['streams']}, and {_flops(frozen['flops_per_token'])}FLOPs per token. All below includes it."
+            f"{reference['key']} runs frozen beside it: {_count(reference['parameters'])} parameters at "
+            f"n={reference['streams']}, and {_flops(reference['flops_per_token'])}FLOPs per token. "
+            "All below includes it."
         )
 
 

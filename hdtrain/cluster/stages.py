@@ -22,7 +22,7 @@ from hdtrain.run.resume_plan import ResumePlan, make_resume_plan
 from hdtrain.run.runner import check_stage, first_lines
 from hdtrain.run.staleness import check_finished_work
 from hdtrain.training.data_loading import stage_tokenizer
-from hdtrain.training.plugins import BY_KEYS, frozen_plan
+from hdtrain.training.plugins import BY_KEYS, reference_plan
 
 log = logging.getLogger(__name__)
 
@@ -57,8 +57,8 @@ def plan_run(overrides: Sequence[str], config_dir: Path | None) -> Run:
 def _check_weights(chain: Chain, resume_plan: ResumePlan) -> None:
     """A job would find them missing only after its wait in the queue."""
     needed = {"init.checkpoint": chain.base} if chain.base and chain.source is chain.base else {}
-    frozen = filter(None, map(BY_KEYS.frozen_model, resume_plan.to_run))
-    for key, stored in (needed | {each.planned.key: each.stored for each in frozen}).items():
+    reference = filter(None, map(BY_KEYS.reference_model, resume_plan.to_run))
+    for key, stored in (needed | {each.planned.key: each.stored for each in reference}).items():
         try:
             _ = stored.weights  # this fetches them, and checks their headers
         except UserError as error:
@@ -88,7 +88,7 @@ def _check(config: Config) -> None:
 
 
 def _estimator(config: Config) -> Estimator:
-    return Estimator(config, hardware_of(config.cluster), [config.data.seq_len], frozen_plan(config))
+    return Estimator(config, hardware_of(config.cluster), [config.data.seq_len], reference_plan(config))
 
 
 def _too_large(config: Config) -> str | None:

@@ -16,7 +16,7 @@ SliceIndex = tuple[slice, ...]
 
 class TensorSource(Protocol):
     def read(self, key: str, index: SliceIndex) -> Tensor:
-        """A slice of the unsharded tensor `key`, named as in `backbone.tensors`."""
+        """A slice of the unsharded tensor `key`, named as in `spec.tensors`."""
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,7 @@ from hdtrain.doctor.finding import Finding, compare
 from hdtrain.doctor.isolation import CheckRunner
 from hdtrain.doctor.small_model import SteadyWeights, small_plan, small_samples
 from hdtrain.method.plan import Plan
-from hdtrain.optim.optimizer import Optimizer
+from hdtrain.optim.optimizer import Optimizer, StepCounts
 from hdtrain.spec.tensors import tensor_specs
 from hdtrain.spec.trainable import Trainable
 from hdtrain.step.pipeline import build_chunks
@@ -120,7 +120,7 @@ def _results(
 @torch.no_grad()
 def _check_adam(optimizer: Optimizer, savings: Savings) -> Finding:
     """An update from state set as a resume sets it, against AdamW's formula. It uses the gradients in place."""
-    optimizer.steps_taken = STEPS_BEFORE
+    optimizer.steps = StepCounts(STEPS_BEFORE)
     nothing = torch.zeros(0, device=world.device())  # among many ranks, some own no part of so small a model
     states, expected = list(optimizer.owned()), [nothing]
     for state in states:

@@ -35,7 +35,7 @@ class Batch:
         self.tokens, self.targets, self.real = joined("tokens"), joined("targets"), joined("real")
         self.documents = Documents((length for sample in samples for length in sample.lengths), world.device())
         self.rotations: dict[tuple[str, str, int], tuple[Tensor, ...]] = {}
-        self.of_frozen_model: Any = None  # see `Objective.keep`
+        self.of_reference: Any = None  # see `Objective.keep`
 
     @cached_property
     def positions(self) -> Tensor:

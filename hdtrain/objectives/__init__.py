@@ -15,7 +15,7 @@ def objective_of(config: Config, given: Objective | None = None) -> Objective:
     name = config.train.objective
     objective = given or named_class("train.objective", name, Objective, OBJECTIVES).from_config(config)
     objective.check(config)
-    used, _ = objective.frozen_model(config) or (None, None)
+    used, _ = objective.reference_model(config) or (None, None)
     for key, value in {"distill.teacher": config.distill.teacher, "train.reference": config.train.reference}.items():
         require(
             value is None or key == used,

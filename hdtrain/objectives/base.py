@@ -23,7 +23,7 @@ class PackedBatch:
 
     def __init__(self, samples: Sequence[Sample], reference_logprobs: Tensor | None = None) -> None:
         self.samples = samples
-        self.reference_logprobs = reference_logprobs  # the frozen model's, if the objective `uses_reference`
+        self.reference_logprobs = reference_logprobs  # the reference model's, if the objective `uses_reference`
 
     @cached_property
     def tokens(self) -> Tensor:
@@ -92,19 +92,19 @@ class Objective:
             f"optim.z_loss is for the next-token loss, but train.objective is {config.train.objective}. Set it to 0.",
         )
 
-    def frozen_model(self, config: Config) -> tuple[str, str | None] | None:
+    def reference_model(self, config: Config) -> tuple[str, str | None] | None:
         """The key and the name of the model that sees each batch first, if there is one."""
         return ("train.reference", config.train.reference or config.init.checkpoint) if self.uses_reference else None
 
     def keep(self, logits: Logits, batch: Batch) -> Any:
-        """What `at_head` needs of the frozen model's logits. It becomes `batch.of_frozen_model`."""
+        """What `at_head` needs of the reference model's logits. It becomes `batch.of_reference`."""
         return batch.unsharded(logits.logprobs())
 
     def at_head(self, logits: Logits, batch: Batch) -> HeadResult:
         """The head runs twice, as no logits are kept: for the log-probabilities, then with the weight of each."""
         logprobs, with_grad = logits.logprobs(), torch.is_grad_enabled()
         unsharded = batch.unsharded(logprobs).detach().requires_grad_(with_grad)
-        values = self._values(self.loss(unsharded, PackedBatch(batch.samples, batch.of_frozen_model)))
+        values = self._values(self.loss(unsharded, PackedBatch(batch.samples, batch.of_reference)))
         sums = torch.stack([value.detach().double() for value in values]) * batch.is_first_shard
         if not with_grad:
             return HeadResult(values[0], sums, logprobs)

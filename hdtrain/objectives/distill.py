@@ -30,14 +30,14 @@ class Distill(Objective):
         super().check(config)
         require(not config.data.pairs, "data.pairs is true, but distillation reads text or conversations.")
 
-    def frozen_model(self, config: Config) -> tuple[str, str | None]:
+    def reference_model(self, config: Config) -> tuple[str, str | None]:
         return "distill.teacher", config.distill.teacher
 
     def keep(self, logits: Logits, batch: Batch) -> Logits:
         return logits
 
     def at_head(self, logits: Logits, batch: Batch) -> HeadResult:
-        teacher, head, temperature = batch.of_frozen_model, logits.cross_entropy, self.temperature
+        teacher, head, temperature = batch.of_reference, logits.cross_entropy, self.temperature
         columns, supervised = logits.targets[:, None] - head.vocab_range.start, batch.supervised[:, None]
 
         def of_chunk(ours: Tensor, rows: slice, with_grad: bool) -> tuple[Tensor, Tensor | None]:

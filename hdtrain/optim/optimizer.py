@@ -1,7 +1,7 @@
 """The distributed optimizer: AdamW, or another rule, on the shards that each rank owns."""
 
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -11,9 +11,11 @@ from torch.optim.adamw import adamw
 
 from hdtrain.config.schema import OptimConfig
 from hdtrain.distributed import world
+from hdtrain.distributed.placement import first_key
 from hdtrain.errors import require
 from hdtrain.optim import offload
 from hdtrain.optim.shards import OwnedState, data_parallel, owned_ranges, unwrap
+from hdtrain.spec.trainable import Trainable
 
 ADAM_STATE = ("exp_avg", "exp_avg_sq")
 
@@ -38,25 +40,45 @@ class UpdateRule:
         raise NotImplementedError(f"{type(self).__name__} must define step(self, shards, lr).")
 
 
+class StepCounts(NamedTuple):
+    """Adam's bias correction leaves out the steps that a weight was frozen for."""
+
+    taken: int = 0
+    missed: Mapping[str, int] = {}  # by `Trainable.counter_of`
+
+
+NO_STEPS = StepCounts()
+
+
 class AdamGroup(NamedTuple):
     lr_factor: float
-    weight_decay: float  # of matrices
-    missed_steps: int = 0  # of the optimizer's, as its weights were frozen. The bias correction leaves them out
+    weight_decay: float
+    missed_steps: int
 
 
 class Optimizer:
-    """Of the parameters that need a gradient. Its float32 master copies start from the model's weights.
+    """Of the parameters that are `trainable`. Its float32 master copies start from the model's weights.
 
     With overlap, the model's weights lag behind a step until each module next runs. The master copies never lag.
     """
 
-    def __init__(self, chunks: Sequence[nn.Module], optim: OptimConfig, rule: UpdateRule | None = None) -> None:
-        self.wrapped, self._optim, self._rule = data_parallel(chunks), optim, rule
+    def __init__(
+        self,
+        chunks: Sequence[nn.Module],
+        optim: OptimConfig,
+        trainable: Trainable,
+        rule: UpdateRule | None = None,
+        steps: StepCounts = NO_STEPS,
+    ) -> None:
+        self._optim, self._rule, self._trainable, self.steps = optim, rule, trainable, steps
+        for chunk in chunks:
+            for parameter in chunk.parameters():
+                parameter.requires_grad_(trainable.trains(first_key(parameter)))
+        self.wrapped = data_parallel(chunks)
         self._owned = [self._shard(*each) for chunk in self.wrapped for each in owned_ranges(chunk)]
         self._ruled = [shard for shard in self._owned if self._is_ruled(shard.parameter)]
         self._in_the_norm = [each.gradient for each in self._owned if not getattr(each.parameter, "is_a_copy", False)]
-        self.steps_taken = 0
-        self.set_groups(lambda parameter: AdamGroup(1.0, optim.weight_decay))
+        self._groups = self._adam_groups()
         if rule:
             rule.prepare(self._ruled)
 
@@ -75,18 +97,23 @@ class Optimizer:
             piece.master.copy_(piece.weight.float())
         return shard
 
-    def set_groups(self, group_of: Callable[[Tensor], AdamGroup]) -> None:
-        self._groups: dict[AdamGroup, list[OwnedState]] = defaultdict(list)
+    def _adam_groups(self) -> dict[AdamGroup, list[OwnedState]]:
+        optim, groups = self._optim, defaultdict(list)
+        table_decay = optim.weight_decay if optim.table_weight_decay is None else optim.table_weight_decay
         for shard in self._owned:
-            group = group_of(shard.parameter)
+            key = first_key(shard.parameter)
+            is_table = key.startswith("embedding.")
+            lr_factor, decay = (optim.table_lr_factor, table_decay) if is_table else (1.0, optim.weight_decay)
             if self._is_ruled(shard.parameter):
                 require(
-                    (group.lr_factor, group.weight_decay) == (1, self._optim.weight_decay),
+                    (lr_factor, decay) == (1, optim.weight_decay),
                     "optim.table_lr_factor and optim.table_weight_decay act on AdamW, but optim.name takes the "
                     "embeddings.",
                 )
             else:
-                self._groups[group if shard.parameter.dim() > 1 else group._replace(weight_decay=0.0)].append(shard)
+                missed = self.steps.missed.get(self._trainable.counter_of(key), 0)
+                groups[AdamGroup(lr_factor, decay if shard.parameter.dim() > 1 else 0.0, missed)].append(shard)
+        return groups
 
     def owned(self) -> Iterator[OwnedState]:
         return iter(self._owned)
@@ -129,7 +156,8 @@ class Optimizer:
         for chunk in self.wrapped:
             if not chunk.ddp_config.overlap_param_gather:
                 chunk.start_param_sync()
-        self.steps_taken += 1
+        missed = Counter(self.steps.missed) + Counter(self._trainable.frozen_counters)
+        self.steps = StepCounts(self.steps.taken + 1, missed)
 
     def _apply_rule(self, rule: UpdateRule, lr: float) -> None:
         """A rule gets all its shards at once, so offloaded ones stay on the host, and their gradients go there."""
@@ -141,7 +169,7 @@ class Optimizer:
         self._set_weights(self._ruled)
 
     def _apply_adamw(self, group: AdamGroup, lr: float, *shards: OwnedState) -> None:
-        steps = shards[0].gradient.new_full([len(shards)], self.steps_taken - group.missed_steps)
+        steps = shards[0].gradient.new_full([len(shards)], self.steps.taken - group.missed_steps)
         adamw(
             params=[shard.master for shard in shards],
             grads=[shard.gradient for shard in shards],

@@ -10,7 +10,6 @@ from typing import NamedTuple
 from hdtrain.config.schema import Config
 from hdtrain.method.plan import make_plan
 from hdtrain.partition.flops import TRAINING_PASSES, spared_flops
-from hdtrain.partition.frozen import FrozenPlan
 from hdtrain.partition.parameters import Held, Select, end_parameters, layer_parameters, muon_workspace, vocab_per_rank
 from hdtrain.partition.pipeline import capped_counts, layer_costs, split_layers
 from hdtrain.partition.ranks import (
@@ -20,11 +19,12 @@ from hdtrain.partition.ranks import (
     micro_batch_size,
     workable_layouts,
 )
+from hdtrain.partition.reference import ReferencePlan
 from hdtrain.partition.timeline import most_held, rank_loads, step_length
 from hdtrain.planner import activations, traffic
 from hdtrain.planner.activations import FLOAT32, MicroBatch
-from hdtrain.planner.frozen import kept_bytes, weight_bytes, workspace_bytes
 from hdtrain.planner.hardware import GIB, Hardware
+from hdtrain.planner.reference import kept_bytes, weight_bytes, workspace_bytes
 from hdtrain.spec.trainable import Trainable
 
 USABLE_MEMORY = 0.9  # the rest is for the CUDA context, NCCL, fragmentation and unevenly loaded experts
@@ -99,11 +99,11 @@ class Estimator:
     """Estimates layouts of one stage. Many layouts share a split or their layers' sizes, so it remembers both."""
 
     def __init__(
-        self, config: Config, hardware: Hardware, lengths: list[int], frozen: FrozenPlan | None = None
+        self, config: Config, hardware: Hardware, lengths: list[int], reference: ReferencePlan | None = None
     ) -> None:
         """`lengths` are the documents of one sequence."""
-        self.config, self.hardware, self.frozen = config, hardware, frozen
-        self._frozen_flops = frozen.flops(lengths) if frozen else 0
+        self.config, self.hardware, self.reference = config, hardware, reference
+        self._reference_flops = reference.flops(lengths) if reference else 0
         self.plan = make_plan(config.model, config.hd, config.stage.streams)
         self.trainable = Trainable.of(config)
         self._spared_flops = spared_flops(self.plan, self.trainable, sum(lengths))
@@ -125,7 +125,7 @@ class Estimator:
     def candidates(self, gpus: int) -> Iterator[Estimate]:
         """For each layout that works, the fastest way to make it fit, or else the smallest."""
         for parallel in workable_layouts(self.config, gpus, INTERLEAVINGS):
-            if self.frozen and any(clashes(self.frozen.config(replace(self.config, parallel=parallel)), gpus)):
+            if self.reference and any(clashes(self.reference.config(replace(self.config, parallel=parallel)), gpus)):
                 continue
             ways = []
             for recompute in (False, True):
@@ -170,7 +170,7 @@ class Estimator:
 
     def _compute_seconds(self, config: Config, sequences: int) -> float:
         own = (TRAINING_PASSES + config.train.recompute) * sum(self._costs) - self._spared_flops
-        flops = sequences * (own + self._frozen_flops)
+        flops = sequences * (own + self._reference_flops)
         return flops / (config.parallel.tp * config.parallel.cp * self.hardware.tflops * 1e12)
 
     def _with_micro_batch(self, config: Config, gpus: int, size: int) -> Estimate:
@@ -182,7 +182,7 @@ class Estimator:
         costs = [sum(self._costs[span.start : span.stop]) for span in spans]
         received = [layers[span.start].received for span in spans] + [0]
         kept = [self._kept(batch, span, layers) for span in spans]
-        frozen_weights = weight_bytes(self.frozen, batch, config.data.seq_len) if self.frozen else [0] * pp
+        reference_weights = weight_bytes(self.reference, batch, config.data.seq_len) if self.reference else [0] * pp
 
         ranks, updates, on_hosts, transfers, copies = [], [], [], [], dp * parallel.cp
         for rank, load in enumerate(rank_loads(costs, pp)):
@@ -198,14 +198,14 @@ class Estimator:
             held_activations = most_held(kept, rank, pp, count)
             # What runs while no activations are held counts only where it needs more than those.
             workspace = max(workspace, self._workspace_between_passes(batch) - held_activations)
-            if self.frozen and rank == pp - 1:
-                held_activations += kept_bytes(self.frozen, batch, count)
+            if self.reference and rank == pp - 1:
+                held_activations += kept_bytes(self.reference, batch, count)
             owned = (each.dense / copies + each.experts / expert_dp for each in (trained, in_layers))
             state = self._optimizer_bytes(batch, *owned)
             # Where TE is installed, Megatron's linears too keep a placeholder gradient of each shape for good.
             libraries = activations.LIBRARY_BYTES + max(layer.trained.dense for layer in own) * self.width
             memory = Memory(
-                weights=held.total * self.width + frozen_weights[rank],
+                weights=held.total * self.width + reference_weights[rank],
                 gradients=trained.total * FLOAT32,
                 optimizer=state.on_device,
                 activations=round(held_activations),
@@ -248,7 +248,7 @@ class Estimator:
 
     def _workspace_between_passes(self, batch: MicroBatch) -> float:
         muon = muon_workspace(self.plan) if self.config.optim.name == "muon" else 0
-        return max(muon, workspace_bytes(self.frozen, batch) if self.frozen else 0)
+        return max(muon, workspace_bytes(self.reference, batch) if self.reference else 0)
 
     def _micro_batch(self, config: Config, sequences: int) -> MicroBatch:
         """Under `auto` it allows for Transformer Engine: the planner cannot know what the cluster has."""

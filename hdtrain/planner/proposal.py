@@ -8,10 +8,10 @@ from typing import Any
 from hdtrain.config.schema import Config, ParallelConfig
 from hdtrain.method.plan import Plan, make_plan
 from hdtrain.partition.flops import TRAINING_PASSES, layer_flops, training_flops
-from hdtrain.partition.frozen import FrozenPlan, step_flops
 from hdtrain.partition.parameters import active_parameters, backbone_parameters, vocabulary_parameters
 from hdtrain.partition.pipeline import split_layers
 from hdtrain.partition.ranks import as_overrides, check_layout, clashes, data_parallel_size
+from hdtrain.partition.reference import ReferencePlan, step_flops
 from hdtrain.planner.estimate import USABLE_MEMORY, Estimate, Estimator
 from hdtrain.planner.hardware import Hardware
 from hdtrain.planner.remedies import MOST_GPUS, RECOMPUTE, Remedy, find_remedies
@@ -28,7 +28,7 @@ def propose(
     gpus: int | None,
     document: int | None,
     mfu: float | None = None,
-    frozen_of: Callable[[Config], FrozenPlan | None] = lambda config: None,
+    reference_of: Callable[[Config], ReferencePlan | None] = lambda config: None,
     price: float | None = None,
 ) -> dict[str, Any]:
     """The plan of the last stage. `document` is the length of a document; None fills a sequence with one.
@@ -38,26 +38,26 @@ def propose(
     """
     config = stages[-1]
     lengths = _lengths(config, document)
-    frozen = frozen_of(config)
-    estimator = Estimator(config, hardware, lengths, frozen)
+    reference = reference_of(config)
+    estimator = Estimator(config, hardware, lengths, reference)
     plan, counted = estimator.plan, gpus is not None
     gpus = gpus or _fewest_gpus(estimator)
     for stage in stages:
         if _is_chosen(stage.parallel):
             check_layout(stage, gpus)
-            if beside := frozen_of(stage):
+            if beside := reference_of(stage):
                 beside.check_layout(stage, gpus)
             split_layers(make_plan(stage.model, stage.hd, stage.stage.streams), stage.parallel, stage.data.seq_len)
     fitting = estimator.fitting(gpus)
     shown, why = _shown_layout(estimator, gpus, fitting)
     peak_rate = gpus * hardware.peak_tflops * 1e12
-    mfu = mfu or config.train.global_batch * step_flops(plan, estimator.trainable, frozen, lengths) / (
+    mfu = mfu or config.train.global_batch * step_flops(plan, estimator.trainable, reference, lengths) / (
         shown.seconds * peak_rate
     )
     even = replace(shown.config, parallel=replace(shown.config.parallel, split="even"))
 
     def estimator_of(changed: Config) -> Estimator:
-        return Estimator(changed, hardware, _lengths(changed, document), frozen)
+        return Estimator(changed, hardware, _lengths(changed, document), reference)
 
     remedies = [] if fitting else find_remedies(config, gpus, estimator_of)
     trained = estimator.trainable.trained(tensor_specs(plan.model, plan.streams))
@@ -82,8 +82,8 @@ def propose(
         "trained_parameters": sum(spec.held(1) for spec in trained.values()),
         "flops_per_token": _compared_flops(plan, lengths),
         "serving": [serving_costs(each, hardware) for each in _with_either_cache(plan)],
-        "frozen_model": frozen and _frozen_model(frozen, lengths),
-        "stages": [_budget(stage, frozen_of(stage), document, gpus, mfu * peak_rate, price) for stage in stages],
+        "frozen_model": reference and _reference_model(reference, lengths),
+        "stages": [_budget(stage, reference_of(stage), document, gpus, mfu * peak_rate, price) for stage in stages],
         "mfu": mfu,
         "price": price,
         "gpus": gpus,
@@ -151,25 +151,25 @@ def _compared_flops(plan: Plan, lengths: list[int]) -> dict[str, float]:
     return {name: training_flops(other, lengths) / sum(lengths) for name, other in plans.items()}
 
 
-def _frozen_model(frozen: FrozenPlan, lengths: list[int]) -> dict[str, Any]:
+def _reference_model(reference: ReferencePlan, lengths: list[int]) -> dict[str, Any]:
     return {
-        "key": frozen.key,
-        "streams": frozen.plan.streams,
-        "parameters": backbone_parameters(frozen.plan) + vocabulary_parameters(frozen.plan),
-        "flops_per_token": frozen.flops(lengths) / sum(lengths),
+        "key": reference.key,
+        "streams": reference.plan.streams,
+        "parameters": backbone_parameters(reference.plan) + vocabulary_parameters(reference.plan),
+        "flops_per_token": reference.flops(lengths) / sum(lengths),
     }
 
 
 def _budget(
     config: Config,
-    frozen: FrozenPlan | None,
+    reference: ReferencePlan | None,
     document: int | None,
     gpus: int,
     flops_per_second: float,
     price: float | None,
 ) -> dict[str, Any]:
     plan = make_plan(config.model, config.hd, config.stage.streams)
-    per_sequence = step_flops(plan, Trainable.of(config), frozen, _lengths(config, document))
+    per_sequence = step_flops(plan, Trainable.of(config), reference, _lengths(config, document))
     flops = float(config.steps * config.train.global_batch * per_sequence)
     gpu_hours = gpus * flops / flops_per_second / 3600
     return {

@@ -10,8 +10,8 @@ from hdtrain.config.cluster import ClusterConfig
 from hdtrain.config.schema import Config
 from hdtrain.distributed import world
 from hdtrain.errors import require
-from hdtrain.partition.frozen import FrozenPlan
 from hdtrain.partition.ranks import micro_batch_size
+from hdtrain.partition.reference import ReferencePlan
 from hdtrain.planner.estimate import Estimator
 from hdtrain.planner.hardware import GIB, Hardware
 
@@ -40,11 +40,11 @@ def check_gpus_found(cluster: ClusterConfig) -> None:
         log.warning("Training on the CPU in spite of %s, as %s.", requests[0], problem)
 
 
-def device_micro_batch(config: Config, frozen: FrozenPlan | None = None) -> int:
+def device_micro_batch(config: Config, reference: ReferencePlan | None = None) -> int:
     """Every rank calls this. It goes by the GPUs' whole memory, not by what is free, so a resume finds the same."""
     ranks, device = dist.get_world_size(), world.device()
     if device.type != "cuda":
         return micro_batch_size(config, ranks)
     memory = min(world.together(lambda: torch.cuda.get_device_properties(device).total_memory))
-    estimator = Estimator(config, Hardware(memory / GIB), [config.data.seq_len], frozen)
+    estimator = Estimator(config, Hardware(memory / GIB), [config.data.seq_len], reference)
     return estimator.estimate(config, ranks).micro_batch

@@ -6,10 +6,10 @@ from hdtrain.config.schema import Config
 from hdtrain.distributed import speed, world
 from hdtrain.distributed.settings import execution_of
 from hdtrain.method.plan import make_plan
-from hdtrain.partition.frozen import step_flops
+from hdtrain.partition.reference import step_flops
 from hdtrain.planner.hardware import hardware_of
 from hdtrain.spec.trainable import Trainable
-from hdtrain.training.plugins import BY_KEYS, Plugins, frozen_plan
+from hdtrain.training.plugins import BY_KEYS, Plugins, reference_plan
 
 ASSUMED_MFU = 0.4
 
@@ -17,7 +17,7 @@ ASSUMED_MFU = 0.4
 def sequence_flops(config: Config, plugins: Plugins = BY_KEYS) -> int:
     """Of training on one, if it is one document. Shorter ones cost less."""
     plan = make_plan(config.model, config.hd, config.stage.streams)
-    return step_flops(plan, Trainable.of(config), frozen_plan(config, plugins), [config.data.seq_len])
+    return step_flops(plan, Trainable.of(config), reference_plan(config, plugins), [config.data.seq_len])
 
 
 def describe_duration(work: Sequence[tuple[Config, int]], *, on_cluster: bool, plugins: Plugins = BY_KEYS) -> str:

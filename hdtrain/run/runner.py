@@ -33,7 +33,7 @@ from hdtrain.step.trainer import update_rule
 from hdtrain.stored import StoredModel, open_checkpoint
 from hdtrain.training.data_loading import stage_data
 from hdtrain.training.monitoring.metrics import whole_lines
-from hdtrain.training.plugins import BY_KEYS, Plugins, frozen_plan
+from hdtrain.training.plugins import BY_KEYS, Plugins, reference_plan
 from hdtrain.training.saver import on_any_rank
 from hdtrain.training.stage import Stage
 from hdtrain.training.stop import StopRequest
@@ -157,7 +157,7 @@ def _run_stages(chain: Chain, to_run: Sequence[Config], stop: StopRequest, plugi
             warn_of_host_memory(config)
             base = chain.origin.fingerprint if chain.origin else None
             execution = checked_execution(config)
-            micro_batch = device_micro_batch(config, frozen_plan(config, plugins))
+            micro_batch = device_micro_batch(config, reference_plan(config, plugins))
             if not Stage(config, execution, _source(chain), data, micro_batch, plugins, base).run(stop):
                 return False
     return True

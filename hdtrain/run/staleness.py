@@ -27,7 +27,7 @@ def check_finished_work(chain: Chain, resume_plan: ResumePlan, plugins: Plugins 
         saved = newest_manifest(stage_folder(config))
         changed = _changed_text(config, saved)
         if not resume_plan.to_run:
-            changed = changed or _changed_frozen_model(config, saved, plugins)
+            changed = changed or _changed_reference(config, saved, plugins)
             changed = changed or (_changed_base(chain, saved) if config is begun[-1] else None)
         require(
             not changed,
@@ -66,10 +66,10 @@ def _changed_base(chain: Chain, saved: Manifest) -> str | None:
     return f"the weights of init.checkpoint ({chain.origin.name}) have changed" if today != then else None
 
 
-def _changed_frozen_model(config: Config, saved: Manifest, plugins: Plugins) -> str | None:
+def _changed_reference(config: Config, saved: Manifest, plugins: Plugins) -> str | None:
     try:
-        frozen = plugins.frozen_model(config) if saved.progress.frozen_model else None
-        is_same = frozen is None or frozen.stored.fingerprint() == saved.progress.frozen_model
+        reference = plugins.reference_model(config) if saved.progress.reference else None
+        is_same = reference is None or reference.stored.fingerprint() == saved.progress.reference
     except UserError:
         return None
-    return None if is_same else f"the weights of {frozen} have changed"
+    return None if is_same else f"the weights of {reference} have changed"

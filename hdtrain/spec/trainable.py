@@ -17,6 +17,7 @@ class Trainable:
     model: ModelConfig
     frozen: frozenset[str] = frozenset()  # parts. They never take in adapters
     lora: LoRAConfig = field(default_factory=LoRAConfig)
+    streams: int = 1
 
     @classmethod
     def of(cls, config: Config, step: int | None = None) -> "Trainable":
@@ -25,7 +26,7 @@ class Trainable:
         frozen = {*config.optim.frozen} if thaw is None or (step is not None and step <= thaw) else set()
         if config.lora.rank:
             frozen |= {"backbone"} if config.model.tied_head else {"backbone", "head"}
-        return cls(config.model, frozenset(frozen), config.lora)
+        return cls(config.model, frozenset(frozen), config.lora, config.stage.streams)
 
     def trains(self, key: str) -> bool:
         return not self.frozen or is_adapter(key) or self.frozen.isdisjoint(parts_of(key, self.model))
@@ -42,5 +43,6 @@ class Trainable:
     def counter_of(self, key: str) -> str:
         return ADAPTERS if is_adapter(key) else counter_of(key, self.model)
 
-    def frozen_counters(self, streams: int) -> list[str]:
-        return frozen_counters(self.frozen, self.model, streams)
+    @property
+    def frozen_counters(self) -> list[str]:
+        return frozen_counters(self.frozen, self.model, self.streams)

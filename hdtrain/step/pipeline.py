@@ -44,7 +44,7 @@ def run_schedule(
     *,
     train: bool,
     objective: Objective = NEXT_TOKEN,
-    frozen_chunks: Sequence[nn.Module] = (),
+    reference_chunks: Sequence[nn.Module] = (),
     losses_by_sequence: list[Tensor] | None = None,
 ) -> Tensor:
     """Runs this data-parallel rank's samples. In training, gradients end divided by the count over all ranks.
@@ -58,11 +58,11 @@ def run_schedule(
     is_pipelined = parallel_state.get_pipeline_model_parallel_world_size() > 1
 
     def keep(batch: Batch, logits: Logits) -> tuple[Tensor, Tensor, None]:
-        batch.of_frozen_model = objective.keep(logits, batch)
+        batch.of_reference = objective.keep(logits, batch)
         return totals.new_zeros(()), totals.new_zeros((), dtype=torch.int32), None
 
     def loss(batch: Batch, logits: Logits) -> tuple[Tensor, Tensor, None]:
-        result, batch.of_frozen_model = objective.at_head(logits, batch), None
+        result, batch.of_reference = objective.at_head(logits, batch), None
         count = totals.new_full((), sum(batch.counts) * batch.is_first_shard, dtype=torch.int32)
         totals.add_(torch.cat([count[None], result.sums]))
         if losses_by_sequence is not None:
@@ -70,13 +70,13 @@ def run_schedule(
         return result.loss, count, None
 
     def forward(chunk: nn.Module, batch: Batch) -> Any:
-        if frozen_chunks and not is_pipelined:  # just in time, so that only one micro-batch's result is held
+        if reference_chunks and not is_pipelined:  # just in time, so that only one micro-batch's result is held
             with torch.no_grad():
-                _forward(frozen_chunks[0], batch, keep)
+                _forward(reference_chunks[0], batch, keep)
         return _forward(chunk, batch, loss)
 
-    if frozen_chunks and is_pipelined:
-        _schedule(frozen_chunks, batches, partial(_forward, at_head=keep), train=False)
+    if reference_chunks and is_pipelined:
+        _schedule(reference_chunks, batches, partial(_forward, at_head=keep), train=False)
     _schedule(chunks, batches, forward, train=train)
     return totals * (parallel_state.get_tensor_model_parallel_rank() == 0)
 

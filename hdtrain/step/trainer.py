@@ -1,8 +1,7 @@
 """One optimizer step."""
 
 import math
-from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -10,13 +9,12 @@ import torch.distributed as dist
 
 from hdtrain.config.schema import OptimConfig
 from hdtrain.data.sample import Sample
-from hdtrain.distributed.placement import first_key
 from hdtrain.extensions import named_class
 from hdtrain.model.model import HiddenDecodingModel
 from hdtrain.model.moe.router import relative_load, routers_of
 from hdtrain.objectives.base import NEXT_TOKEN, Objective
 from hdtrain.optim.muon import Muon
-from hdtrain.optim.optimizer import AdamGroup, Optimizer, UpdateRule
+from hdtrain.optim.optimizer import NO_STEPS, Optimizer, StepCounts, UpdateRule
 from hdtrain.spec.trainable import Trainable
 from hdtrain.step.pipeline import run_schedule
 
@@ -44,7 +42,7 @@ class StepResult:
 
 
 class Trainer:
-    """This rank's chunks of the model, with their optimizer. `frozen_chunks` are of the objective's frozen model."""
+    """This rank's chunks of the model, with their optimizer. The objective's reference model runs beside them."""
 
     def __init__(
         self,
@@ -52,44 +50,19 @@ class Trainer:
         optim: OptimConfig,
         micro_batch: int,
         objective: Objective = NEXT_TOKEN,
-        frozen_chunks: Sequence[HiddenDecodingModel] = (),
+        reference_chunks: Sequence[HiddenDecodingModel] = (),
         trainable: Trainable | None = None,
+        steps: StepCounts = NO_STEPS,
     ) -> None:
-        self.chunks, self.micro_batch, self._optim = chunks, micro_batch, optim
-        self.objective, self.frozen_chunks = objective, frozen_chunks
+        plan = chunks[0].plan
+        self.chunks, self.micro_batch = chunks, micro_batch
+        self.objective, self.reference_chunks = objective, reference_chunks
+        self.optimizer = Optimizer(chunks, optim, trainable or Trainable(plan.model), update_rule(optim), steps)
         self.is_in_passes = False  # forward or backward: a failure then leaves all as the last step left it
-        plan, self._rule = chunks[0].plan, update_rule(optim)
-        self._build_optimizer(trainable or Trainable(plan.model))
         for head in (chunk.head for chunk in chunks if chunk.post_process):
             head.cross_entropy = replace(head.cross_entropy, z_loss=optim.z_loss)
         self._moe, self._moe_layers = plan.model.moe, [layer.index for layer in plan.layers if layer.moe]
         self._routers = routers_of(chunks)
-
-    def _build_optimizer(self, trainable: Trainable) -> None:
-        self.trainable = trainable
-        for chunk in self.chunks:
-            for parameter in chunk.parameters():
-                parameter.requires_grad_(trainable.trains(first_key(parameter)))
-        self.optimizer = Optimizer(self.chunks, self._optim, self._rule)
-        self.set_steps_taken(0, {})
-
-    def replace_optimizer(self, trainable: Trainable) -> None:
-        """By one without state. The modules stay, with any hooks that a user has put on them."""
-        self.optimizer.release()
-        self._build_optimizer(trainable)
-
-    def set_steps_taken(self, steps: int, missed: Mapping[str, int]) -> None:
-        """`missed` are by `Trainable.counter_of`."""
-        optim, self.missed_steps = self._optim, Counter(missed)
-        table_decay = optim.weight_decay if optim.table_weight_decay is None else optim.table_weight_decay
-
-        def group_of(parameter: torch.Tensor) -> AdamGroup:
-            key = first_key(parameter)
-            own = (optim.table_lr_factor, table_decay) if key.startswith("embedding.") else (1.0, optim.weight_decay)
-            return AdamGroup(*own, self.missed_steps[self.trainable.counter_of(key)])
-
-        self.optimizer.steps_taken = steps
-        self.optimizer.set_groups(group_of)
 
     def step(self, samples: Sequence[Sample], lr: float, largest_norm: float = math.inf) -> StepResult:
         """`samples` are this data-parallel rank's. Every rank gets the same result, so all skip a step or none."""
@@ -101,7 +74,7 @@ class Trainer:
             self.micro_batch,
             train=True,
             objective=self.objective,
-            frozen_chunks=self.frozen_chunks,
+            reference_chunks=self.reference_chunks,
         )
         self.is_in_passes = False
         on_device = self._summed_over_ranks(totals, self.optimizer.squared_gradient_norm())
@@ -112,7 +85,6 @@ class Trainer:
         grad_norm = math.sqrt(squared)
         applied = math.isfinite(loss) and math.isfinite(grad_norm) and grad_norm <= largest_norm
         if applied:
-            self.missed_steps.update(self.trainable.frozen_counters(self.chunks[0].plan.streams))
             self.optimizer.step(lr, grad_norm)
             self._follow_load(on_device[scalars:].view(by_expert)[0])
         load, terms = on_host[scalars:].view(by_expert)

@@ -28,8 +28,8 @@ def stage_data(config: Config, source: StoredModel | None, plugins: Plugins = BY
         log.info(
             "%s: the model gets no tokenizer, as data.tokenizer does not say which made its ids.", config.stage.name
         )
-    if frozen := plugins.frozen_model(config):
-        frozen.check_tokenizer(tokenizer)
+    if reference := plugins.reference_model(config):
+        reference.check_tokenizer(tokenizer)
     data = StageData(config, tokenizer) if custom is None else CustomData(config, tokenizer, custom)
     data.check_size()
     for fingerprint, problem in _problems(config, data, source):

@@ -6,7 +6,8 @@ import math
 from dataclasses import asdict, replace
 from statistics import median
 
-from hdtrain.checkpoint.manifest import Progress, checkpoints, stage_folder, stored_config
+from hdtrain.checkpoint.manifest import Progress, checkpoints, stage_folder
+from hdtrain.checkpoint.migrations import stored_config
 from hdtrain.config.redaction import redacted
 from hdtrain.config.schema import Config
 from hdtrain.errors import UserError

@@ -8,12 +8,12 @@ from hdtrain.data.loader.custom import DataSource
 from hdtrain.extensions import named_class
 from hdtrain.objectives import objective_of
 from hdtrain.objectives.base import Objective
-from hdtrain.partition.frozen import FrozenPlan
+from hdtrain.partition.reference import ReferencePlan
 from hdtrain.training.callbacks import Callback
 from hdtrain.training.monitoring.profiling import Profiler
 from hdtrain.training.monitoring.progress_bar import ProgressBar
 from hdtrain.training.monitoring.trackers import TensorBoard, Wandb, check_trackers
-from hdtrain.training.reference import FrozenModel, open_frozen_model
+from hdtrain.training.reference import ReferenceModel, open_reference
 
 
 @dataclass(frozen=True)
@@ -25,8 +25,8 @@ class Plugins:
     def objective(self, config: Config) -> Objective:
         return objective_of(config, self.given_objective)
 
-    def frozen_model(self, config: Config) -> FrozenModel | None:
-        return open_frozen_model(config, self.objective(config))
+    def reference_model(self, config: Config) -> ReferenceModel | None:
+        return open_reference(config, self.objective(config))
 
     def source(self, config: Config) -> DataSource | None:
         if self.given_source is not None or config.data.source is None:
@@ -49,17 +49,17 @@ class Plugins:
         _named_callbacks(config)
         if config.data.source and self.given_source is None:
             named_class("data.source", config.data.source, DataSource)
-        if frozen := self.frozen_model(config):
-            frozen.planned.check_layout(config, ranks)
+        if reference := self.reference_model(config):
+            reference.planned.check_layout(config, ranks)
 
 
 BY_KEYS = Plugins()
 
 
-def frozen_plan(config: Config, plugins: Plugins = BY_KEYS) -> FrozenPlan | None:
+def reference_plan(config: Config, plugins: Plugins = BY_KEYS) -> ReferencePlan | None:
     """For the planner."""
-    frozen = plugins.frozen_model(config)
-    return frozen.planned if frozen else None
+    reference = plugins.reference_model(config)
+    return reference.planned if reference else None
 
 
 def _named_callbacks(config: Config) -> list[type[Callback]]:

@@ -1,4 +1,4 @@
-"""The frozen model of an objective: a teacher, or a reference."""
+"""The model that an objective runs beside the one that trains: DPO's reference, or a teacher."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -17,15 +17,15 @@ from hdtrain.errors import UserError, require
 from hdtrain.method.plan import make_plan
 from hdtrain.model.model import HiddenDecodingModel
 from hdtrain.objectives.base import Objective
-from hdtrain.partition.frozen import FrozenPlan
+from hdtrain.partition.reference import ReferencePlan
 from hdtrain.step.pipeline import build_chunks
 from hdtrain.stored import StoredModel, open_finished
 
 
 @dataclass(frozen=True)
-class FrozenModel:
+class ReferenceModel:
     stored: StoredModel
-    planned: FrozenPlan
+    planned: ReferencePlan
 
     def __str__(self) -> str:
         return f"{self.planned.key} ({self.stored.name})"
@@ -75,25 +75,24 @@ def _identity(weight: Tensor) -> tuple[str, torch.dtype]:
     return first_key(weight), weight.dtype
 
 
-def open_frozen_model(config: Config, objective: Objective) -> FrozenModel | None:
+def open_reference(config: Config, objective: Objective) -> ReferenceModel | None:
     """This reads its configuration alone."""
-    if (named := objective.frozen_model(config)) is None:
+    if (named := objective.reference_model(config)) is None:
         return None
     key, name = named
     if name is None:
-        raise UserError(f"train.objective={config.train.objective} needs a frozen model. Name it: {key}=MODEL.")
-    try:
-        stored = open_finished(name)
-    except UserError as error:
-        raise UserError(f"{key}: {error}") from error
+        raise UserError(f"train.objective={config.train.objective} needs a reference model. Name it: {key}=MODEL.")
+    stored = open_finished(name, key)
     vocab = config.model.vocab
     require(
         stored.model.vocab >= vocab,
         f"{key} has {stored.model.vocab:,} ids, but the model that trains has {vocab:,}. It needs all of those.",
     )
-    # Sizes of one family pad their vocabulary differently. The ids that only the frozen model has are left out.
+    # Sizes of one family pad their vocabulary differently. The ids that only the reference model has are left out.
     model = replace(stored.model, vocab=vocab)
     hd = replace(stored.hd, skip=True, supervise="final" if stored.hd.supervise == "all" else stored.hd.supervise)
     keeps_hidden_states = type(objective).keep is not Objective.keep
     is_the_base = name == config.init.checkpoint and stored.streams == config.stage.streams
-    return FrozenModel(stored, FrozenPlan(key, make_plan(model, hd, stored.streams), keeps_hidden_states, is_the_base))
+    return ReferenceModel(
+        stored, ReferencePlan(key, make_plan(model, hd, stored.streams), keeps_hidden_states, is_the_base)
+    )

@@ -1,7 +1,6 @@
 """One stage, from its source or its newest checkpoint to the end of its budget."""
 
 import gc
-import json
 import logging
 import time
 import traceback
@@ -24,25 +23,23 @@ from hdtrain.data.loader.stage import StageData
 from hdtrain.distributed import speed, world
 from hdtrain.distributed.settings import Execution
 from hdtrain.errors import UserError, require
-from hdtrain.files import write_whole
-from hdtrain.method.growth import noisy_streams
 from hdtrain.method.plan import make_plan
 from hdtrain.optim.schedule import learning_rate
 from hdtrain.spec.tensors import parameter_count, tensor_specs
 from hdtrain.spec.trainable import Trainable
-from hdtrain.step.pipeline import build_chunks
 from hdtrain.stored import StoredModel, open_checkpoint
-from hdtrain.training import guard
+from hdtrain.training import expansion, guard
 from hdtrain.training.callbacks import Callbacks, RunningStage
-from hdtrain.training.changes import changed_training, listed, report_new_function
+from hdtrain.training.changes import changed_training, listed
+from hdtrain.training.initial_state import InitialState
 from hdtrain.training.monitoring.meter import Meter, expert_extremes, expert_shares
 from hdtrain.training.monitoring.metrics import Reporter, as_written
 from hdtrain.training.plugins import BY_KEYS, Plugins
-from hdtrain.training.reference import open_frozen_model
+from hdtrain.training.reference import open_reference
 from hdtrain.training.saver import CannotGoOn, Saver, between_steps
-from hdtrain.training.start import Start
+from hdtrain.training.start import Modules, save_frozen
 from hdtrain.training.stop import StopRequest
-from hdtrain.training.validation import Validation, describe, validate, validate_objective
+from hdtrain.training.validation import Validation, validate, validate_objective
 
 log = logging.getLogger(__name__)
 
@@ -74,40 +71,45 @@ class Stage:
         execution = replace(execution, float32=source.float32) if source else execution
         self.config, self.execution, self.data, self.folder = config, execution, data, stage_folder(config)
         self._plugins, self._objective = plugins, plugins.objective(config)
-        self._frozen = open_frozen_model(config, self._objective)
+        self._reference, self._micro_batch = open_reference(config, self._objective), micro_batch
         self._describe()
-        self._start = Start(config, execution, source, self._frozen)
-        resumed = self._start.resumed
-        earlier = source.checkpoint.manifest.progress if source and source.checkpoint else Progress()
-        self.progress = self._resumed_progress(resumed) if resumed else earlier.at_new_stage()
-        text = [corpus.fingerprint for corpus in data.corpora]
-        self.progress = replace(self.progress, base=base or self.progress.base, text=text)
-        self._pin_frozen_model()
-        if source and not resumed:
-            self._grow(source, micro_batch)
-        else:
-            self.trainer = self._start.trainer(micro_batch, self._objective)
-        self.meter = Meter(config, self.trainer.chunks[0].plan, self._frozen.planned if self._frozen else None)
+        self._state = self._state_from(source)
+        self._state.describe()
+        self.progress = self._first_progress(source, base)
+
+        taken_over = None if self._state.resumed else source
+        before = taken_over and expansion.measure_before(taken_over, config, execution, data, micro_batch)
+        _release_memory()
+        self._modules = Modules(config, execution, self._reference)
+        self.trainer = self._modules.start(self._state, micro_batch, self._objective)
+        if taken_over and before:
+            expansion.record(taken_over, config, before, self._validate().metrics)
+
+        self.meter = Meter(config, self.trainer.chunks[0].plan, self._reference.planned if self._reference else None)
         self.expert_load = torch.empty(0, 0)  # of the last step
         self.reporter = Reporter(self.folder, self.progress.step) if dist.get_rank() == 0 else None
         self.writer = CheckpointWriter(self.folder, data.tokenizer, config.checkpoint)
         rank, ranks = parallel_state.get_data_parallel_rank(), parallel_state.get_data_parallel_world_size()
         self.batches = Prefetcher(data.blend(self.progress.data), config.train.global_batch, rank, ranks)
 
-    def _resumed_progress(self, saved: Manifest) -> Progress:
-        progress, changes = saved.progress, changed_training(saved.config, self.config)
-        noted = [f"after step {progress.step}, {listed(changes)}"] if changes else []
-        return replace(progress, changes=progress.changes + noted)
+    def _state_from(self, source: StoredModel | None) -> InitialState:
+        is_reference = self._reference is not None and self._reference.planned.is_the_base
+        return InitialState(self.config, self.execution, source, is_reference=is_reference)
 
-    def _pin_frozen_model(self) -> None:
-        if self._frozen:
-            fingerprint = self._frozen.verified_fingerprint()
-            require(
-                self.progress.frozen_model in (None, fingerprint),
-                f"{self._frozen} has other weights than when {self.folder} began. Name the earlier model, "
-                "or choose a new run.dir.",
-            )
-            self.progress = replace(self.progress, frozen_model=fingerprint)
+    def _first_progress(self, source: StoredModel | None, base: str | None) -> Progress:
+        progress = source.checkpoint.manifest.progress if source and source.checkpoint else Progress()
+        if not self._state.resumed:
+            progress = progress.at_new_stage()
+        elif changes := changed_training(self._state.resumed.config, self.config):
+            progress = replace(progress, changes=[*progress.changes, f"after step {progress.step}, {listed(changes)}"])
+        reference = self._reference.verified_fingerprint() if self._reference else progress.reference
+        require(
+            progress.reference in (None, reference),
+            f"{self._reference} has other weights than when {self.folder} began. Name the earlier model, "
+            "or choose a new run.dir.",
+        )
+        text = [corpus.fingerprint for corpus in self.data.corpora]
+        return replace(progress, base=base or progress.base, text=text, reference=reference)
 
     def _describe(self) -> None:
         config = self.config
@@ -130,38 +132,15 @@ class Stage:
             adapters = f", with adapters of rank {config.lora.rank}" * (config.lora.rank > 0)
             count = sum(spec.held(1) for spec in trained.values())
             log.info("%s: %s parameters train%s", config.stage.name, f"{count:,}", adapters)
-        if self._frozen:
+        if self._reference:
             log.info(
-                "%s: %s runs frozen beside it, at n=%d", config.stage.name, self._frozen, self._frozen.stored.streams
+                "%s: %s runs frozen beside it, at n=%d",
+                config.stage.name,
+                self._reference,
+                self._reference.stored.streams,
             )
         for line in self.data.describe():
             log.info("%s: %s", config.stage.name, line)
-
-    def _grow(self, source: StoredModel, micro_batch: int) -> None:
-        """Builds the trainer from `source`, with the validation loss of each on the same text."""
-        config, before = self.config, {}
-        report_new_function(source, config)
-        old, new = source.streams, config.stage.streams
-        if config.train.table_noise and new > old and not noisy_streams(old, new, config.model.tied_head):
-            log.warning(
-                "train.table_noise has no embedding table to act on at n=%d: one is the head, one the final stream's.",
-                new,
-            )
-        if self.data.validation or self.data.validation_sets:
-            is_as_trained = source.checkpoint and not source.checkpoint.manifest.config.lora.rank
-            weights = source.weights if is_as_trained else source.weights_for(self.execution.dtype)
-            chunks = build_chunks(source.plan, self.execution, config.data.seq_len, weights)
-            before = validate(chunks, self.data, micro_batch).metrics
-            del chunks
-            _release_memory()
-        self.trainer = self._start.trainer(micro_batch, self._objective)
-        if before:
-            after = self._validate().metrics
-            event = f"expansion from n={old} to n={new}" if new > old else f"taking the model over at n={new}"
-            for when, result in (("before", before), ("after", after)):
-                log.info("%s: validation loss %s %s: %s", config.stage.name, when, event, describe(result))
-            record = json.dumps({"from_streams": source.streams, "before": before, "after": after})
-            world.on_first_rank(lambda: write_whole(self.folder / "expansion.json", record + "\n"))
 
     def run(self, stop: StopRequest) -> bool:
         """Returns whether the stage is finished. If it is not, it was asked to stop and has saved."""
@@ -181,14 +160,13 @@ class Stage:
 
         config, saver = self.config, Saver(self.config, self.progress.step, self.writer, self._save, announce)
         try:
-            self._start.save_frozen(self.trainer, self.writer)
+            save_frozen(self._state, self.trainer.chunks, self.writer)
             between_steps(callbacks.start)
             if config.steps == 0:
                 saver.after_step(self.progress, stop)
             for step in range(self.progress.step + 1, config.steps + 1):
-                if Trainable.of(config, step) != self.trainer.trainable:
-                    saver.save_now(self.progress)
-                    self._thaw()
+                if Trainable.of(config, step) != self._state.trainable:
+                    self._resume_in_place(saver)
                 self._step_and_report(step, callbacks)
                 if saver.after_step(self.progress, stop):
                     break
@@ -216,12 +194,15 @@ class Stage:
             self._save()
             self.writer.wait()
 
-    def _thaw(self) -> None:
+    def _resume_in_place(self, saver: Saver) -> None:
+        """When other weights train, ranks own other shards. So the stage starts again from its own checkpoint."""
         config, step = self.config, self.progress.step
+        saver.save_now(self.progress)
         log.info("%s: %s thaws after step %d.", config.stage.name, ", ".join(config.optim.frozen), step)
-        start = Start(config, self.execution, open_checkpoint(self.folder / checkpoint_name(step)), self._frozen)
-        start.thaw(self.trainer)
-        start.save_frozen(self.trainer, self.writer)
+        self.trainer.optimizer.release()
+        self._state = self._state_from(open_checkpoint(self.folder / checkpoint_name(step)))
+        self.trainer = self._modules.start(self._state, self._micro_batch, self._objective)
+        save_frozen(self._state, self.trainer.chunks, self.writer)
 
     def _step_and_report(self, step: int, callbacks: Callbacks) -> None:
         config, detail = self.config, None
@@ -252,7 +233,7 @@ class Stage:
         lr = learning_rate(config, step)
         result = self.trainer.step(samples, lr, guard.largest_norm(config, before))
         world.synchronize()
-        cost = self.meter.measure(samples, self.trainer.trainable, time.perf_counter() - started)
+        cost = self.meter.measure(samples, self._state.trainable, time.perf_counter() - started)
         after = replace(
             before,
             step=step,
@@ -290,9 +271,9 @@ class Stage:
                 self.reporter.record_expert_load(self.progress.step, expert_shares(self.expert_load).tolist())
 
     def _save_state(self) -> None:
-        steps, missed = self.trainer.optimizer.steps_taken, dict(+self.trainer.missed_steps)
-        progress = replace(self.progress, optimizer_steps=steps, missed_steps=missed)
-        frozen, float32 = self.trainer.trainable.frozen_counters(self.config.stage.streams), self.execution.float32
+        steps = self.trainer.optimizer.steps
+        progress = replace(self.progress, optimizer_steps=steps.taken, missed_steps=dict(+Counter(steps.missed)))
+        frozen, float32 = self._state.trainable.frozen_counters, self.execution.float32
         manifest = Manifest(self.config, self.execution.precision, progress, float32=sorted(float32), frozen=frozen)
         slices = owned_slices(self.trainer.chunks, self.trainer.optimizer)
         # A copy of offloaded state would double the host's memory.

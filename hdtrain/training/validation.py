@@ -66,7 +66,7 @@ def validate_objective(trainer: Trainer, data: StageData) -> dict[str, float]:
         micro_batch,
         train=False,
         objective=trainer.objective,
-        frozen_chunks=trainer.frozen_chunks,
+        reference_chunks=trainer.reference_chunks,
     )
     dist.all_reduce(totals)
     count, *sums = totals.tolist()

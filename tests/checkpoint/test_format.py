@@ -9,7 +9,7 @@ from megatron.core import dist_checkpointing
 
 from hdtrain.checkpoint.files import write_indexes
 from hdtrain.checkpoint.index import Chunk, Index, packed
-from hdtrain.checkpoint.megatron_index import MegatronIndex
+from hdtrain.checkpoint.migrations import MegatronIndex
 from hdtrain.checkpoint.reader import EXP_AVG, WEIGHTS
 from tests.support.commands import ROOT, hdtrain, refusal, saved_tensors, small_run, write_jsonl
 from tests.support.sabotage import flip_a_byte

@@ -12,7 +12,7 @@ from hdtrain.doctor.finding import Finding, failures
 from hdtrain.doctor.isolation import CheckRunner
 from hdtrain.errors import UserError
 from hdtrain.method.plan import make_plan
-from hdtrain.optim.optimizer import Optimizer
+from hdtrain.optim.optimizer import NO_STEPS, Optimizer
 from tests.support.commands import hdtrain, refusal, small_run
 
 FORWARD, BACKWARD = torch_cpu.forward, torch_cpu.backward
@@ -81,7 +81,9 @@ def test_each_fault_is_found_in_bf16_where_it_matters(monkeypatch, in_this_proce
 
 
 def wrong_step_count(patch):
-    patch.setattr(Optimizer, "steps_taken", property(lambda optimizer: 0, lambda optimizer, steps: None), raising=False)
+    patch.setattr(
+        Optimizer, "steps", property(lambda optimizer: NO_STEPS, lambda optimizer, steps: None), raising=False
+    )
 
 
 @pytest.mark.parametrize(

@@ -79,7 +79,7 @@ class WithoutFiles(StoredModel):
 
 
 def an_extension_adds_no_wait_and_is_planned(gpus, overrides, folder):
-    """The frozen model is like the one that trains."""
+    """The reference model is like the one that trains."""
     like = compose([*SHALLOW, *DENSE])
     with (
         patch("hdtrain.training.reference.open_finished", lambda name: WithoutFiles(name, like.model, like.hd, 4)),

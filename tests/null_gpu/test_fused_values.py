@@ -62,7 +62,7 @@ def calls_of_a_step(monkeypatch):
     batch = Batch(random_samples(0, 1, 9, config.model.vocab))
     model(batch)[0].backward()
     logits = model(batch, lambda logits: logits)
-    batch.of_frozen_model = replace(logits, hidden=logits.hidden.detach().roll(1, 0))
+    batch.of_reference = replace(logits, hidden=logits.hidden.detach().roll(1, 0))
     Distill(temperature=2, next_token=0.25).at_head(logits, batch)
     model.layers.requires_grad_(False)
     model(batch)[0].backward()

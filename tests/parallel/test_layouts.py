@@ -152,7 +152,7 @@ IN_CI = {
     "balance": ("tp2", "ep2", "cp2", "tp2-cp2-ep4"),
     "batch": ("dp2", "tp2", "pp2-recompute", "pp2-interleaved", "tp2-cp2-ep4"),
     "awkward-batch": ("cp2",),
-    # The vocabulary, of which tp4 leaves one rank nothing; a frozen model's layout and schedule; sums over a document
+    # The vocabulary, of which tp4 leaves one rank nothing; a reference's layout and schedule; sums over a document
     "distill": ("tp2", "pp2-interleaved", "ep2", "cp2", "tp4"),
     "dpo": ("tp2", "pp2-interleaved", "ep2", "cp2", "tp2-cp2-ep4", "everything"),
     # How a matrix is cut. Muon never looks beyond its pipeline rank, and takes cp for dp

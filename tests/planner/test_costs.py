@@ -22,7 +22,6 @@ from hdtrain.model.builder import Builder
 from hdtrain.model.model import HiddenDecodingModel
 from hdtrain.model.norm import RMSNorm
 from hdtrain.partition.flops import attended_pairs
-from hdtrain.partition.frozen import step_flops
 from hdtrain.partition.parameters import (
     Held,
     active_parameters,
@@ -31,6 +30,7 @@ from hdtrain.partition.parameters import (
     layer_parameters,
     vocabulary_parameters,
 )
+from hdtrain.partition.reference import step_flops
 from hdtrain.planner.activations import MicroBatch
 from hdtrain.planner.estimate import Estimator
 from hdtrain.planner.hardware import Hardware

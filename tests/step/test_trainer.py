@@ -97,7 +97,8 @@ def test_frozen_parts_and_the_tables_own_rate_match_plain_adamw():
     weights = random_weights(MODEL, 2, 0)
     optim = OptimConfig(clip=0.5, weight_decay=0.3, eps=1e-4, table_lr_factor=4, table_weight_decay=0.05)
     trainer, exact = trainer_of(MODEL, weights, optim, 1), weights.differentiable()
-    trainer.replace_optimizer(Trainable(MODEL, frozenset(["experts", "router"])))
+    trainer.optimizer.release()  # the modules then serve another
+    trainer = Trainer(trainer.chunks, optim, 1, trainable=Trainable(MODEL, frozenset(["experts", "router"])))
     trained = {key: value for key, value in exact.items() if "experts" not in key and "router" not in key}
     groups = [
         {"params": [value], "lr": 0.04, "weight_decay": 0.05}

@@ -18,8 +18,8 @@ from hdtrain.distributed.placement import placed_buffers, slices_of
 from hdtrain.distributed.settings import execution_of
 from hdtrain.method.plan import make_plan
 from hdtrain.objectives import objective_of
-from hdtrain.partition.frozen import FrozenPlan
 from hdtrain.partition.ranks import check_layout, micro_batch_size
+from hdtrain.partition.reference import ReferencePlan
 from hdtrain.spec.trainable import Trainable
 from hdtrain.step.pipeline import build_chunks
 from hdtrain.step.trainer import Trainer
@@ -71,14 +71,14 @@ def pairs_of(samples):
     return [pack(np.split(sample.tokens[:-1], [4, 9, 17]), len(sample.tokens)) for sample in samples]
 
 
-def frozen_chunks(config, variant):
+def reference_chunks(config, variant):
     """The teacher is dense, of another width and depth, and has another n. The reference is like the model."""
     if variant not in ("distill", "dpo"):
         return []
     changes = ["model.moe.experts=0", "model.hidden=32", "model.layers=6", "hd.layout=intra-full", "stage.streams=2"]
     other = compose([*MODEL, *changes * (variant == "distill")])
     plan = make_plan(other.model, other.hd, other.stage.streams)
-    execution = replace(execution_of(config), parallel=FrozenPlan("", plan, True).layout(config.parallel))
+    execution = replace(execution_of(config), parallel=ReferencePlan("", plan, True).layout(config.parallel))
     weights = random_weights(other.model, plan.streams, seed=1)
     weights.update({key: value / 4 for key, value in weights.items() if value.dim() == 2 and "layers" in key})
     return build_chunks(plan, execution, config.data.seq_len, weights)
@@ -116,7 +116,7 @@ def run_steps(overrides, variant=None):
         chunks = build_chunks(plan, execution_of(config), config.data.seq_len, weights, config.lora)
         micro_batch, objective = micro_batch_size(config, dist.get_world_size()), objective_of(config)
         trainer = Trainer(
-            chunks, config.optim, micro_batch, objective, frozen_chunks(config, variant), Trainable.of(config)
+            chunks, config.optim, micro_batch, objective, reference_chunks(config, variant), Trainable.of(config)
         )
         rank, ranks = parallel_state.get_data_parallel_rank(), parallel_state.get_data_parallel_world_size()
         steps = []

@@ -130,7 +130,7 @@ def test_dpo_keeps_one_copy_of_the_base_and_trains_as_with_two(trained, tmp_path
 
     def noting(trainer, *arguments):
         own = {parameter.data_ptr() for parameter in trainer.chunks[0].parameters()}
-        reference = trainer.frozen_chunks[0].named_parameters()
+        reference = trainer.reference_chunks[0].named_parameters()
         shared.append({name: parameter.data_ptr() in own for name, parameter in reference})
         return step(trainer, *arguments)
 

@@ -13,7 +13,7 @@ from hdtrain.data.sample import Sample
 from hdtrain.distributed import speed, world
 from hdtrain.distributed.settings import execution_of
 from hdtrain.method.plan import Plan
-from hdtrain.partition.frozen import FrozenPlan, step_flops
+from hdtrain.partition.reference import ReferencePlan, step_flops
 from hdtrain.spec.trainable import Trainable
 
 
@@ -24,8 +24,8 @@ def _over_ranks(value: float, op: object = dist.ReduceOp.SUM) -> float:
 
 
 class Meter:
-    def __init__(self, config: Config, plan: Plan, frozen: FrozenPlan | None = None) -> None:
-        self._config, self._plan, self._frozen = config, plan, frozen
+    def __init__(self, config: Config, plan: Plan, reference: ReferencePlan | None = None) -> None:
+        self._config, self._plan, self._reference = config, plan, reference
 
     @cached_property
     def _peak_rate(self) -> float:
@@ -37,7 +37,7 @@ class Meter:
         lengths = [length for sample in samples for length in sample.document_lengths]
         ranks_with_these_samples = dist.get_world_size() // parallel_state.get_data_parallel_world_size()
         own = torch.tensor(
-            [float(step_flops(self._plan, trainable, self._frozen, lengths)), sum(lengths)], dtype=torch.float64
+            [float(step_flops(self._plan, trainable, self._reference, lengths)), sum(lengths)], dtype=torch.float64
         )
         dist.all_reduce(own, group=world.host_group())
         flops, tokens = (own / ranks_with_these_samples).tolist()

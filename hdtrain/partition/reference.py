@@ -12,7 +12,7 @@ from hdtrain.spec.trainable import Trainable
 
 
 @dataclass(frozen=True)
-class FrozenPlan:
+class ReferencePlan:
     key: str  # that names it
     plan: Plan
     keeps_hidden_states: bool  # for the objective; else only a log-probability for each token
@@ -37,7 +37,7 @@ class FrozenPlan:
         return training_flops(self.plan, lengths) // TRAINING_PASSES
 
 
-def step_flops(plan: Plan, trainable: Trainable, frozen: FrozenPlan | None, lengths: Sequence[int]) -> int:
+def step_flops(plan: Plan, trainable: Trainable, reference: ReferencePlan | None, lengths: Sequence[int]) -> int:
     """Of training on documents of these lengths."""
     own = training_flops(plan, lengths) - spared_flops(plan, trainable, sum(lengths))
-    return own + (frozen.flops(lengths) if frozen else 0)
+    return own + (reference.flops(lengths) if reference else 0)
