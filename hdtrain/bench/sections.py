@@ -126,7 +126,7 @@ def _comparisons(cases: Sequence[Case], n: int) -> str:
 def _plot(cases: Sequence[Case], path: Path) -> None:
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(6, 3.8), layout="constrained")
+    figure = Figure(figsize=(8, 3.8), layout="constrained")
     axes, first = figure.subplots(), cases[0]
     for variant in dict.fromkeys(case.variant for case in cases):
         own = [case for case in cases if case.variant == variant]
@@ -137,7 +137,7 @@ def _plot(cases: Sequence[Case], path: Path) -> None:
     axes.set(xlabel="streams, n", ylabel="step time over that of hdtrain at n=1", xticks=streams, ylim=(0, None))
     axes.set_title(speed.device_name(), fontsize="medium")
     axes.grid(alpha=0.3)
-    axes.legend()
+    figure.legend(loc="outside right upper")
     path.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(path, dpi=110)
 

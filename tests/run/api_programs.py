@@ -1,4 +1,4 @@
-"""Programs that use hdtrain as a library. Each needs a process of its own: python -m tests.api.programs NAME …"""
+"""Programs that use hdtrain as a library, each in its own process: python -m tests.run.api_programs NAME …"""
 
 import logging
 import os

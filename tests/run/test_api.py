@@ -26,13 +26,13 @@ QUICK = [*SMALL, "+stage=hd2", "train.progressive=false", "train.steps=4", "mode
 
 
 def test_a_notebooks_process_stays_as_it_was(tmp_path):
-    said = python("-m", "tests.api.programs", "notebook", tmp_path).err
+    said = python("-m", "tests.run.api_programs", "notebook", tmp_path).err
     assert "hd2: resumes at step 2 of 3" in said and "Warning" not in said
 
 
 @pytest.mark.long
 def test_it_runs_again_and_again_under_torchrun(tmp_path):
-    torchrun(2, "-m", "tests.api.programs", "twice_on_ranks", tmp_path)
+    torchrun(2, "-m", "tests.run.api_programs", "twice_on_ranks", tmp_path)
     assert all((tmp_path / f"{name}-{rank}").exists() for name in ("tp", "pp", "dp") for rank in (0, 1))
 
 
