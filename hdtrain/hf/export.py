@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from huggingface_hub import split_state_dict_into_shards_factory
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
@@ -108,26 +109,17 @@ def write_folder(
 
 def _write_weights(folder: Path, tensors: dict[str, HFTensor], weights: Cast, shard_bytes: float) -> None:
     sizes = {name: math.prod(each.shape) * weights.dtype_of(each.keys[0][0]).itemsize for name, each in tensors.items()}
-    shards: list[list[str]] = []
-    filled = math.inf
-    for key, size in sizes.items():
-        if filled + size > shard_bytes:
-            shards.append([])
-            filled = 0
-        shards[-1].append(key)
-        filled += size
-
-    files: dict[str, str] = {}
-    for number, keys in enumerate(shards, 1):
-        name = f"model-{number:05d}-of-{len(shards):05d}.safetensors" if len(shards) > 1 else "model.safetensors"
+    shards = split_state_dict_into_shards_factory(
+        sizes, get_storage_size=int, filename_pattern="model{suffix}.safetensors", max_shard_size=int(shard_bytes)
+    )
+    for name, keys in shards.filename_to_tensors.items():
         try:
             save_file({key: tensors[key].assemble(weights.whole) for key in keys}, folder / name, {"format": "pt"})
         except SafetensorError as error:
             raise UserError(f"Cannot write {folder / name}: {error}") from error
         shutil.copymode(folder / "config.json", folder / name)  # the library leaves it readable by its owner alone
-        files |= dict.fromkeys(keys, name)
-    if len(shards) > 1:
-        index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": files}
+    if shards.is_sharded:
+        index = {"metadata": shards.metadata, "weight_map": shards.tensor_to_filename}
         _write_json(folder / "model.safetensors.index.json", index)
 
 
