@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -92,35 +93,30 @@ def _parsed(text: str) -> Any:
     return documents[0] if documents else {}
 
 
-def _nested(values: dict[Any, Any], prefix: str) -> dict[str, Any]:
-    """Checked, with `optim.lr: 1` as the command line means it, and without the sections that are left empty."""
-    nested: dict[str, Any] = {}
+def _nested(values: dict[Any, Any], prefix: str) -> Any:
+    """With `optim.lr: 1` as the command line means it."""
+    nested, seen = OmegaConf.create(), set()
+    for key, value in _settings(values, prefix):
+        require(key not in seen, f"{key} is set twice.")
+        seen.add(key)
+        OmegaConf.update(nested, key.removeprefix(prefix), value)
+    return OmegaConf.to_container(nested)
+
+
+def _settings(values: dict[Any, Any], prefix: str) -> Iterator[tuple[str, Any]]:
+    """Each whole key with its value, checked. A section that is left empty gives none."""
     for name, value in values.items():
-        *sections, last = str(name).split(".")
         key = prefix + str(name)
         setting = "".join(key.split(".", 2)[2:]) if key.startswith("stages.") else key  # "" is a whole stage
         if setting:
             check_key(setting)
         if not setting or holds_keys(setting):
-            if value is None:
+            if value is None or isinstance(value, dict):
+                yield from _settings(value or {}, f"{key}.")
                 continue
-            if isinstance(value, dict):
-                value = _nested(value, f"{key}.")
-            elif isinstance(value, str) and "${" not in value:
+            if isinstance(value, str) and "${" not in value:
                 require(not re.search("[:=]", value), f"under {key}, write `key: value`, with a space after the colon.")
                 is_group = key in (*DEFAULT_GROUPS, *OPTIONAL_GROUPS)
                 require(not is_group, f"{key} holds keys here. Choose the file on the command line: {key}={value}.")
         check_shape(setting, value)
-        for section in reversed([*sections, last]):
-            value = {section: value}
-        _merge(nested, value, prefix)
-    return nested
-
-
-def _merge(into: dict[str, Any], values: dict[str, Any], prefix: str) -> None:
-    for name, value in values.items():
-        if isinstance(value, dict) and isinstance(into.get(name), dict):
-            _merge(into[name], value, f"{prefix}{name}.")
-        else:
-            require(name not in into, f"{prefix}{name} is set twice.")
-            into[name] = value
+        yield key, value
