@@ -1,8 +1,10 @@
-"""Local files: telling a path from a URL, and writing a small file so that a failure leaves the earlier one."""
+"""Paths and URLs, and writing a small file so that a failure leaves the earlier one."""
 
+import glob
 import os
 import re
 from pathlib import Path
+from typing import Any, cast
 
 from hdtrain.errors import UserError
 
@@ -19,6 +21,26 @@ def require_local(name: str, value: object) -> None:
             require_local(name, item)
     elif isinstance(value, str | os.PathLike) and is_url(value):
         raise UserError(f"{name} is a URL ({value}), but must be a local path. Copy the files, or mount the store.")
+
+
+def any_path(name: str) -> Path:
+    """For a URL, an object with the methods of a Path that lists and opens through fsspec.
+
+    A local path stays pathlib's, as fsspec cannot open a pipe.
+    """
+    if not is_url(name):
+        return Path(name).expanduser()
+    from upath import UPath
+
+    return cast(Path, UPath(name))
+
+
+def glob_matches(pattern: Any) -> list[Path]:
+    """Of a path from `any_path`. As in a shell, a wildcard matches no hidden name."""
+    if isinstance(pattern, Path):
+        return sorted(map(Path, glob.glob(str(pattern), recursive=True)))
+    matches = map(pattern.with_segments, pattern.fs.glob(pattern.path))
+    return sorted(match for match in matches if all(part in pattern.parts for part in match.parts if part[0] == "."))
 
 
 def write_whole(path: Path, text: str, *, private: bool = False) -> None:

@@ -16,6 +16,14 @@ class Unreadable:
     ends_file: bool = False
 
 
+@dataclass
+class BrokenFile(Exception):
+    """No record can be found from this line on."""
+
+    line: int
+    reason: str
+
+
 @dataclass(frozen=True)
 class DataWarning:
     """Stands before a record that was read, but perhaps not as it was meant."""

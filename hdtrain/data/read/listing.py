@@ -3,7 +3,6 @@
 import glob
 import logging
 import mimetypes
-import os
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from itertools import takewhile
@@ -11,9 +10,10 @@ from pathlib import Path
 
 from hdtrain.data.indexed.writer import OUTPUT_SUFFIXES
 from hdtrain.data.read.formats import CSV_SUFFIXES, RECORD_SUFFIXES, SUFFIXES
-from hdtrain.data.read.opening import COMPRESSED_SUFFIXES, content_suffix
+from hdtrain.data.read.opening import content_suffix, without_compression
 from hdtrain.data.read.splits import TEST, TRAIN, VALIDATION, split_named, splits_of
 from hdtrain.errors import UserError, require
+from hdtrain.files import any_path, glob_matches
 
 _DATASET_DESCRIPTIONS = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json")
 _DATASET_NOTES = ("readme", "license", "licence")
@@ -69,9 +69,7 @@ class Listing:
             log.warning("Read for training, though named as a test or validation split: %s.", some_of(self._asked))
 
     def _check_read_once(self) -> None:
-        unpacked = Counter(
-            file.with_suffix("") if file.suffix.lower() in COMPRESSED_SUFFIXES else file for file in self.files
-        )
+        unpacked = Counter(map(without_compression, self.files))
         doubled = [file for file, count in unpacked.items() if count > 1]
         require(
             self._lenient or not doubled,
@@ -120,8 +118,8 @@ class Listing:
         return True
 
     def _add(self, name: str) -> None:
-        path = Path(name).expanduser()
-        matches = [path] if path.exists() else sorted(map(Path, glob.glob(str(path), recursive=True)))
+        path = any_path(name)
+        matches = [path] if path.exists() else glob_matches(path)
         require(name and matches, f"There is no file or folder {name}.")
         if "**" in name:  # it has been through the folders already
             matches = [match for match in matches if not match.is_dir()] or matches
@@ -192,10 +190,10 @@ class Listing:
         if not self._is_new(folder):  # links may form a loop
             return
         try:
-            names = sorted(os.listdir(folder))
+            paths = sorted(folder.iterdir(), key=str)
         except OSError as error:
-            raise UserError(f"Cannot read the folder {folder}: {error.strerror}.") from error
-        for path in (folder / name for name in names):
+            raise UserError(f"Cannot read the folder {folder}: {error.strerror or error}.") from error
+        for path in paths:
             if path.name.startswith("."):
                 self._leave_out(path, "hidden")
             elif not path.is_dir():

@@ -1,107 +1,128 @@
-"""From a file to its bytes and its text. Compression and encoding are told by content, as names mislead."""
+"""From a file, on a disk or in a store, to its unpacked bytes and its lines."""
 
-import bz2
 import codecs
-import gzip
 import io
 import json
-import lzma
 import re
-import sys
-import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from hdtrain.errors import UserError
+from xopen import xopen
 
-if sys.version_info >= (3, 14):
-    from compression import zstd
-else:
-    from backports import zstd
+from hdtrain.data.read.bad_records import INVALID_BYTES, RECORD_CHARACTERS, TOO_LARGE, BrokenFile, Unreadable
+from hdtrain.errors import UserError
 
 COMPRESSED_SUFFIXES = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
 PIECE_CHARACTERS = 2**16
 START_BYTES = 2**16  # at most, of what tells a file's kind
 NOT_TEXT = re.compile("[\ud800-\udfff]")
+_ARCHIVE_HEADER_BYTES = 10
+_TRUNCATED = "the archive is truncated. Get the file again."
 
 # Invalid bytes decode to half a surrogate pair, so that the record that holds them can be named.
 codecs.register_error("hdtrain.mark", lambda error: ("\udcff", error.end))
 
-_DAMAGE = (OSError, zlib.error, lzma.LZMAError, zstd.ZstdError)
-_LONG_WINDOW: dict[int, int] = {zstd.DecompressionParameter.window_log_max: 31}  # for `zstd --long`
-_UNPACKERS: tuple[tuple[bytes, Callable[[Any], Any]], ...] = (
-    (rb"\x1f\x8b", gzip.open),
-    (rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18", lambda source: zstd.open(source, options=_LONG_WINDOW)),
-    (rb"BZh\d(1AY&SY|\x17rE8P)", bz2.open),
-    (rb"\xfd7zXZ", lzma.open),
-)
+Pieces = Iterator[tuple[int, str]]
+Lines = Iterator[tuple[int, str | Unreadable]]
 
 
-class _Counted(io.FileIO):
-    def __init__(self, path: Path, on_read: Callable[[int], object]) -> None:
-        super().__init__(path)
-        self._on_read = on_read
-
-    def readinto(self, buffer: Any) -> int:
-        count = super().readinto(buffer) or 0
-        self._on_read(count)
-        return count
+def without_compression(path: Path) -> Path:
+    return path.with_suffix("") if path.suffix.lower() in COMPRESSED_SUFFIXES else path
 
 
 def content_suffix(path: Path) -> str:
     """.jsonl for a.jsonl, and for A.JSONL.gz."""
-    return Path(path.stem if path.suffix.lower() in COMPRESSED_SUFFIXES else path.name).suffix.lower()
+    return without_compression(path).suffix.lower()
+
+
+def has_invalid_bytes(text: str) -> bool:
+    return "\0" in text or (not text.isascii() and bool(NOT_TEXT.search(text)))
+
+
+class _Counted(io.RawIOBase):
+    """It has no name, so xopen goes by the content: a browser may unpack a.jsonl.gz and keep its name."""
+
+    def __init__(self, file: Any, on_read: Callable[[int], object]) -> None:
+        self._file, self._on_read = file, on_read
+        vars(self).update(readable=file.readable, seekable=file.seekable, seek=file.seek)
+
+    def readinto(self, buffer: Any) -> int:
+        self._on_read(count := self._file.readinto(buffer))
+        return count
 
 
 class Content:
     """The unpacked content of a file, read once from start to end, so that it may be a pipe."""
 
     def __init__(self, path: Path, source: io.BufferedReader) -> None:
+        self.path, self._source = path, source
         self.line = 1  # the one being read
-        start = source.peek(16)
-        unpack = next((unpack for mark, unpack in _UNPACKERS if re.match(mark, start)), None)
-        self._path, self.packed = path, unpack is not None
-        self.stream = unpack(source) if unpack else source
-        self.truncated = path.suffix.lower() in COMPRESSED_SUFFIXES and len(start) < 10
-        self.start = b""
-        if not self.truncated:
-            with self.guard():
-                self.start = self.stream.peek(START_BYTES)[:START_BYTES]
+        with self.reading():
+            if path.suffix.lower() in COMPRESSED_SUFFIXES and len(source.peek()) < _ARCHIVE_HEADER_BYTES:
+                raise EOFError
+            # What pzstd writes does not begin with zstd's mark.
+            is_zstd = path.suffix.lower() in (".zst", ".zstd")
+            self.stream: Any = xopen(source, "rb", threads=0, format="zst" if is_zstd else None)
+            self.start: bytes = self.stream.peek(START_BYTES)[:START_BYTES]
+        self.packed = self.stream is not source
+        self._encoding = json.detect_encoding(self.start)
+        self.first_text = self.start.decode(self._encoding, errors="replace")
 
     @contextmanager
-    def guard(self) -> Iterator[None]:
-        """Notes an early end. Other damage is final: a checksum fails long after the bytes that broke it."""
+    def reading(self) -> Iterator[None]:
+        """Only an early end can be skipped: a checksum fails long after the bytes that broke it."""
         try:
             yield
-        except EOFError:
-            self.truncated = True
-        except _DAMAGE as error:
-            cause = "the archive is damaged" if self.packed else "cannot read on"
-            raise UserError(f"{self._path}, line {self.line}: {cause} ({error}). Get the file again.") from error
+        except EOFError as error:
+            raise BrokenFile(self.line, _TRUNCATED) from error
+        except Exception as error:  # each codec and each store has errors of its own
+            cause = f"the file is damaged, or cannot be read on ({error})"
+            raise UserError(f"{self.path}, line {self.line}: {cause}. Get the file again.") from error
 
-    @property
-    def first_text(self) -> str:
-        return self.start.decode(json.detect_encoding(self.start), errors="replace")
-
-    def pieces(self) -> Iterator[tuple[int, str]]:
+    def pieces(self) -> Pieces:
         """Numbered lines, long ones in several pieces. CRLF and CR become \\n; U+2028 does not end a line."""
-        if self.truncated:
-            return
-        encoding = json.detect_encoding(self.start)
-        with self.guard(), io.TextIOWrapper(self.stream, encoding, errors="hdtrain.mark") as text:
+        with self.reading(), io.TextIOWrapper(self.stream, self._encoding, errors="hdtrain.mark") as text:
             while piece := text.readline(PIECE_CHARACTERS):
                 yield self.line, piece
                 self.line += piece[-1] == "\n"
+            if self.packed and self._source.read(1):  # bz2 and lzma take a damaged later stream for the end
+                raise OSError("more follows its last sound stream")
 
 
 @contextmanager
 def opened(path: Path, on_read: Callable[[int], object]) -> Iterator[Content]:
-    """`on_read` is told of the bytes that come from the disk."""
+    """`on_read` is told of the bytes that come from the disk or the store."""
     try:
-        source: io.BufferedReader = io.BufferedReader(_Counted(path, on_read), 2**16)
+        file = path.open("rb")
     except OSError as error:
-        raise UserError(f"Cannot read {path}: {error.strerror}.") from error
-    with source:
-        yield Content(path, source)
+        raise UserError(f"Cannot read {path}: {error.strerror or error}.") from error
+    with file:
+        yield Content(path, io.BufferedReader(_Counted(file, on_read), START_BYTES))
+
+
+def whole_lines(pieces: Pieces) -> Lines:
+    parts: list[str] = []
+    number = size = 0
+    try:
+        for number, piece in pieces:
+            size += len(piece)
+            if size <= RECORD_CHARACTERS:
+                parts.append(piece)
+            elif parts:
+                parts = []
+                yield number, Unreadable(TOO_LARGE)  # at once: the line may never end
+            if piece[-1] == "\n":
+                if parts:
+                    yield number, _joined(parts)
+                parts, size = [], 0
+        if parts:
+            yield number, _joined(parts)
+    except BrokenFile as broken:
+        yield broken.line, Unreadable(broken.reason, ends_file=True)
+
+
+def _joined(parts: list[str]) -> str | Unreadable:
+    line = "".join(parts)
+    return Unreadable(INVALID_BYTES) if has_invalid_bytes(line) else line

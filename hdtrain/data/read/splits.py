@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from pathlib import Path, PurePath
 
-from hdtrain.data.read.opening import COMPRESSED_SUFFIXES, content_suffix
+from hdtrain.data.read.opening import content_suffix, without_compression
 
 TRAIN, VALIDATION, TEST = "train", "validation", "test"
 _WORDS = {
@@ -32,7 +32,7 @@ def splits_of(found: Mapping[Path, PurePath]) -> dict[Path, str | None]:
             splits[file] = _WORDS.get(below.parts[0].lower())
         else:
             splits[file] = split_named(str(below))
-        name = Path(file.stem if file.suffix.lower() in COMPRESSED_SUFFIXES else file.name).stem.lower()
+        name = without_compression(file).stem.lower()
         if suffix in (".py", ".md", ".rst") or (suffix in (".txt", ".text") and name not in _WORDS):
             prose.append(file)
     return splits if TRAIN in splits.values() else splits | dict.fromkeys(prose)

@@ -1,23 +1,18 @@
-"""The rows of Parquet, Arrow and CSV files, as the JSON records that they were made from."""
+"""The rows of Parquet and Arrow files, as the JSON records that they were made from."""
 
-import csv
 import datetime
 import json
-import re
 import shutil
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from decimal import Decimal
-from itertools import chain, islice
 from typing import IO, Any
 
-from hdtrain.data.read.bad_records import INVALID_BYTES, RECORD_CHARACTERS, DataWarning, Record, Unreadable
+from hdtrain.data.read.bad_records import INVALID_BYTES, Record, Unreadable
 from hdtrain.data.read.opening import Content
 
 BATCH_BYTES = 2**22
 _MOST_ROWS = 32  # of a batch: a file's sizes say nothing of its longest rows, or of repeated ones
-_MOST_TITLE_LINES = 10
-_QUOTES = "If its quotes are only text, save the file as JSONL, or as CSV with such cells quoted."
 
 
 def table_format(suffix: str, start: bytes) -> str | None:
@@ -32,11 +27,10 @@ def table_rows(content: Content, kind: str, fields: Sequence[str]) -> Iterator[R
         yield from _rows(content.stream, kind, fields)
         return
     with tempfile.TemporaryFile() as unpacked:  # both are read from their end
-        with content.guard():
+        with content.reading():
             shutil.copyfileobj(content.stream, unpacked)
-        if not content.truncated:
-            unpacked.seek(0)
-            yield from _rows(unpacked, kind, fields)
+        unpacked.seek(0)
+        yield from _rows(unpacked, kind, fields)
 
 
 def _rows(stream: IO[bytes], kind: str, fields: Sequence[str]) -> Iterator[Record]:
@@ -130,64 +124,3 @@ def as_in_json(value: Any) -> Any:
     if isinstance(value, datetime.datetime) and value.time() == datetime.time():
         return value.date().isoformat()
     return value.isoformat() if isinstance(value, datetime.date | datetime.time) else value
-
-
-def csv_rows(lines: Iterable[tuple[int, str | Unreadable]], fields: Sequence[str], *, tabs: bool) -> Iterator[Record]:
-    """Excel may write a title above the header, and semicolons where the comma is the decimal point."""
-    unreadable: list[Record] = []
-
-    def texts() -> Iterator[str]:
-        for number, line in lines:
-            if isinstance(line, Unreadable):  # the line may have opened or closed a quote
-                unreadable.append((f"line {number}", Unreadable(line.reason, ends_file=True)))
-                return
-            yield line
-
-    known, rest = {field.lower(): field for field in fields}, texts()
-    first = list(islice(rest, _MOST_TITLE_LINES))
-    words = ({name.strip('" \n') for name in re.split("[,;\t]", line.lower())} for line in first)
-    title = next((at for at, names in enumerate(words) if known.keys() & names), 0)
-    header = "".join(first[title : title + 1])
-    delimiter = max("\t,;" if tabs else ",\t;", key=header.count)
-    csv.field_size_limit(RECORD_CHARACTERS)
-    dialect: dict[str, Any] = {"delimiter": delimiter, "skipinitialspace": f"{delimiter} " in header}
-    written: list[str] = []  # the lines of the row being read
-    reader = csv.reader(_noted(chain(first[title:], rest), written), strict=True, **dialect)
-    # TSV often has no quoting at all. A quoted header shows that this file has.
-    may_lack_quoting = (tabs or delimiter == "\t") and '"' not in header
-    try:
-        names = [known.get(name.strip().lower(), name.strip()) for name in next(reader, [])]
-        written.clear()
-        for cells in reader:
-            warning = _doubtful_quotes(written, cells, delimiter, may_lack_quoting)
-            if warning:
-                yield f"line {title + reader.line_num - len(written) + 1}", warning
-            written.clear()
-            if not any(map(str.strip, cells)):
-                continue
-            unfit = Unreadable(f"the header has {len(names)} columns, and this row {len(cells)}. Is a quote missing?")
-            row = dict(zip(names, cells, strict=True)) if len(cells) == len(names) else unfit
-            yield f"line {title + reader.line_num}", row
-    except csv.Error as error:
-        unreadable.append(
-            (f"line {title + reader.line_num}", Unreadable(f"not CSV ({error}). {_QUOTES}", ends_file=True))
-        )
-    yield from unreadable[:1]
-
-
-def _noted(lines: Iterable[str], seen: list[str]) -> Iterator[str]:
-    for line in lines:
-        seen.append(line)
-        yield line
-
-
-def _doubtful_quotes(lines: list[str], cells: list[str], delimiter: str, may_lack_quoting: bool) -> DataWarning | None:
-    """A quote that opens a text, and that no writer put there, takes all up to the next one into its cell."""
-    if len(lines) > 1:
-        # With one column every line looks like a row, and a writer's CSV is the likelier.
-        like_rows = all(line.count(delimiter) == len(cells) - 1 for line in lines)
-        if like_rows and (len(cells) > 1 or may_lack_quoting):
-            return DataWarning("quoted cells over lines that each look like a row", _QUOTES)
-    elif may_lack_quoting and any(f'"{cell}"' in lines[0].rstrip("\n").split(delimiter) for cell in cells if cell):
-        return DataWarning("cells that lose the quotes around them", _QUOTES)
-    return None

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from hdtrain.data.indexed.writer import Metadata
-from hdtrain.data.read import formats
+from hdtrain.data.read import formats, opening
 from tests.data.support import read_chats
 from tests.support.chats import BYTE_TEMPLATE, conversation
 from tests.support.commands import hdtrain, refusal, small_run, write_jsonl
@@ -97,7 +97,8 @@ def test_a_marker_in_a_message_is_counted(tmp_path):
     [{"text": dict.fromkeys(range(9000), "Ten words.")}, {"schema": {}, "data": 9000 * [{"text": "Ten words."}]}],
 )
 def test_a_table_too_large_for_one_object_gets_a_remedy_that_fits(table, indent, tmp_path, monkeypatch):
-    monkeypatch.setattr(formats, "RECORD_CHARACTERS", 100_000)
+    for module in (formats, opening):
+        monkeypatch.setattr(module, "RECORD_CHARACTERS", 100_000)
     (tmp_path / "a.json").write_text(json.dumps(table, indent=indent))
     for options in ([], ["--skip-bad-records"]):
         assert "Save it as JSONL" in refusal(*prepare(tmp_path / "a.json", *options))

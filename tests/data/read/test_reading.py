@@ -6,13 +6,16 @@ import json
 import lzma
 import random
 
+import fsspec
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import zstandard
 
 from hdtrain.data.read import formats, opening
+from hdtrain.data.read.listing import Listing
 from hdtrain.data.read.records import DocumentParser, Reader, read_documents
+from hdtrain.data.read.splits import TRAIN
 from hdtrain.errors import UserError
 
 TEXTS = ["plain", "中文 and\u2028more\x85😀", 'two\nlines <|endoftext|> "],']
@@ -33,6 +36,13 @@ def arrow(new, **columns):
     with new(file, table.schema) as writer:
         writer.write_table(table, max_chunksize=2)
     return file.getvalue()
+
+
+def long_window(content):
+    """As `zstd --long=31` packs a stream."""
+    packer = zstandard.ZstdCompressor(compression_params=zstandard.ZstdCompressionParameters(window_log=31))
+    stream = packer.compressobj()
+    return stream.compress(content) + stream.flush()
 
 
 def csv_text(**options):
@@ -65,6 +75,8 @@ SAVED = {
     "part-00000": CLEAN.encode(),
     "array.json": ARRAY.encode("utf-16"),
     "minified.jsonl": json.dumps(RECORDS).encode(),
+    "python.json": json.dumps([{"id": float("nan"), "hash": 2**64 - 1, **record} for record in RECORDS]).encode(),
+    "joined.json": (json.dumps(RECORDS[:1]) + json.dumps(RECORDS[1:2]) + json.dumps(RECORDS[2])).encode(),
     "indented.json": "\n".join(json.dumps(record, indent=1) for record in RECORDS).encode(),
     "table.parquet": parquet(id=[1, 2, 3], text=TEXTS),
     "bytes.parquet.gzip": parquet(text=[text.encode() for text in TEXTS]),
@@ -78,6 +90,7 @@ SAVED = {
     "pandas.json": json.dumps({"text": dict(enumerate(TEXTS))}).encode(),
     "unpacked.jsonl.gz": CLEAN.encode(),
     "packed.jsonl": gzip.compress(CLEAN.encode()),
+    "long.jsonl.zst": long_window(CLEAN.encode()),
     "skippable.jsonl.zst": b"\x50\x2a\x4d\x18\x01\0\0\0x" + zstandard.compress(CLEAN.encode()),
     **{f"A.JSON.{end}": pack(ARRAY.encode()) for end, pack in PACKERS.items()},
     **{f"two.jsonl.{end}": pack(CLEAN.encode()[:30]) + pack(CLEAN.encode()[30:]) for end, pack in PACKERS.items()},
@@ -93,7 +106,6 @@ def test_records_are_found_wherever_the_reads_end(read, monkeypatch):
     rng = random.Random(0)
     for size in range(16, 60):
         monkeypatch.setattr(opening, "PIECE_CHARACTERS", size)
-        monkeypatch.setattr(formats, "PIECE_CHARACTERS", size)
         texts = ["".join(rng.choices('a"\\\n]😀,', k=rng.randint(1, 40))) for _ in range(12)]
         records = [{"n": [-1.5e-7, None, True, -float("inf")], "text": text} for text in texts]
         assert read("a.json", json.dumps(records, indent=rng.choice([None, 1])).encode()) == texts
@@ -135,9 +147,11 @@ def test_a_bad_record_is_named_by_file_and_line_or_skipped(line, message, read):
 
 BAD_FILES = {
     "field.json": (ARRAY.replace('"text": "中', '"body": "中').encode(), 'line 5: no "text"', TEXTS[::2], 0),
-    "bytes.json": (ARRAY.encode().replace("中".encode(), b"\xff"), "line 5: these bytes", TEXTS[::2], 0),
+    "bytes.json": (ARRAY.encode().replace("中".encode(), b"\xff"), "line 6: these bytes", TEXTS[:1], 1),
     "syntax.json": (ARRAY.replace('": "中', '" "中').encode(), "line 6: not JSON", TEXTS[:1], 1),
-    "open.json": (ARRAY[:-2].encode(), "line 10: the array is never closed", TEXTS, 1),
+    "open.json": (ARRAY[:-2].encode(), "line 10: not JSON (Unterminated list", TEXTS, 1),
+    "comma.json": (ARRAY.replace("}\n]", "},\n]").encode(), "line 11: not JSON", TEXTS, 1),
+    "half.json": (ARRAY.replace("😀", "\\ud83d!").encode(), "line 6: not JSON (Unpaired UTF-16", TEXTS[:1], 1),
     "utf16.jsonl": (CLEAN.replace("😀", "\ud83d").encode("utf-16", "surrogatepass"), "line 2: these", TEXTS[::2], 0),
     "latin.txt": (b"one\ncaf\xe9\ntwo\n", "line 2: these bytes are not text", ["one\ntwo"], 0),
     "null.parquet": (parquet(text=["a", "b", None, "c"]), 'row 3: "text" is null', ["a", "b", "c"], 0),
@@ -174,10 +188,42 @@ def test_an_archive_cut_anywhere_is_named(end, content, read):
         assert kept == TEXTS[: len(kept)]
 
 
-def test_a_failed_checksum_cannot_be_skipped(read):
-    altered = gzip.compress(CLEAN.encode(), compresslevel=0).replace(b"plain", b"plait")
-    with pytest.raises(UserError, match="the archive is damaged"):
-        read("a.jsonl.gz", altered, Reader(skip=True))
+@pytest.mark.parametrize("content", [CLEAN, json.dumps([*RECORDS, {"text": "x" * 2**21}])], ids=["lines", "array"])
+def test_a_failed_checksum_cannot_be_skipped(content, read):
+    altered = gzip.compress(content.encode(), compresslevel=0).replace(b"plain", b"plait")
+    with pytest.raises(UserError, match="the file is damaged"):
+        read("a.json.gz", altered, Reader(skip=True))
+
+
+@pytest.mark.parametrize("end", PACKERS)
+def test_a_damaged_later_stream_is_not_taken_for_the_end(end, read):
+    later = PACKERS[end](random.Random(0).randbytes(50_000))
+    with pytest.raises(UserError, match="the file is damaged"):
+        read(f"a.jsonl.{end}", PACKERS[end](CLEAN.encode()) + b"?" + later[1:], Reader(skip=True))
+
+
+def test_an_interrupt_within_an_array_is_no_bad_record(read):
+    counts = []
+
+    def interrupt(count):
+        counts.append(count)
+        if len(counts) == 3:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        read("a.json", json.dumps(RECORDS * 5000).encode(), Reader(skip=True, on_read=interrupt))
+
+
+def test_a_store_is_listed_and_read_as_a_folder_is(tmp_path):
+    names = ["A.JSON.xz", "deep/excel.csv", "table.parquet", "table.parquet.gz", "two.jsonl.gz", "wide.jsonl"]
+    stored = {f"{at}/{name}": SAVED[name.rpartition("/")[2]] for at, name in enumerate(names)}
+    others = {".cache/a.jsonl": b"", "0/.b.jsonl": b"", "test.jsonl": b""}
+    fsspec.filesystem("memory").pipe({f"{tmp_path}/{name}": content for name, content in (stored | others).items()})
+    url = f"memory:/{tmp_path}"
+    for search, found in {"": set(names) - {names[1]}, "/**/*.csv": [names[1]], "/*/*.jsonl": [names[5]]}.items():
+        files = Listing([url + search], tmp_path, TRAIN).files
+        assert [file.name for file in files] == [name.rpartition("/")[2] for name in names if name in found]
+        assert all(list(read_documents(file, "text", 257)) == TEXTS for file in files)
 
 
 @pytest.mark.parametrize(("name", "start"), [("a.jsonl", b'{"text": "'), ("a.json", b'[{"text": "'), ("a.txt", b"a")])
