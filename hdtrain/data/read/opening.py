@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from xopen import xopen
 
@@ -64,7 +64,7 @@ class Content:
                 raise EOFError
             # What pzstd writes does not begin with zstd's mark.
             is_zstd = path.suffix.lower() in (".zst", ".zstd")
-            self.stream: Any = xopen(source, "rb", threads=0, format="zst" if is_zstd else None)
+            self.stream = cast(io.BufferedReader, xopen(source, "rb", threads=0, format="zst" if is_zstd else None))
             self.start: bytes = self.stream.peek(START_BYTES)[:START_BYTES]
         self.packed = self.stream is not source
         self._encoding = json.detect_encoding(self.start)
