@@ -90,7 +90,6 @@ class Family:
     known_as = ""  # the type under which Transformers has it, if that is another
     partial_rope = False  # whether Transformers obeys its `partial_rotary_factor`
     scales_windowed_rope = True  # whether a RoPE scaling also holds in its sliding-window layers
-    refuses_unknown_keys = True  # else it warns: the first release's families took any key
 
     @property
     def transformers_type(self) -> str:

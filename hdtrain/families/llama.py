@@ -7,4 +7,3 @@ class Llama(Family):
     name = "llama"
     keys = ATTENTION_BIAS
     only = {"rope_interleaved": (False,), "is_llama_config": (True,)}  # of models trained with Nanotron
-    refuses_unknown_keys = False

@@ -13,7 +13,6 @@ _GROWTH, _LENGTH = "llama_4_scaling_beta", "original_max_position_embeddings"
 
 class Ministral3(Mistral):
     name, wrapper = "ministral3", "mistral3"
-    refuses_unknown_keys = True
 
     def read(self, hf: Any, model: ModelConfig) -> None:
         rope = {key: value for key, value in hf.rope_parameters.items() if key != "max_position_embeddings"}

@@ -10,7 +10,6 @@ from hdtrain.families.windows import read_one_window
 class Mistral(Family):
     name = "mistral"
     also_reads = ("sliding_window", "layer_types")
-    refuses_unknown_keys = False
 
     def read(self, hf: Any, model: ModelConfig) -> None:
         super().read(hf, model)

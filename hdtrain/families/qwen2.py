@@ -12,7 +12,6 @@ class Qwen2(Family):
     always = {"qkv_bias": True}
     only = {"use_mrope": (False,)}
     also_reads: tuple[str, ...] = ("sliding_window", "use_sliding_window", "max_window_layers", "layer_types")
-    refuses_unknown_keys = False
 
     def read(self, hf: Any, model: ModelConfig) -> None:
         super().read(hf, model)

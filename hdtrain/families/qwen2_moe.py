@@ -12,7 +12,6 @@ class Qwen2Moe(Qwen2):
     keys = EXPERT_KEYS | {"qkv_bias": "qkv_bias", "moe.shared_hidden": "shared_expert_intermediate_size"}
     always = {"moe.shared_gate": True}
     also_reads = (*Qwen2.also_reads, *DENSE_LAYER_KEYS)
-    refuses_unknown_keys = True
 
     def read(self, hf: Any, model: ModelConfig) -> None:
         super().read(hf, model)

@@ -30,7 +30,6 @@ class Qwen3Moe(Family):
     keys = ATTENTION_BIAS | EXPERT_KEYS
     always = {"q_norm": True, "k_norm": True, "moe.balance_over": "batch"}
     also_reads = (*DENSE_LAYER_KEYS, "sliding_window", "use_sliding_window", "max_window_layers", "layer_types")
-    refuses_unknown_keys = False
 
     def read(self, hf: Any, model: ModelConfig) -> None:
         super().read(hf, model)

@@ -3,6 +3,7 @@
 import copy
 import json
 import logging
+import re
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -23,6 +24,7 @@ _ONLY = {
     "is_causal": (True,),
 }
 _OF_ALL = ("rope_parameters", "rope_scaling", "rope_theta", "partial_rotary_factor", "quantization_config")
+_READ_FOR_ANY_MODEL = ("per_layer_config", "attention_chunk_size")  # by Transformers
 # These leave a model's outputs alone: they are about its files, its first training, or how to run it.
 _WITHOUT_EFFECT = (
     *("model_type", "architectures", "auto_map", "transformers_version", "transformers.js_config", "name_or_path"),
@@ -102,7 +104,7 @@ def model_config(values: dict[str, Any], where: str) -> ModelConfig:
             is_supported = key in family.keys.values() or text.get(key) in (None, *allowed)
             require(is_supported, f"{key}={text.get(key)!r} is not supported.")
         hf = _as_transformers_reads(text | {"model_type": family.transformers_type})
-        _check_understood(family, text, hf, where)
+        _check_understood(family, text, hf, where, may_read_any=_needs_other_code(family, values))
         return family.model_config(hf)
     except UserError as error:
         raise UserError(f"{where}: {error}") from error
@@ -122,7 +124,20 @@ def _keys_of(family: Family) -> set[str]:
     return {*COMMON_KEYS.values(), *family.keys.values(), *_ONLY, *family.only, *family.also_reads, *_OF_ALL}
 
 
-def _check_understood(family: Family, values: dict[str, Any], hf: Any, where: str) -> None:
+def _release(version: object) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", str(version))[:2]]
+
+
+def _needs_other_code(family: Family, values: dict[str, Any]) -> bool:
+    """Whether the model is defined by code that we have not seen: its own, or a later Transformers'."""
+    from transformers import __version__
+
+    has_own_code = bool(family.known_as) or "auto_map" in values or "auto_map" in text_config(values)
+    return has_own_code or _release(values.get("transformers_version")) > _release(__version__)
+
+
+def _check_understood(family: Family, values: dict[str, Any], hf: Any, where: str, may_read_any: bool) -> None:
+    """A key that we do not read is refused if the model's code may read it."""
     understood = _keys_of(family) | {*hf.attribute_map, *hf.attribute_map.values(), *_WITHOUT_EFFECT}
     others = {
         key: value
@@ -131,10 +146,10 @@ def _check_understood(family: Family, values: dict[str, Any], hf: Any, where: st
     }
     # Configs are often copied from family to family. We know what such a key would mean, and that it is not read.
     of_any_family = {key for other in families().values() for key in _keys_of(other)}
-    is_strict = family.refuses_unknown_keys or "auto_map" in values  # a model's own code may read any key
     for key, value in others.items():
+        is_read = key in type(hf).__annotations__ or key in _READ_FOR_ANY_MODEL
         require(
-            not (is_strict and (key not in of_any_family or key in type(hf).__annotations__)),
+            not is_read and (key in of_any_family or not may_read_any),
             f"{key}={value!r} is not a setting that hdtrain knows for {family.name}. If it leaves the model's outputs "
             "alone, remove it from a local copy of the file.",
         )

@@ -247,7 +247,9 @@ def test_latent_attention_without_a_latent_for_q_or_interleaving(tmp_path, docum
         ("minimax_m2", {"attn_type_list": [1, 0, 1, 1]}, "lightning attention"),
         ("glm4_moe", {"n_group": 5}, "model.moe.groups (5) must divide"),
         ("qwen3_5_text", {"attn_output_gate": False}, "attn_output_gate=False"),
-        ("qwen3_next", {"scale_depth": 1.4}, "scale_depth=1.4 is not a setting"),
+        ("qwen3_next", {"scale_depth": 1.4, "transformers_version": "99.0.0"}, "scale_depth=1.4 is not a setting"),
+        ("kimi_k2", {"model_type": "kimi_k2", "scale_depth": 1.4}, "scale_depth=1.4 is not a setting"),
+        ("llama", {"attention_chunk_size": 4}, "attention_chunk_size=4 is not a setting"),
         ("phi3", {"resid_pdrop": 0.1}, "resid_pdrop=0.1"),
     ],
 )
@@ -256,8 +258,9 @@ def test_what_is_not_understood_is_refused_by_name(family, changes, named, tmp_p
     assert named in refusal("score", tmp_path, documents)
 
 
-def test_a_family_of_the_first_release_still_opens_with_an_unknown_key_but_names_it(tmp_path, documents):
-    save_random_model(tmp_path, "llama")
+@pytest.mark.parametrize("family", ["llama", "olmo2"])
+def test_a_stray_key_is_named_and_is_refused_only_if_code_may_read_it(family, tmp_path, documents):
+    save_random_model(tmp_path, family)
     edit_config(tmp_path, trained_by="someone")
     assert "does not read trained_by" in hdtrain("score", tmp_path, documents).err
     edit_config(tmp_path, auto_map={"AutoModelForCausalLM": "own.Model"})  # which may read it
