@@ -71,8 +71,9 @@ def export(
 
     plain = "auto_map" not in config
     # A family's own code would drop a small update when it loads float32 weights as bf16. The modeling file does not.
-    is_wide = (stored.precision == "fp32" or EVERY_TENSOR in stored.float32) and not (plain and stored.has_small_update)
-    dtype = dtype or ("fp32" if is_wide else "bf16")
+    is_float32 = stored.precision == "fp32" or EVERY_TENSOR in stored.float32
+    if dtype is None:
+        dtype = "fp32" if is_float32 and not (plain and stored.has_small_update) else "bf16"
     weights = Cast(stored.weights_for(DTYPES[dtype]), DTYPES[dtype], stored.float32)
     if dtype == "fp32" and not plain and stored.has_small_update:
         config["hd_small_update"] = True
@@ -127,7 +128,8 @@ def _check_logprobs(stored: StoredModel, weights: Cast, folder: Path, plain: boo
     is_narrow = weights.dtype == torch.bfloat16
     is_finer = stored.precision == "fp32" or stored.float32 or lora.rank or isinstance(stored, AdaptedModel)
     is_rounded = (is_narrow and is_finer) or (stored.precision != "fp32" and stored.has_small_update)
-    trained, alike, nearest = by_trainer(source, lora), None, None
+    trained = by_trainer(source, lora)
+    alike = nearest = None
     if is_rounded and dtype == torch.float32:  # arithmetic in bf16 would drown what these two show
         alike = by_trainer(weights)
         if is_narrow and stored.has_small_update:

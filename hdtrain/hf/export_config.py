@@ -11,15 +11,14 @@ from hdtrain.config.model import HDConfig, ModelConfig, RopeConfig
 from hdtrain.config.schema import Config
 from hdtrain.errors import UserError, require
 from hdtrain.families import families
-from hdtrain.families.family import STACKED_EXPERTS, Family, Joined
+from hdtrain.families.family import COMMON_KEYS, STACKED_EXPERTS, Family, Joined
 from hdtrain.families.qwen3_moe import Qwen3Moe
 from hdtrain.families.rope import rope_parameters, yarn_scale
 from hdtrain.hf.config import model_config, quantization_of
+from hdtrain.hf.migrations import FORMAT_VERSION, migrated
 from hdtrain.hf.names import HFTensor, hf_tensors
 from hdtrain.method.plan import Plan, make_plan
 
-# 1 has only the first release's parts, and lacks the keys of the others. 3 is for what a reader of 2 would get wrong.
-FORMAT_VERSION = 3
 MODEL_TYPE = "hidden_decoding"
 MODULE = "modeling_hidden_decoding"
 PRESET_FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "mixtral")  # a preset takes the first that fits
@@ -28,8 +27,7 @@ _NOT_OF_THE_FUNCTION = (
     *("rope", "moe", "global_attention", *ModelConfig().recurrent_sections()),  # only in the layers that have them
 )
 _FREE_TO_EDIT = ("hdtrain", "use_cache", "max_position_embeddings", "router_aux_loss_coef", "output_router_logits")
-# That tools change along with the tensors, such as for new tokens.
-_FOLLOWED = {"vocab": "vocab_size", "tied_head": "tie_word_embeddings"}
+_CHANGED_BY_TOOLS = ("vocab", "tied_head")  # along with the tensors, such as for new tokens
 
 
 def inference_plan(model: ModelConfig, hd: HDConfig, streams: int) -> Plan:
@@ -77,15 +75,12 @@ def _function(plan: Plan) -> list[Any]:
     """All that decides what a model of one stream computes, in one spelling."""
     model = plan.model
     moe = replace(model.moe, dense_layers=[], balance_loss=0.0, bias_rate=0.0)
-    layers = [
-        (
-            layer.window,
-            (rope := model.rope_of(layer.index)) and (model.rotary_dims, _rotation(rope)),
-            moe if layer.moe else model.ffn_hidden,
-            plan.parts[layer.index].mixer.settings,
-        )
-        for layer in plan.layers
-    ]
+    layers = []
+    for layer in plan.layers:
+        rope = model.rope_of(layer.index)
+        rotation = None if rope is None else (model.rotary_dims, _rotation(rope))
+        mlp = moe if layer.moe else model.ffn_hidden
+        layers.append((layer.window, rotation, mlp, plan.parts[layer.index].mixer.settings))
     rest = {name: value for name, value in asdict(model).items() if name not in _NOT_OF_THE_FUNCTION}
     return [rest, layers, round(model.query_factor, 9)]
 
@@ -109,18 +104,18 @@ def plain_config(plan: Plan) -> dict[str, Any] | None:
 def stream_config(model: ModelConfig, hd: HDConfig, streams: int) -> dict[str, Any]:
     """The config that the modeling file reads."""
     plan = inference_plan(model, hd, streams)
-    layers, ropes = plan.layers, [model.rope_of(layer) for layer in range(model.layers)]
+    layers = plan.layers
     return {
         # Under the family's own type, Transformers would load the backbone alone wherever remote code is off.
         "model_type": MODEL_TYPE,
         "base_model_type": model.family,
-        **_backbone_settings(model),
+        **_for_transformers(model),
         "scale_seq_times": streams - 1,
         "scale_seq_attn_per_suffix_layerwise": [not layer.cross_stream for layer in layers],
         "kv_mirror_layers": [layer.index for layer in layers if layer.mirrored],
         "kv_mirror_imitated_layers": [layer.kv_source for layer in layers if layer.mirrored],
         "hd_mixers": [parts.mixer.name for parts in plan.parts],
-        "hd_ropes": [rope and ("main" if rope is model.rope else "windowed") for rope in ropes],
+        "hd_ropes": [_rope_name(model, layer.index) for layer in layers],
         "hd_windows": [layer.window for layer in layers],
         "hd_positions": [layer.positions for layer in layers],
         "hd_input_streams": [layer.input_streams for layer in layers],
@@ -132,40 +127,28 @@ def stream_config(model: ModelConfig, hd: HDConfig, streams: int) -> dict[str, A
     }
 
 
+def _rope_name(model: ModelConfig, layer: int) -> str | None:
+    if (rope := model.rope_of(layer)) is None:
+        return None
+    return "main" if rope is model.rope else "windowed"
+
+
 def _heads(of_layer: ModelConfig) -> list[int]:
     return [of_layer.head_dim, of_layer.kv_heads, of_layer.global_attention.values_from_keys]
 
 
-def _backbone_settings(model: ModelConfig) -> dict[str, Any]:
-    """As Qwen3-MoE spells them, then as other families do, then in our own words."""
-    moe, qwen = model.moe, Qwen3Moe().hf_config(model)
+def _for_transformers(model: ModelConfig) -> dict[str, Any]:
+    """What tools read or change, as Qwen3-MoE spells it. The modeling file finds all else in the "hdtrain" entry."""
+    values = Qwen3Moe().hf_config(model)
     for key in ("attention_bias", "sliding_window", "use_sliding_window", "decoder_sparse_step"):
-        del qwen[key]
-    own = (
-        *("q_norm", "k_norm", "qkv_bias", "output_bias", "output_gate", "elementwise_gate", "attention_sinks"),
-        *("qk_norm_across_heads", "norm_position", "zero_centered_norms", "attention_scale", "embedding_scale"),
-        *("swiglu_alpha", "swiglu_limit", "v_norm", "query_growth", "query_growth_length", "residual_scale"),
-        *("layer_scalars", "logit_scale"),
-    )
-    return qwen | {
+        del values[key]
+    if model.moe.experts:
+        values["output_router_logits"] = False  # by this key, TRL knows of a balance loss
+    return values | {
         "hidden_act": model.activation,
         "rotary_dim": model.rotary_dims,
-        "rope_local_base_freq": model.rope.windowed_theta,
-        "shared_expert_intermediate_size": moe.shared_hidden,
-        "scoring_func": moe.router,
-        "routed_scaling_factor": moe.scale,
-        "use_expert_bias": moe.expert_bias,
-        "n_group": moe.groups,
-        "topk_group": moe.top_groups,
-        "shared_expert_gate": moe.shared_gate,
-        "moe_linear_bias": moe.linear_bias,
-        **{name: getattr(model, name) for name in own},
-        **({"output_router_logits": False} if moe.experts else {}),  # by this key, TRL knows of a balance loss
-        "final_logit_softcapping": model.logit_cap,  # TRL's losses read this and logit_scale
-        "rotary_share": model.rope.share,
-        "moe_own_norms": moe.own_norms,
-        "latent": asdict(model.latent),
-        **{name: asdict(getattr(model, name)) for name in model.recurrent_sections()},
+        "logit_scale": model.logit_scale,  # TRL's losses read this and the cap
+        "final_logit_softcapping": model.logit_cap,
     }
 
 
@@ -173,13 +156,14 @@ def read_stream_config(values: dict[str, Any], where: str) -> tuple[ModelConfig,
     """The model, method and n that `stream_config` was given. `values` is the file that messages call `where`."""
     try:
         quantization_of(values)
+        values = migrated(values)
         own = values["hdtrain"]
         require(
             own["format"] <= FORMAT_VERSION,
             f"it has export format {own['format']}, but this hdtrain reads up to {FORMAT_VERSION}. Upgrade hdtrain.",
         )
         stage = {"name": "export", "streams": own["streams"]}
-        model = {**own["model"], **{ours: values[theirs] for ours, theirs in _FOLLOWED.items() if theirs in values}}
+        model = own["model"] | {key: values.get(COMMON_KEYS[key], own["model"][key]) for key in _CHANGED_BY_TOOLS}
         config = from_dict(Config, {"model": model, "hd": own["hd"], "stage": stage})
         check_config(config)
         expected = stream_config(config.model, config.hd, config.stage.streams)

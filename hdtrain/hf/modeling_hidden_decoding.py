@@ -135,10 +135,12 @@ class HiddenDecodingModel(HiddenDecodingPreTrainedModel, Decoder):
             position_ids = torch.arange(past, past + tokens, device=input_ids.device)[None]
         step = self._step(position_ids, attention_mask, cache)
 
-        asked = {"output_hidden_states": output_hidden_states, "output_router_logits": output_router_logits}
-        wanted = [getattr(self.config, name, False) if value is None else value for name, value in asked.items()]
-        states, router_logits = recorded = Recorded(*([] if is_wanted else None for is_wanted in wanted))
-        keep = None if any(wanted) else tokens_to_keep or None
+        if output_hidden_states is None:
+            output_hidden_states = self.config.output_hidden_states
+        if output_router_logits is None:
+            output_router_logits = getattr(self.config, "output_router_logits", False)
+        recorded = Recorded([] if output_hidden_states else None, [] if output_router_logits else None)
+        keep = None if output_hidden_states or output_router_logits else tokens_to_keep or None
         saves_streams = cache is not None and step.documents is None and self.config.prompts_need_one_stream()
         if saves_streams and keep and keep < tokens:
             earlier_mask = None if attention_mask is None else attention_mask[:, :-keep]
@@ -150,8 +152,8 @@ class HiddenDecodingModel(HiddenDecodingPreTrainedModel, Decoder):
         hidden = self.decode(x, step, keep, recorded)
         return MoeModelOutputWithPast(
             last_hidden_state=hidden,
-            hidden_states=tuple(states) if states else None,
-            router_logits=logits_by_stream(router_logits, self.config) if router_logits else None,
+            hidden_states=tuple(recorded.states) if recorded.states else None,
+            router_logits=logits_by_stream(recorded.router_logits, self.config) if recorded.router_logits else None,
             **{CACHE_NAME: cache},
         )
 
@@ -223,7 +225,8 @@ class HiddenDecodingForCausalLM(HiddenDecodingPreTrainedModel, GenerationMixin):
             **others | {"return_dict": True},
         )
         kept = slice(-logits_to_keep, None) if is_a_count else logits_to_keep
-        logits, loss, aux_loss = self._logits(output.last_hidden_state[:, kept]), None, None
+        logits = self._logits(output.last_hidden_state[:, kept])
+        loss = aux_loss = None
         if output.router_logits:
             real = None if attention_mask is None else attention_mask[:, -output.last_hidden_state.shape[1] :]
             aux_loss = balance_loss(output.router_logits, self.config.num_experts_per_tok, real)

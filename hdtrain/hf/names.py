@@ -52,7 +52,8 @@ class HFTensor:
         if wanted.start == wanted.stop:
             return torch.empty([side.stop - side.start for side in (wanted, *columns)])
         ours = torch.arange(wanted.start, wanted.stop)
-        rows = ours // heights[part] * sum(heights) + sum(heights[:part]) + ours % heights[part]
+        group, row_in_group = ours // heights[part], ours % heights[part]
+        rows = group * sum(heights) + sum(heights[:part]) + row_in_group
         span = slice(int(rows[0]), int(rows[-1]) + 1)
         index: Index = (span, 0, *columns) if self.form.convolution else (span, *columns)
         index = index[::-1] if self.form.transposed else index

@@ -29,6 +29,7 @@ log = logging.getLogger(__name__)
 _WRAPPED = re.compile(r"^language_model\.|(?<=^model\.)language_model\.")
 _VISION = re.compile(r"(model\.)?(visual|vision_tower|multi_modal_projector|mm_projector|embed_vision)\.")
 _AUDIO = re.compile(r"(model\.)?(audio_tower|embed_audio)\.")
+_COMPARED_ROWS = 8192  # at a time
 
 
 def _unwrapped(name: str) -> str:
@@ -98,7 +99,8 @@ class SafetensorsWeights:
         head = self._stored.pop(HEAD)
         table = self._stored.setdefault(TABLE, head)
         read, shape = self._files.read, self._files.headers[table].shape
-        indices = ((slice(row, min(row + 8192, shape[0])), slice(0, shape[-1])) for row in range(0, shape[0], 8192))
+        rows, columns = shape[0], slice(0, shape[-1])
+        indices = [(slice(row, min(row + _COMPARED_ROWS, rows)), columns) for row in range(0, rows, _COMPARED_ROWS)]
         require(
             self._files.headers[head].shape == shape
             and all(torch.equal(read(head, index).float(), read(table, index).float()) for index in indices),
@@ -107,11 +109,13 @@ class SafetensorsWeights:
 
     def _expected(self, model: ModelConfig, streams: int) -> dict[str, HFTensor]:
         """Experts come one by one or stacked, whichever the family prefers."""
-        family = naming_family(model) if self._config["model_type"] == MODEL_TYPE else families()[str(model.family)]
+        is_export = self._config["model_type"] == MODEL_TYPE
+        is_stacked = any(name.endswith(".experts.gate_up_proj") for name in self._stored)
+        if is_export and is_stacked:
+            return tensors_in_memory(model, streams)
+        family = naming_family(model) if is_export else families()[str(model.family)]
         joined = [form for form in family.joined(model) if form not in STACKED_EXPERTS]
-        if any(name.endswith(".experts.gate_up_proj") for name in self._stored):
-            if self._config["model_type"] == MODEL_TYPE:
-                return tensors_in_memory(model, streams)
+        if is_stacked:
             joined = [*STACKED_EXPERTS, *joined]
             if family.names_when_stacked is not None:
                 family = copy.copy(family)

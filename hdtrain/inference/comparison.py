@@ -33,5 +33,6 @@ def _cell(values: dict[str, float], name: str) -> str:
         return ""
     metric, comma, variant = name.partition(",")
     value, error = values[name], values.get(f"{metric}_stderr{comma}{variant}")
-    text = f"{value:,}" if isinstance(value, int) else f"{value:.4f}" if abs(value) < 1e6 else f"{value:.3e}"
+    of_a_float = ".4f" if abs(value) < 1e6 else ".3e"
+    text = format(value, "," if isinstance(value, int) else of_a_float)
     return text if error is None else f"{text} ± {error:.4f}"

@@ -8,8 +8,9 @@ import pytest
 import torch
 import transformers
 
-from hdtrain.config.model import HDConfig, ModelConfig
+from hdtrain.config.model import HDConfig, ModelConfig, MoEConfig
 from hdtrain.data.sample import pack
+from hdtrain.hf.export_config import stream_config
 from hdtrain.hf.modeling import shared_kv, step
 from hdtrain.hf.modeling.configuration import CACHE_NAME as CACHE
 from hdtrain.hf.modeling.configuration import HiddenDecodingConfig
@@ -173,8 +174,9 @@ def test_experts_give_the_same_on_cuda_where_some_have_no_row(rows):
     class AsIfOnCuda(torch.Tensor):
         is_cuda, is_cpu = True, True
 
-    settings = {"num_experts": 8, "hidden_size": 16, "moe_intermediate_size": 8, "hidden_act": "silu"}
-    experts = Experts(HiddenDecodingConfig(**settings, moe_linear_bias=True))
+    moe = MoEConfig(experts=8, hidden=8, linear_bias=True)
+    model = ModelConfig(layers=1, hidden=16, heads=2, kv_heads=2, head_dim=8, vocab=8, moe=moe)
+    experts = Experts(HiddenDecodingConfig(**stream_config(model, HDConfig(layout="full"), 2)))
     for weight in experts.parameters():
         weight.data.normal_(std=0.3)
     x, chosen = torch.randn(rows, 16), torch.randint(4, (rows, 2))

@@ -34,18 +34,18 @@ class _LinearOutOfHeads(RowParallelLinear):
 
 class GatedDeltaNet(QwenGatedDeltaNetAttention):
     def __init__(self, config: HiddenDecodingConfig, prefix: str) -> None:
-        hidden, sizes, mixers = config.hidden_size, config.deltanet, config.hd_mixers
+        hidden, sizes, mixers = config.hidden_size, config.model.deltanet, config.hd_mixers
         # vLLM wants states of one shape in all layers.
         streams = max(n for n, mixer in zip(config.hd_key_streams, mixers, strict=True) if mixer == "deltanet")
         side_by_side = SimpleNamespace(
             hidden_size=hidden,
             hidden_act="silu",
             rms_norm_eps=config.rms_norm_eps,
-            linear_num_key_heads=streams * sizes["key_heads"],
-            linear_num_value_heads=streams * sizes["value_heads"],
-            linear_key_head_dim=sizes["key_dim"],
-            linear_value_head_dim=sizes["value_dim"],
-            linear_conv_kernel_dim=sizes["conv_size"],
+            linear_num_key_heads=streams * sizes.key_heads,
+            linear_num_value_heads=streams * sizes.value_heads,
+            linear_key_head_dim=sizes.key_dim,
+            linear_value_head_dim=sizes.value_dim,
+            linear_conv_kernel_dim=sizes.conv_size,
         )
         super().__init__(side_by_side, get_current_vllm_config(), prefix)
         self.streams, quantization = streams, get_current_vllm_config().quant_config
@@ -53,7 +53,7 @@ class GatedDeltaNet(QwenGatedDeltaNetAttention):
         self.in_proj_qkvz = _LinearIntoHeads(
             hidden, [keys, keys, values, values], f"{prefix}.in_proj_qkvz", quantization
         )
-        self.in_proj_ba = _LinearIntoHeads(hidden, [sizes["value_heads"]] * 2, f"{prefix}.in_proj_ba")
+        self.in_proj_ba = _LinearIntoHeads(hidden, [sizes.value_heads] * 2, f"{prefix}.in_proj_ba")
         self.out_proj = _LinearOutOfHeads(
             values, hidden, bias=False, quant_config=quantization, prefix=f"{prefix}.out_proj"
         )

@@ -29,7 +29,7 @@ class FusedMixtureOfExperts(MixtureOfExperts):
         self.routing = Routing(*config.routing_settings())
         self.gate.float()  # as a router may be published
         bias = nn.Parameter(torch.empty(config.num_experts, dtype=torch.float32), requires_grad=False)
-        self.expert_bias = bias if config.use_expert_bias else None
+        self.expert_bias = bias if config.model.moe.expert_bias else None
         self.experts = FusedMoEFactory(
             num_experts=config.num_experts,
             top_k=config.num_experts_per_tok,
@@ -39,7 +39,7 @@ class FusedMixtureOfExperts(MixtureOfExperts):
             router_logits_dtype=torch.float32,
             activation="swigluoai" if takes_turns else config.hidden_act,
             quant_config=quantization,
-            has_bias=config.moe_linear_bias,
+            has_bias=config.model.moe.linear_bias,
             prefix=f"{parts.prefix}.experts",
         )
         self.experts.moe_config.max_num_tokens *= streams

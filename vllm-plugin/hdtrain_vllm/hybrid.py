@@ -29,10 +29,15 @@ class HiddenDecodingHybridForCausalLM(HiddenDecodingForCausalLM, HasInnerState, 
         """Of one stream, as vLLM weighs it against the K and V of one stream."""
         config, ranks = config_of(vllm_config), vllm_config.parallel_config.tensor_parallel_size
         if "mamba" in config.hd_mixers:
-            heads, size, state, taps = (config.mamba[name] for name in ("heads", "head_dim", "state_dim", "conv_size"))
-            return MambaStateShapeCalculator.mamba2_state_shape(ranks, heads * size, ranks, heads, size, state, taps)
-        names = ("key_heads", "value_heads", "key_dim", "value_dim", "conv_size")
-        return MambaStateShapeCalculator.gated_delta_net_state_shape(ranks, *(config.deltanet[name] for name in names))
+            sizes = config.model.mamba
+            width = sizes.heads * sizes.head_dim
+            return MambaStateShapeCalculator.mamba2_state_shape(
+                ranks, width, ranks, sizes.heads, sizes.head_dim, sizes.state_dim, sizes.conv_size
+            )
+        sizes = config.model.deltanet
+        return MambaStateShapeCalculator.gated_delta_net_state_shape(
+            ranks, sizes.key_heads, sizes.value_heads, sizes.key_dim, sizes.value_dim, sizes.conv_size
+        )
 
     @classmethod
     def get_mamba_state_dtype_from_config(cls, vllm_config: VllmConfig) -> Any:

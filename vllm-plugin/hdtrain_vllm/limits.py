@@ -10,10 +10,10 @@ from vllm.platforms import current_platform
 
 from hdtrain_vllm.kernels import WIDEST_FLASH_HEAD
 from hdtrain_vllm.shared.configuration import HiddenDecodingConfig
+from hdtrain_vllm.shared.migrations import FORMAT_VERSION, migrated
 
 log = init_logger("vllm.hdtrain")
 
-NEWEST_FORMAT = 3
 TESTED_VLLM, BROKEN_VLLM = (0, 32), (0, 36)
 MIXERS = ("attention", "latent attention", "deltanet", "mamba")
 QUANTIZATIONS = (None, "fp8", "fp8_per_tensor", "fp8_per_channel", "fp8_per_block", "compressed-tensors")
@@ -22,8 +22,8 @@ _FUSED_SWIGLU = (1.702, 7.0)  # the alpha and limit that vLLM's kernels have bui
 
 
 def config_of(vllm_config: VllmConfig) -> HiddenDecodingConfig:
-    """Under --trust-remote-code vLLM has the export's own class, which may be of an earlier release."""
-    return HiddenDecodingConfig(**vllm_config.model_config.hf_config.to_dict())
+    """In today's format. vLLM's own has the file's, and under --trust-remote-code may be of the export's own class."""
+    return HiddenDecodingConfig(**migrated(vllm_config.model_config.hf_config.to_dict()))
 
 
 class Limits(VerifyAndUpdateConfig):
@@ -51,16 +51,21 @@ def check_version(version: str) -> None:
 
 
 def _check_model(config: HiddenDecodingConfig) -> None:
-    if (version := config.hdtrain["format"]) > NEWEST_FORMAT:
-        raise ValueError(f"The export has format {version}, but hdtrain-vllm reads up to {NEWEST_FORMAT}. Upgrade it.")
+    if (version := config.hdtrain["format"]) > FORMAT_VERSION:
+        raise ValueError(f"The export has format {version}, but hdtrain-vllm reads up to {FORMAT_VERSION}. Upgrade it.")
     for layer, window in enumerate(config.hd_windows):
         mixer = config.mixer_of(layer)
         is_wide = config.hd_shared_kv and config.heads_of(layer).size > WIDEST_FLASH_HEAD
-        if mixer not in MIXERS or (window and (mixer == "latent attention" or is_wide)):
-            what = "shared K and V in such wide heads" if is_wide else mixer
-            what += " with a sliding window" * (mixer in MIXERS)
-            raise ValueError(f"hdtrain-vllm cannot serve {what}, which layer {layer} has. {_ELSEWHERE}")
-    swiglu = (config.swiglu_alpha, config.swiglu_limit)
+        if mixer not in MIXERS:
+            what = mixer
+        elif window and is_wide:
+            what = "shared K and V in such wide heads with a sliding window"
+        elif window and mixer == "latent attention":
+            what = "latent attention with a sliding window"
+        else:
+            continue
+        raise ValueError(f"hdtrain-vllm cannot serve {what}, which layer {layer} has. {_ELSEWHERE}")
+    swiglu = (config.model.swiglu_alpha, config.model.swiglu_limit)
     if config.num_experts and config.hidden_act == "clamped_swiglu" and swiglu != _FUSED_SWIGLU:
         raise ValueError(
             f"vLLM's experts have swiglu_alpha, swiglu_limit = {_FUSED_SWIGLU}, not {swiglu}. {_ELSEWHERE}"
@@ -69,9 +74,9 @@ def _check_model(config: HiddenDecodingConfig) -> None:
 
 def _check_options(config: HiddenDecodingConfig, vllm_config: VllmConfig) -> None:
     model, parallel = vllm_config.model_config, vllm_config.parallel_config
-    has_own_backend = config.hd_shared_kv or "latent attention" in (config.hd_mixers or ())
+    has_own_backend = config.hd_shared_kv or "latent attention" in config.hd_mixers
     has_other_cache = vllm_config.cache_config.cache_dtype not in ("auto", str(model.dtype).removeprefix("torch."))
-    has_own_loaders = config.moe_linear_bias or config.hidden_act == "clamped_swiglu"
+    has_own_loaders = config.model.moe.linear_bias or config.hidden_act == "clamped_swiglu"
     if config.hd_small_update and model.dtype != torch.float32:
         raise ValueError(
             f"{model.dtype} would round away what this float32 export has learnt. "

@@ -78,7 +78,8 @@ class VllmParts(Parts):
         return VocabParallelEmbedding(self.config.vocab_size, self.config.hidden_size)
 
     def norm(self, width: int, eps: float | None = None) -> nn.Module:
-        return (GemmaRMSNorm if self.config.zero_centered_norms else RMSNorm)(width, eps or self.config.rms_norm_eps)
+        kind = GemmaRMSNorm if self.config.model.zero_centered_norms else RMSNorm
+        return kind(width, eps or self.config.rms_norm_eps)
 
     def norm_across_heads(self, heads: int, size: int, zero_centered: bool) -> nn.Module:
         return NormAcrossHeads(_own(heads), size, self.config.rms_norm_eps, zero_centered)
@@ -95,7 +96,12 @@ class VllmParts(Parts):
 
     def projections(self, owner: nn.Module, widths: dict[str, int], bias: bool, head_dim: int = 0) -> Projections:
         config, split = self.config, None
-        name = "qkv_proj" if "v_proj" in widths else "gate_up_proj" if "up_proj" in widths else next(iter(widths))
+        if "v_proj" in widths:
+            name = "qkv_proj"
+        elif "up_proj" in widths:
+            name = "gate_up_proj"
+        else:
+            (name,) = widths
         options = self._linear_options(name, bias)
         if name == "qkv_proj":
             heads = widths.get("q_proj", 0) // head_dim, widths["k_proj"] // head_dim
@@ -111,9 +117,8 @@ class VllmParts(Parts):
         return Projections((name,), split)
 
     def linear(self, name: str, inputs: int, width: int, bias: bool, by_heads: bool) -> nn.Module:
-        return (ColumnParallelLinear if by_heads else ReplicatedLinear)(
-            inputs, width, **self._linear_options(name, bias)
-        )
+        kind = ColumnParallelLinear if by_heads else ReplicatedLinear
+        return kind(inputs, width, **self._linear_options(name, bias))
 
     def output_projection(self, name: str, width: int, bias: bool) -> nn.Module:
         return RowParallelLinear(width, self.config.hidden_size, **self._linear_options(name, bias))
@@ -154,7 +159,7 @@ class VllmParts(Parts):
 
     def latent_attention(self, layer: int, expand: Callable[[Tensor], Sequence[Tensor]]) -> nn.Module:
         config, heads = self.config, _own(self.config.num_attention_heads)
-        joined = JoinedAttention(config, layer, heads, 1, config.latent["kv_rank"], f"{self.prefix}.attn")
+        joined = JoinedAttention(config, layer, heads, 1, config.model.latent.kv_rank, f"{self.prefix}.attn")
         return AttentionToLatents(joined, expand)
 
     def state_space(self, layer: int, weights: Callable[[], StateSpaceWeights]) -> nn.Module:

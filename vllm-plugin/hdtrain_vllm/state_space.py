@@ -22,19 +22,19 @@ class StateSpace(MambaMixer2):
     """It has no parameter of its own. What the kernels read is made of `weights` after every load."""
 
     def __init__(self, config: HiddenDecodingConfig, weights: Callable[[], StateSpaceWeights], prefix: str) -> None:
-        sizes, engine = config.mamba, get_current_vllm_config()
+        sizes, engine = config.model.mamba, get_current_vllm_config()
         # vLLM wants states of one shape in all layers.
         streams = max(n for layer, n in enumerate(config.hd_key_streams) if config.is_recurrent(layer))
         super().__init__(
             hidden_size=1,
-            ssm_state_size=sizes["state_dim"],
-            conv_kernel_size=sizes["conv_size"],
-            intermediate_size=streams * sizes["heads"] * sizes["head_dim"],
+            ssm_state_size=sizes.state_dim,
+            conv_kernel_size=sizes.conv_size,
+            intermediate_size=streams * sizes.heads * sizes.head_dim,
             use_conv_bias=True,
             use_bias=False,
             n_groups=streams * get_tensor_model_parallel_world_size(),
-            num_heads=streams * sizes["heads"],
-            head_dim=sizes["head_dim"],
+            num_heads=streams * sizes.heads,
+            head_dim=sizes.head_dim,
             model_config=engine.model_config,
             cache_config=engine.cache_config,
             prefix=prefix,

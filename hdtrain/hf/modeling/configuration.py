@@ -1,5 +1,11 @@
-"""config.json says what each layer computes."""
+"""An export's config.json. The modeling code reads each setting under one name.
 
+- `config.hidden_size`: a setting that Transformers has a name for, so that tools can read and change it.
+- `config.model.moe.router`: any other, under the key that it has in training.
+- `config.hd_…`, `scale_seq_…`, `kv_mirror_…`: the layer plan, which says what each layer computes.
+"""
+
+from types import SimpleNamespace
 from typing import Any, ClassVar, NamedTuple
 
 from transformers import PreTrainedConfig
@@ -17,45 +23,46 @@ class Heads(NamedTuple):
     values_from_keys: bool
 
 
+def _as_attributes(value: Any) -> Any:
+    if isinstance(value, dict):
+        return SimpleNamespace(**{key: _as_attributes(item) for key, item in value.items()})
+    return value
+
+
 class HiddenDecodingConfig(PreTrainedConfig):
-    """An export states all of the model's keys. These defaults are for earlier ones, which had no such keys."""
+    """Once the plug-in has registered it, Transformers also gives it to the modeling files of earlier exports."""
 
     model_type = "hidden_decoding"
     use_cache: bool = True
     keys_to_ignore_at_inference: ClassVar = [CACHE_NAME, "router_logits", "aux_loss"]
-
-    norm_position, embedding_scale, swiglu_alpha, swiglu_limit, n_group, topk_group = "pre", 1.0, 1.702, 7.0, 1, 1
-    zero_centered_norms = qk_norm_across_heads = elementwise_gate = attention_sinks = False
-    shared_expert_gate = moe_linear_bias = hd_shared_kv = hd_small_update = False
-    v_norm = layer_scalars = moe_own_norms = False
-    query_growth, residual_scale, logit_scale, rotary_share = 0.0, 1.0, 1.0, 1.0
-    final_logit_softcapping: Any = None
-    hd_heads: Any = None
+    hd_shared_kv = hd_small_update = False  # unless stated
     mamba_chunk_size = 256  # for vLLM's kernel, which would take 2,048
-    attention_scale: Any = None
-    rope_local_base_freq: Any = None
-    hd_mixers: Any = None
-    hd_ropes: Any = None
+
+    @property
+    def model(self) -> SimpleNamespace:
+        """The `model.*` keys of training."""
+        return _as_attributes(self.hdtrain["model"])
 
     def to_dict(self) -> dict[str, Any]:
         """`save_pretrained` names the class. vLLM needs another name to know that layers keep running states."""
         values = super().to_dict()
-        if values.get("architectures") == [CAUSAL_LM] and set(self.hd_mixers or ()) - set(SOFTMAX_MIXERS):
+        is_hybrid = any(mixer not in SOFTMAX_MIXERS for mixer in values.get("hd_mixers") or ())
+        if is_hybrid and values.get("architectures") == [CAUSAL_LM]:
             values["architectures"] = [HYBRID_CAUSAL_LM]
         return values
 
     def mixer_of(self, layer: int) -> str:
-        return self.hd_mixers[layer] if self.hd_mixers else "attention"
+        return self.hd_mixers[layer]
 
     def is_recurrent(self, layer: int) -> bool:
         """Whether it keeps a running state in place of keys and values."""
         return self.mixer_of(layer) not in SOFTMAX_MIXERS
 
     def heads_of(self, layer: int) -> Heads:
-        return Heads(*self.hd_heads[layer]) if self.hd_heads else Heads(self.head_dim, self.num_key_value_heads, False)
+        return Heads(*self.hd_heads[layer])
 
     def rope_of(self, layer: int) -> str | None:
-        return self.hd_ropes[layer] if self.hd_ropes else "main"
+        return self.hd_ropes[layer]
 
     def rows_per_token(self, layer: int) -> int:
         """Along the sequence. An intra layer has one, as it holds its streams side by side, like further heads."""
@@ -69,10 +76,11 @@ class HiddenDecodingConfig(PreTrainedConfig):
         return self.num_experts > 0 and layer not in self.mlp_only_layers
 
     def activation_settings(self) -> tuple[str, float, float]:
-        return self.hidden_act, self.swiglu_alpha, self.swiglu_limit
+        return self.hidden_act, self.model.swiglu_alpha, self.model.swiglu_limit
 
     def routing_settings(self) -> tuple[str, int, bool, int, int]:
-        return self.scoring_func, self.num_experts_per_tok, self.norm_topk_prob, self.n_group, self.topk_group
+        moe = self.model.moe
+        return moe.router, self.num_experts_per_tok, self.norm_topk_prob, moe.groups, moe.top_groups
 
     def softmax_scale(self) -> float:
-        return self.attention_scale or self.head_dim**-0.5
+        return self.model.attention_scale or self.head_dim**-0.5

@@ -31,7 +31,7 @@ class Decoder(nn.Module):
         self.last_source = max(self.sources.get(layer, layer) for layer in layers)
         self.input_streams = config.hd_input_streams[0]
         self.embedding_scales = {  # rounded, as in training
-            dtype: torch.tensor(config.embedding_scale, dtype=dtype, device="cpu").item()
+            dtype: torch.tensor(config.model.embedding_scale, dtype=dtype, device="cpu").item()
             for dtype in (torch.float64, torch.float32, torch.bfloat16, torch.float16)
         }
 

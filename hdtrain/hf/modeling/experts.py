@@ -20,7 +20,8 @@ GATHERING_COST = 3  # a copy is read, written, and read again
 
 def grouped_linear(rows: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
     """`rows` are sorted by expert, and `ends` has the row after each one's last."""
-    rows, is_aligned = rows.to(weights.dtype), not any(side * weights.itemsize % 16 for side in weights.shape[1:])
+    rows = rows.to(weights.dtype)
+    is_aligned = not any(side * weights.itemsize % 16 for side in weights.shape[1:])
     has_kernel = rows.is_cpu or (rows.is_cuda and torch.cuda.get_device_capability(rows.device)[0] >= 8)
     if has_kernel and is_aligned and weights.dtype != torch.float64 and weights.data_ptr() % 16 == 0:
         return torch._grouped_mm(rows, weights.mT, ends)
@@ -36,7 +37,7 @@ class Experts(nn.Module):
         count, hidden, width = config.num_experts, config.hidden_size, config.moe_intermediate_size
         self.gate_up_proj = nn.Parameter(torch.empty(count, 2 * width, hidden))
         self.down_proj = nn.Parameter(torch.empty(count, hidden, width))
-        self.gate_up_bias = nn.Parameter(torch.zeros(count, 2 * width)) if config.moe_linear_bias else None
+        self.gate_up_bias = nn.Parameter(torch.zeros(count, 2 * width)) if config.model.moe.linear_bias else None
         self.activation, self.count = Activation(*config.activation_settings()), count
 
     def forward(self, rows: Tensor, chosen: Tensor) -> Tensor:
@@ -45,7 +46,8 @@ class Experts(nn.Module):
         # torch's CUDA kernel may hang on an expert without rows, or leave its gradient unwritten. So each gets one
         # more row, unless the rows are so few that copying their experts costs less than reading all.
         is_gathered = rows.is_cuda and GATHERING_COST * len(slots) < self.count
-        experts, order = (torch.cat([slots, every]) if rows.is_cuda and not is_gathered else slots).sort()
+        padded = torch.cat([slots, every]) if rows.is_cuda and not is_gathered else slots
+        experts, order = padded.sort()
         ends = torch.searchsorted(experts, every, right=True, out_int32=True)
 
         def linear(x: Tensor, weights: Tensor) -> Tensor:
@@ -69,8 +71,9 @@ class GroupedMixtureOfExperts(MixtureOfExperts):
         config, count = parts.config, parts.config.num_experts
         self.routing = Routing(*config.routing_settings())
         self.experts = Experts(config)
-        self.down_biases = nn.Parameter(torch.zeros(count, config.hidden_size)) if config.moe_linear_bias else None
-        self.register_buffer("expert_bias", torch.zeros(count, dtype=torch.float32) if config.use_expert_bias else None)
+        moe = config.model.moe
+        self.down_biases = nn.Parameter(torch.zeros(count, config.hidden_size)) if moe.linear_bias else None
+        self.register_buffer("expert_bias", torch.zeros(count, dtype=torch.float32) if moe.expert_bias else None)
 
     def _apply(self, *arguments: Any, **keywords: Any) -> Any:
         """`model.to(dtype)` leaves the bias alone: rounded, it would choose other experts."""
@@ -110,7 +113,7 @@ def stack_experts_on_loading(model_class: type) -> None:
 
 def logits_by_stream(of_layers: Sequence[Tensor], config: HiddenDecodingConfig) -> tuple[Tensor, ...]:
     """[batch · tokens, experts] for each stream of each layer. Their softmax is the router's normalised scores."""
-    if config.scoring_func == "sigmoid":
+    if config.model.moe.router == "sigmoid":
         of_layers = [F.logsigmoid(logits) for logits in of_layers]
     return tuple(stream for logits in of_layers for stream in logits.flatten(0, 1).unbind(1))
 

@@ -13,20 +13,20 @@ LATENT_NORM_EPS = 1e-6
 class LatentAttention(nn.Module):
     def __init__(self, parts: Parts, layer: int) -> None:
         super().__init__()
-        config, sizes = parts.config, parts.config.latent
-        hidden, heads, bias = config.hidden_size, config.num_attention_heads, config.qkv_bias
-        self.rank, self.value_dim, self.interleaved = sizes["kv_rank"], sizes["value_dim"], sizes["interleaved_rope"]
+        config, sizes = parts.config, parts.config.model.latent
+        hidden, heads, bias = config.hidden_size, config.num_attention_heads, config.model.qkv_bias
+        self.rank, self.value_dim, self.interleaved = sizes.kv_rank, sizes.value_dim, sizes.interleaved_rope
         self.head_dim, self.plain_dims = config.head_dim, config.head_dim - config.rotary_dim
         self.rotation = config.rope_of(layer), config.hd_positions[layer]
 
-        q_rank, expanded = sizes["q_rank"], heads * (self.plain_dims + self.value_dim)
+        q_rank, expanded = sizes.q_rank, heads * (self.plain_dims + self.value_dim)
         self.q_down_proj = parts.linear("q_down_proj", hidden, q_rank, bias, False) if q_rank else nn.Identity()
         self.q_down_norm = parts.norm(q_rank, LATENT_NORM_EPS) if q_rank else nn.Identity()
         self.q_proj = parts.linear("q_proj", q_rank or hidden, heads * self.head_dim, bias=False, by_heads=True)
         self.kv_down_proj = parts.linear("kv_down_proj", hidden, self.rank + config.rotary_dim, bias, by_heads=False)
         self.kv_down_norm = parts.norm(self.rank, LATENT_NORM_EPS)
         self.kv_up_proj = parts.linear("kv_up_proj", self.rank, expanded, bias=False, by_heads=True)
-        self.o_proj = parts.output_projection("o_proj", heads * self.value_dim, config.output_bias)
+        self.o_proj = parts.output_projection("o_proj", heads * self.value_dim, config.model.output_bias)
         self.core = parts.latent_attention(layer, self._expanded)
 
     def forward(self, x: Tensor, source: Tensor, step: Rotations) -> Tensor:

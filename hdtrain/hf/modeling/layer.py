@@ -114,11 +114,12 @@ class Parts(ABC):
 class Attention(nn.Module):
     def __init__(self, parts: Parts, layer: int) -> None:
         super().__init__()
-        config, bias = parts.config, parts.config.qkv_bias
-        heads, (size, kv_heads, values_from_keys) = config.num_attention_heads, config.heads_of(layer)
-        self.head_dim, self.across_heads = size, config.qk_norm_across_heads
-        self.v_norm_eps = config.rms_norm_eps if config.v_norm else None
-        self.growth = (config.query_growth, config.query_growth_length) if config.query_growth else None
+        config, model = parts.config, parts.config.model
+        heads, bias = config.num_attention_heads, model.qkv_bias
+        size, kv_heads, values_from_keys = config.heads_of(layer)
+        self.head_dim, self.across_heads = size, model.qk_norm_across_heads
+        self.v_norm_eps = config.rms_norm_eps if model.v_norm else None
+        self.growth = (model.query_growth, model.query_growth_length) if model.query_growth else None
         self.rotation = config.rope_of(layer), config.hd_positions[layer]
 
         widths = {"q_proj": heads * size, "k_proj": kv_heads * size, "v_proj": kv_heads * size}
@@ -128,20 +129,18 @@ class Attention(nn.Module):
         if not parts.joins_queries(layer):
             self.of_queries = parts.projections(self, {"q_proj": widths.pop("q_proj")}, bias)
         self.of_source = parts.projections(self, widths, bias, size)
-        self.o_proj = parts.output_projection("o_proj", heads * size, config.output_bias)
-        gate = {"gate_proj": heads * size if config.elementwise_gate else heads}
-        self.of_gate = parts.projections(self, gate, bias) if config.output_gate else None
+        self.o_proj = parts.output_projection("o_proj", heads * size, model.output_bias)
+        gate = {"gate_proj": heads * size if model.elementwise_gate else heads}
+        self.of_gate = parts.projections(self, gate, bias) if model.output_gate else None
 
         def head_norm(count: int) -> nn.Module:
-            return (
-                parts.norm_across_heads(count, size, config.zero_centered_norms)
-                if self.across_heads
-                else parts.norm(size)
-            )
+            if self.across_heads:
+                return parts.norm_across_heads(count, size, model.zero_centered_norms)
+            return parts.norm(size)
 
-        self.q_norm = head_norm(heads) if config.q_norm else nn.Identity()
-        self.k_norm = head_norm(kv_heads) if config.k_norm else nn.Identity()
-        self.sinks = parts.sinks(layer) if config.attention_sinks else None
+        self.q_norm = head_norm(heads) if model.q_norm else nn.Identity()
+        self.k_norm = head_norm(kv_heads) if model.k_norm else nn.Identity()
+        self.sinks = parts.sinks(layer) if model.attention_sinks else None
         self.core = parts.softmax_attention(layer, self.sinks)
 
     def forward(self, x: Tensor, source: Tensor, step: Rotations) -> Tensor:
@@ -183,7 +182,7 @@ class Router(nn.Module):
     def __init__(self, config: HiddenDecodingConfig) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.zeros(config.num_experts, config.hidden_size))
-        self.bias = nn.Parameter(torch.zeros(config.num_experts)) if config.moe_linear_bias else None
+        self.bias = nn.Parameter(torch.zeros(config.num_experts)) if config.model.moe.linear_bias else None
 
     def forward(self, rows: Tensor) -> Tensor:
         device = rows.device.type
@@ -198,15 +197,16 @@ class MixtureOfExperts(nn.Module, ABC):
 
     def __init__(self, parts: Parts) -> None:
         super().__init__()
-        config, shared = parts.config, parts.config.shared_expert_intermediate_size
+        config, moe, hidden = parts.config, parts.config.model.moe, parts.config.hidden_size
+        self.scale, self.own_norms = moe.scale, moe.own_norms
         self.gate = Router(config)
-        self.shared_expert = MLP(parts.within("shared_expert"), shared) if shared else None
-        self.shared_expert_gate = nn.Linear(config.hidden_size, 1, bias=False) if config.shared_expert_gate else None
-        hidden, self.own_norms = config.hidden_size, config.moe_own_norms
-        self.expert_scales = parts.parameter(config.num_experts) if self.own_norms else None
-        self.router_norm, self.experts_norm = (parts.optional_norm(hidden, self.own_norms) for _ in range(2))
-        self.experts_post_norm, self.shared_post_norm = (parts.optional_norm(hidden, self.own_norms) for _ in range(2))
-        self.scale = config.routed_scaling_factor
+        self.shared_expert = MLP(parts.within("shared_expert"), moe.shared_hidden) if moe.shared_hidden else None
+        self.shared_expert_gate = nn.Linear(hidden, 1, bias=False) if moe.shared_gate else None
+        self.expert_scales = parts.parameter(config.num_experts) if moe.own_norms else None
+        self.router_norm = parts.optional_norm(hidden, moe.own_norms)
+        self.experts_norm = parts.optional_norm(hidden, moe.own_norms)
+        self.experts_post_norm = parts.optional_norm(hidden, moe.own_norms)
+        self.shared_post_norm = parts.optional_norm(hidden, moe.own_norms)
 
     def scaled(self, weights: Tensor, chosen: Tensor) -> Tensor:
         """From the router's weights of the chosen experts."""
@@ -235,21 +235,26 @@ class Layer(nn.Module):
 
     def __init__(self, parts: Parts, layer: int) -> None:
         super().__init__()
-        config = parts.config
+        config, model, hidden = parts.config, parts.config.model, parts.config.hidden_size
         self.key_streams, self.query_streams = config.hd_key_streams[layer], config.hd_query_streams[layer]
-        hidden, pre, post = config.hidden_size, config.norm_position != "post", config.norm_position != "pre"
+        pre, post = model.norm_position != "post", model.norm_position != "pre"
+
         self.input_layernorm = parts.optional_norm(hidden, pre)
         self.mixer_name = "linear_attn" if config.is_recurrent(layer) else "self_attn"
-        inner, is_plain = parts.within(self.mixer_name), config.mixer_of(layer) == "attention"
-        self.add_module(self.mixer_name, Attention(inner, layer) if is_plain else inner.other_mixer(layer))
+        inner = parts.within(self.mixer_name)
+        mixer = Attention(inner, layer) if config.mixer_of(layer) == "attention" else inner.other_mixer(layer)
+        self.add_module(self.mixer_name, mixer)
         self.attention_output_layernorm = parts.optional_norm(hidden, post)
+
         self.post_attention_layernorm = parts.optional_norm(hidden, pre)  # by custom, the name of the MLP's input norm
+        self.has_experts = config.has_experts(layer)
         self.mlp_name = "block_sparse_moe" if config.base_model_type == "mixtral" else "mlp"
-        self.has_experts, inner = config.has_experts(layer), parts.within(self.mlp_name)
+        inner = parts.within(self.mlp_name)
         mlp = inner.mixture_of_experts(layer) if self.has_experts else MLP(inner, config.intermediate_size)
         self.add_module(self.mlp_name, mlp)
         self.post_feedforward_layernorm = parts.optional_norm(hidden, post)
-        self.residual_scale, self.has_scalar = config.residual_scale, config.layer_scalars
+
+        self.residual_scale, self.has_scalar = model.residual_scale, model.layer_scalars
         if self.has_scalar:
             parts.constant(self, "layer_scalar")
 
@@ -257,14 +262,17 @@ class Layer(nn.Module):
         self, x: Tensor, mirrored: Tensor | None, tokens: int | None, step: Rotations
     ) -> tuple[Tensor, Tensor, Tensor | None]:
         """The last `tokens` of the output; the normalised input, for a mirror layer; any router's logits."""
-        mixer, mlp, normed = getattr(self, self.mixer_name), getattr(self, self.mlp_name), self.input_layernorm(x)
+        mixer, mlp = getattr(self, self.mixer_name), getattr(self, self.mlp_name)
+        normed = self.input_layernorm(x)
         source = last(normed if mirrored is None else mirrored, self.key_streams)
         mixed = mixer(last(normed, self.query_streams, tokens), source, step)
         x = self._added(last(x, self.query_streams, tokens), self.attention_output_layernorm(mixed))
         fed = self.post_attention_layernorm(x)
         fed, router_logits = mlp(fed, x) if self.has_experts else (mlp(fed), None)
         x = self._added(x, self.post_feedforward_layernorm(fed))
-        return x * self.layer_scalar.to(x.dtype) if self.has_scalar else x, normed, router_logits
+        if self.has_scalar:
+            x = x * self.layer_scalar.to(x.dtype)
+        return x, normed, router_logits
 
     def _added(self, x: Tensor, update: Tensor) -> Tensor:
         return x + (update if self.residual_scale == 1 else update * self.residual_scale)

@@ -20,17 +20,17 @@ class StateSpaceWeights(NamedTuple):
 class Mamba2(nn.Module):
     def __init__(self, parts: Parts, layer: int) -> None:
         super().__init__()
-        hidden, sizes = parts.config.hidden_size, parts.config.mamba
-        heads, width = sizes["heads"], sizes["heads"] * sizes["head_dim"]
-        for name, size in (("x", width), ("b", sizes["state_dim"]), ("c", sizes["state_dim"])):
+        hidden, sizes = parts.config.hidden_size, parts.config.model.mamba
+        heads, width = sizes.heads, sizes.heads * sizes.head_dim
+        for name, size in (("x", width), ("b", sizes.state_dim), ("c", sizes.state_dim)):
             by_heads = name == "x"
             self.add_module(f"{name}_proj", parts.linear(f"{name}_proj", hidden, size, False, by_heads))
-            self.register_parameter(f"{name}_conv", parts.parameter(size, sizes["conv_size"], by_heads=by_heads))
+            self.register_parameter(f"{name}_conv", parts.parameter(size, sizes.conv_size, by_heads=by_heads))
             self.register_parameter(f"{name}_conv_bias", parts.parameter(size, by_heads=by_heads))
         self.gate_proj = parts.linear("gate_proj", hidden, width, bias=False, by_heads=True)
         self.dt_proj = parts.linear("dt_proj", hidden, heads, bias=False, by_heads=True)
         self.A_log, self.dt_bias, self.D = (parts.parameter(heads, by_heads=True) for _ in range(3))
-        self.norm = parts.norm_across_heads(heads, sizes["head_dim"], zero_centered=False)
+        self.norm = parts.norm_across_heads(heads, sizes.head_dim, zero_centered=False)
         self.o_proj = parts.output_projection("o_proj", width, bias=False)
         self.core = parts.state_space(layer, self._weights)
 

@@ -17,4 +17,4 @@ class ZeroCenteredRMSNorm(nn.RMSNorm):
 
 
 def make_norm(config: HiddenDecodingConfig, width: int, eps: float | None = None) -> nn.Module:
-    return (ZeroCenteredRMSNorm if config.zero_centered_norms else RMSNorm)(width, eps or config.rms_norm_eps)
+    return (ZeroCenteredRMSNorm if config.model.zero_centered_norms else RMSNorm)(width, eps or config.rms_norm_eps)

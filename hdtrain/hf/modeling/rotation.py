@@ -14,13 +14,14 @@ Ropes = dict[str, tuple[Tensor, float]]
 
 
 def make_ropes(config: HiddenDecodingConfig) -> Ropes:
-    windowed = {"rope_type": "default", "rope_theta": config.rope_local_base_freq or 1.0}
+    windowed = {"rope_type": "default", "rope_theta": config.model.rope.windowed_theta or 1.0}
     ropes = {}
-    for name, layer in {config.rope_of(layer): layer for layer in range(config.num_hidden_layers)}.items():
+    a_layer_with = {config.rope_of(layer): layer for layer in range(config.num_hidden_layers)}
+    for name, layer in a_layer_with.items():
         dims = config.heads_of(layer).size if config.rotary_dim == config.head_dim else config.rotary_dim
         if name == "main":
             frequencies, _ = ropes[name] = _frequencies(config, dict(config.rope_parameters), dims)
-            frequencies[int(config.rotary_share * dims // 2) :] = 0
+            frequencies[int(config.model.rope.share * dims // 2) :] = 0
         elif name is not None:
             ropes[name] = _frequencies(config, windowed, dims)
     return ropes

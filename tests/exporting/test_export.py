@@ -307,7 +307,7 @@ def test_shared_k_and_v_export_in_a_format_that_earlier_readers_refuse(trained, 
     hdtrain("train", "+stage=hd4", "recipe=shared-kv", *small_run(tmp_path, corpus, *TRAINING))
     assert_exports_exactly(tmp_path / "hd4", tmp_path / "shared", documents)
     hdtrain("export", trained[0], tmp_path / "separate", "--no-check")
-    assert [config_of(tmp_path / name)["hdtrain"]["format"] for name in ("separate", "shared")] == [3, 3]
+    assert [config_of(tmp_path / name)["hdtrain"]["format"] for name in ("separate", "shared")] == [4, 4]
 
 
 def test_a_folder_is_replaced_only_when_asked_and_keeps_its_other_files(trained, tmp_path):

@@ -1,0 +1,1 @@
+../../../hdtrain/hf/migrations.py
