@@ -3,7 +3,7 @@
 import argparse
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib import import_module
 from importlib.metadata import version
 
@@ -43,17 +43,20 @@ def main(arguments: Sequence[str] | None = None) -> int:
     )
     top.add_argument("--version", action="version", version=version("hdtrain"))
     top.add_argument("command", choices=COMMANDS, metavar="COMMAND", help="see hdtrain COMMAND --help")
-    name = top.parse_args(arguments[:1]).command
+    return run_command(top.parse_args(arguments[:1]).command, arguments[1:])
 
+
+def run_command(name: str, arguments: Sequence[str], run: Callable[[argparse.Namespace], None] | None = None) -> int:
+    """Returns the exit status. `run` takes the place of the command's own."""
     # Commands import torch only once they run, so that help and mistakes answer at once.
     command = import_module(f"hdtrain.cli.{name}")
     parser = Parser(prog=f"hdtrain {name}", description=command.__doc__)
     command.add_arguments(parser)
-    options = parser.parse_intermixed_args(arguments[1:])
+    options = parser.parse_intermixed_args(arguments)
     console.set_up()
     try:
         parser.refuse_urls(options)
-        return command.run(options) or 0
+        return (run or command.run)(options) or 0
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # else Python complains again at exit
         return 141

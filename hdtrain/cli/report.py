@@ -40,6 +40,7 @@ def _verdict(path: Path) -> str:
         return ""
 
     from hdtrain.hf.config import read_json
+    from hdtrain.run.migrations import completed_verdict
     from hdtrain.trial.wording import in_words
 
-    return "\n".join(in_words(read_json(path)))
+    return "\n".join(in_words(completed_verdict(read_json(path))))

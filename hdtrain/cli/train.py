@@ -16,13 +16,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
+    train(options)
+
+
+def train(options: argparse.Namespace) -> bool:
+    """Returns whether all is finished: a run that was stopped is no failure."""
     # A mistyped key need not wait for torch.
     if options.multirun:
         commands = expand_sweep(options.overrides, options.config_dir)
 
         from hdtrain.run.sweep import train_sweep
 
-        train_sweep(commands, options.config_dir)
-    else:
-        compose(options.overrides, config_dir=options.config_dir)
-        hdtrain.train(options.overrides, config_dir=options.config_dir)
+        return train_sweep(commands, options.config_dir)
+    compose(options.overrides, config_dir=options.config_dir)
+    return hdtrain.train(options.overrides, config_dir=options.config_dir).finished

@@ -11,7 +11,6 @@ from hdtrain.cluster.checks import check_cluster
 from hdtrain.cluster.job import Job, make_job
 from hdtrain.config.overrides import key_of
 from hdtrain.config.schema import Config
-from hdtrain.data.loader.size import TextSize
 from hdtrain.data.loader.stage import repetition
 from hdtrain.errors import UserError, require
 from hdtrain.partition.ranks import as_overrides
@@ -21,7 +20,6 @@ from hdtrain.run.chain import Chain, resolve_chain
 from hdtrain.run.resume_plan import ResumePlan, make_resume_plan
 from hdtrain.run.runner import check_stage, first_lines
 from hdtrain.run.staleness import check_finished_work
-from hdtrain.training.data_loading import stage_tokenizer
 from hdtrain.training.plugins import BY_KEYS, reference_plan
 
 log = logging.getLogger(__name__)
@@ -66,11 +64,10 @@ def _check_weights(chain: Chain, resume_plan: ResumePlan) -> None:
 
 
 def _check_repetition(chain: Chain, resume_plan: ResumePlan) -> None:
-    passes, sizes = defaultdict[str, float](float), dict[str, TextSize]()
+    passes = defaultdict[str, float](float)
     for config in (config for config in resume_plan.to_run if config.steps and not config.data.source):
-        if (text := repr(config.data)) not in sizes:
-            sizes[text] = TextSize(config, stage_tokenizer(config, chain.source), prepare=False)
-        for source, count in sizes[text].passes(config.steps * config.step_tokens, config.data.seq_len).items():
+        own = chain.text_size(config).passes(config.steps * config.step_tokens, config.data.seq_len)
+        for source, count in own.items():
             passes[source] += count
             problem = repetition(config, source, passes[source])
             require(not problem, f"By the end of {config.stage.name}, {problem}")

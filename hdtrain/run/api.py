@@ -17,7 +17,7 @@ from hdtrain.errors import require
 from hdtrain.extensions import name_of
 from hdtrain.logs import log_shown
 from hdtrain.objectives.base import Objective
-from hdtrain.run.runner import TrainResult, checked_chain, train_chain
+from hdtrain.run.runner import TrainResult, checked_draft, train_chain
 from hdtrain.training.callbacks import Callback
 from hdtrain.training.plugins import Plugins
 
@@ -53,7 +53,7 @@ def train(
             file = world.on_first_rank(lambda: write_records(data, cache_folder(config)))
             overrides.append(path_override("data.train", file))
         plugins = Plugins(objective, data if isinstance(data, DataSource) else None, callbacks)
-        return train_chain(checked_chain(overrides, folder, plugins), plugins)
+        return train_chain(checked_draft(overrides, folder, plugins).resolve("prepared"), plugins)
 
 
 def _check_arguments(overrides: Sequence[str], objective: object, data: object, callbacks: Sequence[object]) -> None:

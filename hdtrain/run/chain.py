@@ -5,12 +5,11 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 from hdtrain.checkpoint.manifest import DamagedCheckpoint, checkpoints, stage_folder
 from hdtrain.config.checks import check_config
-from hdtrain.config.compose import draft, options
-from hdtrain.config.convert import flatten, from_dict
+from hdtrain.config.compose import Draft, draft, options
 from hdtrain.config.limits import check_limits
 from hdtrain.config.model import ModelConfig
 from hdtrain.config.overrides import did_you_mean, key_of
@@ -19,11 +18,11 @@ from hdtrain.data.loader.size import TextSize
 from hdtrain.data.loader.stage import NO_TEXT, stage_sources
 from hdtrain.errors import UserError, require
 from hdtrain.families.balance import LARGEST_IMPORTED
-from hdtrain.families.context import with_tied_scales
 from hdtrain.method.growth import can_grow
 from hdtrain.method.plan import make_plan
-from hdtrain.run.defaults import Defaults
-from hdtrain.run.origin import Origin, as_the_preset_was, recorded_origin
+from hdtrain.run import migrations
+from hdtrain.run.defaults import fill_open_keys
+from hdtrain.run.origin import Origin, recorded_origin
 from hdtrain.spec.lora import check_lora
 from hdtrain.stored import StoredModel, open_checkpoint, open_finished
 from hdtrain.training.changes import branch_notes, check_same_backbone
@@ -40,16 +39,32 @@ class Chain:
     origin: Origin | None = None
     choices: Sequence[str] = ()  # in words: what the open keys were given
     open: frozenset[str] = frozenset()  # the keys of the target that the command leaves open
+    estimates: dict[str, TextSize] = field(default_factory=dict, compare=False)  # see `text_size`
+
+    @property
+    def newest(self) -> Path | None:
+        """The run's last checkpoint, as this machine sees the folder."""
+        return next(reversed(_checkpoints(self.stages)), None)
 
     @property
     def source(self) -> StoredModel | None:
-        """What the next step starts from: the run's newest checkpoint, or else its base."""
-        return _source(self.stages, self.base)
+        """What the next step starts from: the run's newest intact checkpoint, or else its base."""
+        for path in reversed(_checkpoints(self.stages)):
+            with suppress(DamagedCheckpoint):
+                return open_checkpoint(path)
+        return self.base
+
+    def text_size(self, config: Config) -> TextSize:
+        """An estimate, made once for all stages that read their text alike."""
+        reading = repr((replace(config.data, seq_len=0, valid_sequences=0), config.train.seed))
+        if reading not in self.estimates:
+            self.estimates[reading] = TextSize(config, stage_tokenizer(config, self.source), prepare=False)
+        return self.estimates[reading]
 
     def notes(self) -> list[str]:
         """What a run that has not begun takes from its base without being told."""
         moe = self.stages[0].model.moe
-        if not self.is_beginning or self.base is None or self.base.checkpoint or not moe.experts:
+        if self.newest or self.base is None or self.base.checkpoint or not moe.experts:
             return []
         notes, name = [], self.stages[0].stage.name
         if 0 < moe.balance_loss == self.base.model.moe.balance_loss:
@@ -66,7 +81,7 @@ class Chain:
 
     def warnings(self) -> list[str]:
         found, first = list[str](), self.stages[0]
-        if not self.is_beginning or self.base is None:
+        if self.newest or self.base is None:
             return found
         if first.model.family and LARGEST_IMPORTED < first.model.moe.balance_loss == self.base.model.moe.balance_loss:
             found.append(
@@ -76,25 +91,54 @@ class Chain:
         parent = self.base.checkpoint
         return found + (branch_notes(parent.manifest.config, first) if parent else [])
 
-    @property
-    def is_beginning(self) -> bool:
-        return not any(checkpoints(stage_folder(config)) for config in self.stages)
+
+@dataclass(frozen=True)
+class ChainDraft:
+    """All that is known of a chain before its open keys are filled in."""
+
+    base: StoredModel | None
+    origin: Origin | None
+    drafts: list[Draft]
+    models: list[ModelConfig]  # of each stage
+
+    def resolve(self, text: Reading) -> Chain:
+        unsized, last = Chain(self.base, [each.config for each in self.drafts], self.origin), self.drafts[-1]
+
+        def measure(config: Config) -> TextSize | None:
+            if text == "prepared":
+                require(config.data.train, NO_TEXT)
+                return TextSize(config, stage_tokenizer(config, unsized.source), prepare=True)
+            return unsized.text_size(config) if text == "estimated" and _has_text(config) else None
+
+        filled, choices = fill_open_keys(self.drafts, self.origin.context if self.origin else None, measure)
+        stages = [replace(config, model=model) for config, model in zip(filled, self.models, strict=True)]
+        for config in stages:
+            check_limits(config)
+            check_config(config)
+        names = [config.stage.name for config in stages]
+        end = names.index(last.config.run.until or names[-1])
+        return replace(unsized, stages=stages[: end + 1], choices=choices, open=last.open)
 
 
 def resolve_chain(overrides: Sequence[str], config_dir: Path | None = None, text: Reading = "estimated") -> Chain:
+    return draft_chain(overrides, config_dir).resolve(text)
+
+
+def draft_chain(overrides: Sequence[str], config_dir: Path | None) -> ChainDraft:
     last = draft(overrides, config_dir=config_dir)
-    if corrections := as_the_preset_was(last):
+    if corrections := migrations.as_the_preset_was(last):
         last = draft(overrides := [*corrections, *overrides], config_dir=config_dir)
     target = last.config
     require(target.stage.name, "Say which stage to reach, such as +stage=hd4.")
-    base, origin, inherited = None, None, None
+    base, origin, start, inherited = None, None, None, None
     if target.init.checkpoint is not None:
         require(
             all(key_of(override) != "model" for override in overrides),
             "Give either model= or init.checkpoint=: a trained model brings its own shape.",
         )
         base, origin = _open_base(target, target.init.checkpoint)
-        inherited = (origin.extended_to(target.data.seq_len) if target.stage.extend_context else origin).inherited
+        start = origin.extended_to(target.data.seq_len) if target.stage.extend_context else origin
+        inherited = start.inherited
         own_streams = [f"stage.streams={origin.streams}"] if target.stage.keep_streams else []
         last = draft([*overrides, *own_streams], inherited=inherited, config_dir=config_dir)
     known = options("stage", config_dir)
@@ -108,26 +152,12 @@ def resolve_chain(overrides: Sequence[str], config_dir: Path | None = None, text
         "Give either train.tokens or train.epochs, for the whole chain, or stage.tokens, for its last stage.",
     )
     unsized = [each.config for each in drafts]
-    models = _checked_models(unsized, inherited, origin)
+    models = _checked_models(unsized, start)
     names = [config.stage.name for config in unsized]
     require(target.run.until in (None, *names), f"run.until is {target.run.until}. Choose from: {', '.join(names)}.")
-    if origin and not base and not any(checkpoints(stage_folder(config)) for config in unsized):
+    if origin and not base and not _checkpoints(unsized):
         base = _opened(origin.name)  # the run's checkpoints are of other stages than these
-
-    def measure(config: Config) -> TextSize | None:
-        if text == "prepared":
-            require(config.data.train, NO_TEXT)
-        elif text == "unread" or not _has_text(config):
-            return None
-        return TextSize(config, stage_tokenizer(config, _source(unsized, base)), prepare=text == "prepared")
-
-    defaults = Defaults(drafts, origin.context if origin else None, measure)
-    stages = [replace(config, model=model) for config, model in zip(defaults.stages, models, strict=True)]
-    for config in stages:
-        check_limits(config)
-        check_config(config)
-    end = names.index(target.run.until or names[-1])
-    return Chain(base, stages[: end + 1], origin, defaults.in_words(), last.open)
+    return ChainDraft(base, origin, drafts, models)
 
 
 def _has_text(config: Config) -> bool:
@@ -138,12 +168,8 @@ def _has_text(config: Config) -> bool:
         return False
 
 
-def _source(stages: Sequence[Config], base: StoredModel | None) -> StoredModel | None:
-    saved = [path for config in stages for path in checkpoints(stage_folder(config))]
-    for path in reversed(saved):
-        with suppress(DamagedCheckpoint):
-            return open_checkpoint(path)
-    return base
+def _checkpoints(stages: Sequence[Config]) -> list[Path]:
+    return [path for config in stages for path in checkpoints(stage_folder(config))]
 
 
 def _check_target(target: Config, origin: Origin | None, known: Sequence[str]) -> None:
@@ -173,14 +199,11 @@ def _earlier_streams(target: Config, origin: Origin | None, known: Sequence[str]
     return found[:-1] if target.train.progressive else []
 
 
-def _checked_models(
-    stages: Sequence[Config], inherited: dict[str, Any] | None, origin: Origin | None
-) -> list[ModelConfig]:
+def _checked_models(stages: Sequence[Config], start: Origin | None) -> list[ModelConfig]:
     """Each stage's, which must fit the weights of the one before."""
-    first = from_dict(ModelConfig, inherited["model"]) if inherited else stages[0].model
-    models, owner = [first], "init.checkpoint" if inherited else ""
+    models, owner = ([start.model], "init.checkpoint") if start else ([stages[0].model], "")
     for config in stages:
-        model = with_tied_scales(first, config.model) if origin and origin.version > 1 else config.model
+        model = start.overridden(config.model) if start else config.model
         check_config(replace(config, model=model))
         make_plan(model, config.hd, config.stage.streams)
         check_lora(model, config.lora)
@@ -198,34 +221,12 @@ def _opened(name: str) -> StoredModel:
 
 
 def _open_base(target: Config, name: str) -> tuple[StoredModel | None, Origin]:
-    if (recorded := recorded_origin(target)) is not None:
-        return None, recorded
+    if recorded := recorded_origin(target):
+        return None, migrations.as_its_release_read_it(recorded)
     try:
         base = _opened(name)
     except UserError:
-        if (guessed := _origin_from_checkpoints(target, name)) is None:
-            raise
-        return None, guessed
-    origin = Origin.of(name, base)
-    if begun := _origin_from_checkpoints(target, name):  # it keeps the balance loss that its release imported
-        kept = begun.model.moe
-        moe = replace(base.model.moe, balance_loss=kept.balance_loss, balance_over=kept.balance_over)
-        origin = origin.with_model(replace(base.model, moe=moe))
-    return base, origin
-
-
-def _origin_from_checkpoints(target: Config, name: str) -> Origin | None:
-    """For a run that began before origins were recorded: its first stage stands in, if no key was for that alone."""
-    saved = []
-    for found in filter(None, map(checkpoints, stage_folder(target).parent.glob("*"))):
-        with suppress(DamagedCheckpoint):
-            saved.append(open_checkpoint(found[-1]))
-    first = min(saved, key=lambda stored: stored.streams, default=None)
-    if first is None or first.checkpoint is None:
-        return None
-    config = first.checkpoint.manifest.config
-    own_keys = flatten(config.stages.get(config.stage.name, {}))
-    if config.init.checkpoint != name or any(key.startswith(("model.", "hd.", "optim.base_lr")) for key in own_keys):
-        return None
-    # Any n that divides the first stage's gives the same stages from there on.
-    return replace(Origin.of(name, first), streams=first.streams if target.stage.keep_streams else 1)
+        if guessed := migrations.origin_from_checkpoints(target, name):
+            return None, guessed
+        raise
+    return base, migrations.with_balance_as_begun(Origin.of(name, base), base.model, target)

@@ -1,30 +1,22 @@
-"""What a run took from init.checkpoint or its preset. It keeps that, and so goes on if they move or change."""
+"""What a run took from init.checkpoint. It keeps that, and so goes on if that model moves or changes."""
 
 import json
-from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from hdtrain.checkpoint.manifest import DamagedCheckpoint, checkpoints, newest_manifest
-from hdtrain.config.compose import Draft
-from hdtrain.config.convert import differences, from_dict
+from hdtrain.checkpoint.manifest import checkpoints
+from hdtrain.config.convert import from_dict
 from hdtrain.config.model import ModelConfig
 from hdtrain.config.schema import Config
 from hdtrain.errors import UserError, require
-from hdtrain.families.context import extended
+from hdtrain.families.context import extended, with_tied_scales
 from hdtrain.files import write_whole
 from hdtrain.stored import StoredModel
 
-VERSION = 2  # 1 has no fingerprint, and its runs keep the RoPE scales that release 53c2618 gave them
+VERSION = 2  # see migrations.py for 1
 FILE = ".origin.json"
 TRAINED_MODEL_LR = 5e-5  # a learning rate for training from scratch would undo what a model has learnt
-# The values that presets had in release 8af08a6, and their corrections.
-_CORRECTED = {
-    "model.mirror_layers": (31, 30),
-    "model.rope.theta": (1e6, 5e5),
-    "model.moe.balance_over": ("sequence", "batch"),
-}
 
 
 @dataclass(frozen=True)
@@ -57,16 +49,11 @@ class Origin:
         return replace(self, inherited=self.inherited | {"model": asdict(model)})
 
     def extended_to(self, length: int) -> "Origin":
-        model, context = self.model, self.context or length
-        if self.version > 1:
-            return self.with_model(extended(model, context, length))
-        if length <= context:
-            return self
-        rope = model.rope
-        if rope.scaling == "none":
-            rope = replace(rope, scaling="yarn", original_length=context, factor=1.0)
-        rope = replace(rope, factor=rope.factor * length / context)
-        return self.with_model(replace(model, rope=rope, max_length=length))
+        return self.with_model(extended(self.model, self.context or length, length))
+
+    def overridden(self, model: ModelConfig) -> ModelConfig:
+        """`model` is its own after a stage's keys. The RoPE scales that go with those keys follow them."""
+        return with_tied_scales(self.model, model)
 
     def write(self, run_dir: Path) -> None:
         write_whole(run_dir / FILE, json.dumps(asdict(self), indent=1) + "\n")
@@ -84,14 +71,3 @@ def recorded_origin(config: Config) -> Origin | None:
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise UserError(f"{path} is damaged. Delete it, and init.checkpoint is read again.") from error
     return origin if origin.name == config.init.checkpoint else None
-
-
-def as_the_preset_was(target: Draft) -> list[str]:
-    """The overrides with which a run from scratch goes on as it began, if its preset has been corrected since."""
-    stages = Path(target.config.run.dir).expanduser().glob("hd*") if target.config.init.checkpoint is None else ()
-    for folder in filter(checkpoints, stages):
-        with suppress(DamagedCheckpoint):
-            changes = differences(newest_manifest(folder).config.model, target.config.model, "model.")
-            corrected = (key for key in _CORRECTED.keys() - target.typed_keys if changes.get(key) == _CORRECTED[key])
-            return [f"{key}={_CORRECTED[key][0]}" for key in corrected]
-    return []

@@ -4,14 +4,14 @@ import logging
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
 
 from hdtrain.checkpoint.lock import RunLock
-from hdtrain.checkpoint.manifest import checkpoint_step, checkpoints, stage_folder
+from hdtrain.checkpoint.manifest import checkpoint_step, stage_folder
 from hdtrain.checkpoint.recovery import fall_back, find_damage
 from hdtrain.config.schema import Config
 from hdtrain.data.loader.stage import stage_sources
@@ -23,7 +23,7 @@ from hdtrain.method.plan import make_plan
 from hdtrain.partition.pipeline import split_layers
 from hdtrain.partition.ranks import check_layout
 from hdtrain.run.allocation import check_gpus_found, device_micro_batch
-from hdtrain.run.chain import Chain, resolve_chain
+from hdtrain.run.chain import Chain, ChainDraft, draft_chain
 from hdtrain.run.duration import describe_duration
 from hdtrain.run.heartbeat import Heartbeat
 from hdtrain.run.memory import out_of_memory_explained, warn_of_host_memory
@@ -66,22 +66,19 @@ def check_stage(config: Config, ranks: int, plugins: Plugins = BY_KEYS) -> None:
     plugins.check(config, ranks)
 
 
-def check_unsized(overrides: Sequence[str], config_dir: Path | None, plugins: Plugins = BY_KEYS) -> None:
+def checked_draft(overrides: Sequence[str], config_dir: Path | None, plugins: Plugins = BY_KEYS) -> ChainDraft:
     """A mistake need not wait for the text to be tokenised. What fails with the largest batch fails with any."""
-    if (unsized := resolve_chain(overrides, config_dir, "unread")).is_beginning:
-        _checked_resume_plan(unsized, plugins)
-
-
-def checked_chain(overrides: Sequence[str], config_dir: Path | None, plugins: Plugins = BY_KEYS) -> Chain:
-    check_unsized(overrides, config_dir, plugins)
-    return resolve_chain(overrides, config_dir, "prepared")
+    draft = draft_chain(overrides, config_dir)
+    if (unsized := draft.resolve("unread")).newest is None:
+        checked_resume_plan(unsized, plugins)
+    return draft
 
 
 def train_chain(chain: Chain, plugins: Plugins = BY_KEYS) -> TrainResult:
     """Every rank calls this. It is safe to call again: finished work is not repeated."""
     target = chain.stages[-1]
     with StopRequest() as stop, ExitStack() as held:
-        resume_plan = _checked_resume_plan(chain, plugins)  # a mistake need not wait for other ranks, or for checksums
+        resume_plan = checked_resume_plan(chain, plugins)  # a mistake need not wait for other ranks, or for checksums
         if resume_plan.to_run:
             check_gpus_found(target.cluster)
         held.enter_context(world.joined(target.parallel.timeout_minutes))
@@ -115,7 +112,7 @@ def first_lines(
     return [*lines, *chain.choices, f"To go are {duration}."]
 
 
-def _checked_resume_plan(chain: Chain, plugins: Plugins) -> ResumePlan:
+def checked_resume_plan(chain: Chain, plugins: Plugins = BY_KEYS) -> ResumePlan:
     resume_plan = make_resume_plan(chain.stages)
     for config in resume_plan.to_run:
         check_stage(config, world.size(), plugins)
@@ -138,7 +135,7 @@ def _claim(chain: Chain, resume_plan: ResumePlan, lock: RunLock, plugins: Plugin
             origin = replace(origin, fingerprint=chain.base.fingerprint(world.shared_out))
             chain = replace(chain, origin=origin)
         world.on_first_rank(lambda: origin.write(stage_folder(chain.stages[-1]).parent))
-    return chain, world.on_first_rank(lambda: _checked_resume_plan(chain, plugins))
+    return chain, world.on_first_rank(lambda: checked_resume_plan(chain, plugins))
 
 
 def _run_stages(chain: Chain, to_run: Sequence[Config], stop: StopRequest, plugins: Plugins) -> bool:
@@ -153,7 +150,7 @@ def _run_stages(chain: Chain, to_run: Sequence[Config], stop: StopRequest, plugi
     for config, data in zip(to_run, datasets, strict=True):
         if any(on_any_rank(stop.arrived())):
             return False
-        with world.layout(config.parallel), out_of_memory_explained(config, partial(_newest_here, chain)):
+        with world.layout(config.parallel), out_of_memory_explained(config, lambda: chain.newest):
             warn_of_host_memory(config)
             base = chain.origin.fingerprint if chain.origin else None
             execution = checked_execution(config)
@@ -165,12 +162,7 @@ def _run_stages(chain: Chain, to_run: Sequence[Config], stop: StopRequest, plugi
 
 def _newest(chain: Chain) -> Path | None:
     """As rank 0 sees it: another machine's listing of a shared folder may be stale."""
-    return world.on_first_rank(lambda: _newest_here(chain))
-
-
-def _newest_here(chain: Chain) -> Path | None:
-    saved = [path for config in chain.stages for path in checkpoints(stage_folder(config))]
-    return saved[-1] if saved else None
+    return world.on_first_rank(lambda: chain.newest)
 
 
 def _source(chain: Chain) -> StoredModel | None:

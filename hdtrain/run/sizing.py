@@ -14,8 +14,8 @@ def _power_below(value: float) -> int:
     return 1 << max(0, int(value).bit_length() - 1)
 
 
-def default_epochs(config: Config) -> int:
-    return 3 if config.data.chat else 2 if config.train.objective == "distill" else 1
+def epochs(config: Config) -> float:
+    return config.train.epochs or (3 if config.data.chat else 2 if config.train.objective == "distill" else 1)
 
 
 def step_tokens(budget: float) -> int:

@@ -13,7 +13,7 @@ from hdtrain.distributed import world
 from hdtrain.errors import UserError
 from hdtrain.run.chain import Chain, resolve_chain
 from hdtrain.run.resume_plan import make_resume_plan
-from hdtrain.run.runner import check_stage, check_unsized, train_chain
+from hdtrain.run.runner import checked_draft, checked_resume_plan, train_chain
 from hdtrain.training.guard import Diverged, recorded_divergence
 from hdtrain.training.saver import on_any_rank
 from hdtrain.training.stop import StopRequest
@@ -21,11 +21,13 @@ from hdtrain.training.stop import StopRequest
 log = logging.getLogger(__name__)
 
 
-def train_sweep(commands: Sequence[Sequence[str]], config_dir: Path | None) -> None:
+def train_sweep(commands: Sequence[Sequence[str]], config_dir: Path | None) -> bool:
+    """Returns whether it is done."""
     warn_of_unswept_differences(commands, config_dir)
-    if train_runs(commands, config_dir):
+    if finished := train_runs(commands, config_dir):
         root = Path(compose(commands[0], config_dir=config_dir).run.dir).parent
         log.info("The sweep is done. Compare its runs with: hdtrain report %s", root)
+    return finished
 
 
 def warn_of_unswept_differences(commands: Sequence[Sequence[str]], config_dir: Path | None) -> None:
@@ -48,10 +50,14 @@ def is_finished(config: Config) -> bool:
 
 def train_runs(commands: Sequence[Sequence[str]], config_dir: Path | None, *, past_divergence: bool = False) -> bool:
     """Every rank calls this. All runs are checked before the first begins. Returns whether none was asked to stop."""
+    drafts, chains = [], []
     for command in commands:  # before any text is tokenised
         with _named(compose(command, config_dir=config_dir).run.dir):
-            check_unsized(command, config_dir)
-    chains = [_checked(command, config_dir) for command in commands]
+            drafts.append(checked_draft(command, config_dir))
+    for draft in drafts:
+        with _named(draft.drafts[-1].config.run.dir):
+            chains.append(draft.resolve("prepared"))
+            checked_resume_plan(chains[-1])
     with StopRequest() as stop, world.joined(chains[0].stages[-1].parallel.timeout_minutes):
         for number, chain in enumerate(chains, 1):
             log.info("Run %d of %d: %s", number, len(chains), chain.stages[-1].run.dir)
@@ -69,14 +75,6 @@ def _train_unless_diverged(chain: Chain) -> bool:
             return train_chain(chain).was_asked_to_stop
     log.warning("%s diverged, so it is left: %s.", chain.stages[-1].run.dir, recorded_divergence(*chain.stages))
     return False
-
-
-def _checked(command: Sequence[str], config_dir: Path | None) -> Chain:
-    with _named(compose(command, config_dir=config_dir).run.dir):
-        chain = resolve_chain(command, config_dir, "prepared")
-        for config in make_resume_plan(chain.stages).to_run:
-            check_stage(config, world.size())
-    return chain
 
 
 @contextmanager

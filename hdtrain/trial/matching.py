@@ -8,13 +8,12 @@ from hdtrain.config.convert import differences
 from hdtrain.config.schema import Config
 from hdtrain.data.loader.stage import stage_sources
 from hdtrain.errors import require
-from hdtrain.hf.config import read_json
+from hdtrain.run.migrations import have_one_base_by_its_loss
 from hdtrain.run.origin import Origin, recorded_origin
 from hdtrain.stored import open_model
 from hdtrain.training.monitoring.metrics import whole_lines
 
 _OF_THE_HELD_OUT = ("data.valid", "data.seq_len", "data.text_field", "data.chat", "data.pairs", "data.tokenizer")
-SAME_LOSS = 1e-3  # of one model on one text, whatever the layout and the kernels
 
 
 def check_same_validation(name: str, config: Config, control: Config) -> None:
@@ -70,10 +69,7 @@ def _have_one_base(*configs: Config) -> bool:
     first, second = map(recorded_origin, configs)
     if first and second and first.fingerprint and second.fingerprint:
         return first.is_same(second)
-    # A run of release 53c2618 has no fingerprint, but it has its base's validation loss.
-    files = [stage_folder(config) / "expansion.json" for config in configs]
-    losses = [read_json(file)["before"]["valid_loss"] for file in files if file.is_file()]
-    return not losses or max(losses) - min(losses) < SAME_LOSS
+    return have_one_base_by_its_loss(*configs)
 
 
 def _skipped_steps(config: Config) -> int:

@@ -1,4 +1,4 @@
-"""The content of trial.json, in words. A file of release 53c2618 lacks some keys."""
+"""The content of trial.json, in words."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -13,14 +13,14 @@ def in_words(result: dict[str, Any]) -> Iterator[str]:
         f"Validation loss in nats, on the same {held['sequences']:,} held-out sequences ({held['tokens']:,} tokens); "
         f"{seeds} seed{'s' * (seeds > 1)}."
     )
-    if result.get("pairs"):
+    if result["pairs"]:
         yield "That is the next-token loss of the chosen answers, which DPO may raise. Judge by the accuracy too."
     width = max(len(arm["name"]) for arm in result["arms"])
     for arm in result["arms"]:
         yield f"  {arm['name']:{width}}  {_outcome(arm)}"
     for each in result["comparisons"]:
         yield from _verdict(each, result["control"])
-    if each := result.get("at_equal_flops"):
+    if each := result["at_equal_flops"]:
         yield from _verdict(each, each["against"])
         if each["gap"] is not None:
             yield f"  It used {each['flops_ratio']:.2f}× the FLOPs of the other."
@@ -29,10 +29,10 @@ def in_words(result: dict[str, Any]) -> Iterator[str]:
 
 
 def _outcome(arm: dict[str, Any]) -> str:
-    if arm.get("diverged"):
+    if arm["diverged"]:
         return f"diverged ({'; '.join(arm['diverged'])})"
     cost = f", {arm['flops_over_control']:.2f}× the FLOPs" if arm["flops_over_control"] else ""
-    of_objective = "".join(f"; {name} {value:.4f}" for name, value in arm.get("valid_objective", {}).items())
+    of_objective = "".join(f"; {name} {value:.4f}" for name, value in arm["valid_objective"].items())
     return f"{arm['valid_loss']:.4f}  {arm['tokens']:,} tokens{cost}{of_objective}"
 
 

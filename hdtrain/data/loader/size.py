@@ -10,7 +10,7 @@ import numpy as np
 from hdtrain.config.schema import Config
 from hdtrain.data.indexed.conversations import Conversations
 from hdtrain.data.loader.packing import Split
-from hdtrain.data.loader.stage import SourceReader, cache_folder, epoch_tokens, source_shares, stage_sources
+from hdtrain.data.loader.stage import SourceReader, cache_folder, epoch_tokens, source_passes, stage_sources
 from hdtrain.data.read.opening import COMPRESSED_SUFFIXES
 from hdtrain.data.read.sources import Source
 from hdtrain.data.tokenizer import Tokenizer
@@ -63,6 +63,5 @@ class TextSize:
 
     def passes(self, budget: float, seq_len: int) -> dict[str, float]:
         """How often that budget reads each source."""
-        epochs = self.epochs(seq_len)
-        shares = zip(self.sources, source_shares(self.sources, epochs), epochs, strict=True)
-        return {source.name: share * budget / epoch for source, share, epoch in shares}
+        passes = source_passes(self.sources, self.epochs(seq_len), budget)
+        return {source.name: count for source, count in zip(self.sources, passes, strict=True)}

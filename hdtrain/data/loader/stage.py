@@ -81,6 +81,11 @@ def source_shares(sources: Sequence[Source], tokens: Sequence[int]) -> list[floa
     return [weight / total for weight in weights]
 
 
+def source_passes(sources: Sequence[Source], epochs: Sequence[int], budget: float) -> list[float]:
+    """How often `budget` reads each source, of which one pass takes `epochs`."""
+    return [share * budget / epoch for share, epoch in zip(source_shares(sources, epochs), epochs, strict=True)]
+
+
 def apportion(total: int, shares: Sequence[float], limits: Sequence[int]) -> list[int]:
     """Whole counts in proportion to `shares`, by highest averages. They add up to `total` if `limits` allow."""
     claims = (((place + 0.5) / share, at) for at, share in enumerate(shares) for place in range(min(limits[at], total)))
@@ -151,6 +156,7 @@ class StageData:
         self._splits = self._surveyed(train, 0 if valid else data.valid_fraction)
         self._epochs = [epoch_tokens(split, data.seq_len, config.train.seed) for split in self._splits]
         self._shares = source_shares(train, self._epochs)
+        self._passes = source_passes(train, self._epochs, config.steps * config.step_tokens)
         if valid:
             self.validation = self._given_text("data.valid", valid, train)
         else:
@@ -216,8 +222,8 @@ class StageData:
                 "repeats them. Give more text, or lower it.",
                 *(config.stage.name, -(-tokens // data.seq_len), config.train.global_batch),
             )
-        for split, share, epoch in zip(self._splits, self._shares, self._epochs, strict=True):
-            if problem := repetition(config, split.corpus.name, share * config.steps * config.step_tokens / epoch):
+        for split, passes in zip(self._splits, self._passes, strict=True):
+            if problem := repetition(config, split.corpus.name, passes):
                 log.warning("%s: %s", config.stage.name, problem)
         wants_validation = data.valid_sequences and (data.valid or (data.valid_fraction and self._splits))
         if wants_validation and not any((sample.targets != NO_TARGET).any() for sample in self.validation):
@@ -232,8 +238,7 @@ class StageData:
                 log.warning("%s: %s: %s.", split.corpus.name, what, f"{dropped[what]:,}")
 
     def describe(self, most: int | None = MOST_DESCRIBED) -> Iterator[str]:
-        budget = self._config.steps * self._config.step_tokens
-        sources = list(zip(self._splits, self._shares, self._epochs, strict=True))
+        sources = list(zip(self._splits, self._shares, self._epochs, self._passes, strict=True))
         # Of many, those that are repeated most, and all that lost records.
         by_epochs = sorted(range(len(sources)), key=lambda at: -self._shares[at] / self._epochs[at])
         lossy = (at for at, split in enumerate(self._splits) if (meta := split.corpus.metadata) and meta.losses())
@@ -241,15 +246,14 @@ class StageData:
         if len(described) < len(sources):
             tokens = sum(split.training_tokens for split in self._splits)
             yield f"{len(sources):,} sources have {tokens:,} tokens. Those with the most epochs or with losses follow."
-        for split, share, epoch in (sources[at] for at in described):
+        for split, share, epoch, passes in (sources[at] for at in described):
             corpus, units = split.corpus, f"{split.corpus.documents:,} documents"
             if isinstance(corpus, Conversations):
                 count = len(corpus.bounds) - 1
                 units = f"{count:,} {corpus.unit}" + f" ({corpus.documents:,} examples)" * (count < corpus.documents)
             yield (
                 f"{corpus.name}: {split.training_tokens:,} tokens in {units}, "
-                f"{share:.1%} of the stage, {share * budget / epoch:.3g} epochs"
-                + (corpus.metadata.losses() if corpus.metadata else "")
+                f"{share:.1%} of the stage, {passes:.3g} epochs" + (corpus.metadata.losses() if corpus.metadata else "")
             )
             if isinstance(corpus, Conversations):
                 yield from self._describe_conversations(corpus, epoch)
