@@ -4,17 +4,14 @@ import inspect
 import json
 import re
 from collections.abc import Iterator
-from dataclasses import fields, is_dataclass
 from itertools import groupby
-from typing import Any
 
 from hdtrain.config.compose import OPEN_KEYS
-from hdtrain.config.fields import Rule
+from hdtrain.config.fields import declarations, settings
 from hdtrain.config.limits import LIMITS
+from hdtrain.config.overrides import KEYS
 from hdtrain.config.schema import Config
 
-# A field's name, and the first comment on any of the lines that the formatter has given it.
-COMMENT = re.compile(r"^    (\w+): (?:.*\n(?=    [ )]))*?.*?  # (.*)$", re.MULTILINE)
 CHOSEN = "[chosen](../guides/training.md#budgets-and-learning-rates)"
 INTRODUCTION = """# Keys
 
@@ -23,28 +20,28 @@ checkpoint's `config.yaml` shows what its run took. Type None as `null`.
 """
 
 
-def rows(section: Any, prefix: str = "") -> Iterator[tuple[str, str, str]]:
+def comment(key: str) -> str:
+    section, _, name = key.rpartition(".")
+    source = inspect.getsource(declarations(Config)[section].kind if section else Config)
+    if not (found := re.search(rf"^    {name}: .*?  # (.*)$", source, re.MULTILINE)):
+        raise SystemExit(f"{key} needs a comment in the schema, and both must fit on one line.")
+    return found[1]
+
+
+def rows() -> Iterator[tuple[str, str, str]]:
     """Each key, its default, and its meaning."""
-    comments = dict(COMMENT.findall(inspect.getsource(type(section))))
-    for entry in fields(section):
-        key, value = prefix + entry.name, getattr(section, entry.name)
-        if key == "chain":  # no key sets it
+    for key, value, rule in settings(Config()):
+        if key not in KEYS:
             continue
-        if is_dataclass(value):
-            yield from rows(value, f"{key}.")
-            continue
-        if entry.name not in comments:
-            raise SystemExit(f"{key} has no comment in the schema.")
-        choices = entry.metadata.get("rule", Rule()).choices
-        listed = f". One of {', '.join(f'`{choice}`' for choice in choices)}" if choices else ""
+        listed = f". One of {', '.join(f'`{choice}`' for choice in rule.choices)}" if rule.choices else ""
         listed += f". At most {LIMITS[key]:,}" if key in LIMITS else ""
         default = value if isinstance(value, str) and value else json.dumps(value)
-        yield key, CHOSEN if key in OPEN_KEYS else f"`{default}`", comments[entry.name] + listed
+        yield key, CHOSEN if key in OPEN_KEYS else f"`{default}`", comment(key) + listed
 
 
 def page() -> str:
     lines = [INTRODUCTION]
-    for section, keys in groupby(rows(Config()), key=lambda row: row[0].partition(".")[0]):
+    for section, keys in groupby(rows(), key=lambda row: row[0].partition(".")[0]):
         lines += [f"## {section}", "", "| Key | Default | Meaning |", "|---|---|---|"]
         lines += [*(f"| `{key}` | {default} | {meaning} |" for key, default, meaning in keys), ""]
     return "\n".join(lines)

@@ -11,9 +11,7 @@ from hdtrain.config.resume_rules import Incidental, PerStage
 class DataConfig:
     train: Any = verbatim()  # files, folders, globs or prefixes, or a blend of them
     valid: Any = verbatim()  # held-out text; None takes valid_fraction of the training text
-    valid_sets: Incidental[dict[str, Any]] = field(
-        default_factory=dict
-    )  # name → further held-out text, with a curve of its own
+    valid_sets: Incidental[dict[str, Any]] = field(default_factory=dict)  # name → more held-out text, on its own curve
     tokenizer: str | None = verbatim()  # None is that of init.checkpoint, or else bytes for text and none for ids
     text_field: str = "text"  # the field of a record that holds its text
     chat: bool = False  # records are conversations, and only the assistant's tokens have a loss
@@ -24,7 +22,5 @@ class DataConfig:
     valid_sequences: Incidental[int] = from_zero(32)  # sequences in a validation; 0 is none
     cache_dir: Incidental[str | None] = verbatim()  # for tokenised data; None is .cache in run.dir
     pairs: bool = False  # records are preference pairs, with `prompt`, `chosen` and `rejected`
-    most_epochs: Incidental[float] = (
-        100.0  # `submit` refuses a budget that reads a source more often, unless train.epochs asks
-    )
+    most_epochs: Incidental[float] = 100.0  # `submit` refuses to read a source more often, unless train.epochs asks
     source: PerStage[str | None] = verbatim()  # a DataSource in place of data.train, as FILE.py:CLASS or MODULE:CLASS

@@ -2,7 +2,11 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, fields, is_dataclass
-from typing import Any
+from functools import cache
+from operator import attrgetter
+from typing import Annotated, Any, get_args, get_origin, get_type_hints
+
+from hdtrain.config.resume_rules import MayChange
 
 
 @dataclass(frozen=True)
@@ -25,9 +29,9 @@ def _ruled(default: Any, rule: Rule) -> Any:
     return field(default=default, metadata={"rule": rule})
 
 
-def choice(*choices: str) -> Any:
+def choice(*choices: str, compare: bool = True) -> Any:
     """The first is the default."""
-    return _ruled(choices[0], Rule(choices=choices))
+    return field(default=choices[0], compare=compare, metadata={"rule": Rule(choices=choices)})
 
 
 def from_zero(default: float | None) -> Any:
@@ -42,11 +46,28 @@ def verbatim(default: str | None = None, *, may_be_url: bool = False) -> Any:
     return _ruled(default, Rule(verbatim=True, may_be_url=may_be_url))
 
 
+@dataclass(frozen=True)
+class Declaration:
+    kind: Any  # the type, which for a section is a dataclass
+    rule: Rule
+    may_change: MayChange
+
+
+@cache
+def declarations(section: Any, inherited: MayChange = MayChange.AT_ANY_STEP) -> dict[str, Declaration]:
+    """Of every key and section under the dataclass `section`."""
+    hints, found = get_type_hints(section, include_extras=True), {}
+    for entry in fields(section):
+        hint = hints[entry.name]
+        kind, may_change = get_args(hint) if get_origin(hint) is Annotated else (hint, inherited)
+        found[entry.name] = Declaration(kind, entry.metadata.get("rule", Rule()), may_change)
+        if is_dataclass(kind):
+            found |= {f"{entry.name}.{key}": each for key, each in declarations(kind, may_change).items()}
+    return found
+
+
 def settings(section: Any, prefix: str = "") -> Iterator[tuple[str, Any, Rule]]:
     """The key, value and rule of everything in a configuration or in a section of one."""
-    for entry in fields(section):
-        value = getattr(section, entry.name)
-        if is_dataclass(value):
-            yield from settings(value, f"{prefix}{entry.name}.")
-        else:
-            yield prefix + entry.name, value, entry.metadata.get("rule", Rule())
+    for key, declared in declarations(section.__class__).items():
+        if not is_dataclass(declared.kind):
+            yield prefix + key, attrgetter(key)(section), declared.rule

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from hdtrain.config.fields import Rule, choice, from_zero
+from hdtrain.config.fields import choice, from_zero
 from hdtrain.config.resume_rules import Incidental, PerStage, Steering
 
 
@@ -22,9 +22,7 @@ class RopeConfig:
     attention_factor: float | None = None  # yarn's factor on cos and sin; None follows from `factor`
     layers: list[bool] = field(default_factory=lambda: [True])  # which layers have RoPE; repeats over the depth
     windowed_theta: float | None = None  # windowed layers have this base and no scaling; None is as the others
-    mscale: Incidental[float | None] = (
-        None  # as in Transformers; only says how attention_factor follows a change of `factor`
-    )
+    mscale: Incidental[float | None] = None  # as in Transformers; only says how attention_factor follows a new `factor`
     mscale_all_dim: Incidental[float | None] = None  # the same, also for the model.attention_scale of latent attention
     share: float = 1.0  # of the pairs, the fastest, that turn at all; windowed_theta's layers turn every pair
 
@@ -88,11 +86,7 @@ class MoEConfig:
     linear_bias: bool = False  # trained biases in the router and in the routed experts' linears
     own_norms: bool = False  # the router, the experts and the shared MLP have their own norms, and experts a scale
     # Not compared, as a model computes the same with either.
-    balance_over: Steering[str] = (
-        field(  # whose load the balance loss evens out: each sequence's, or the global batch's
-            default="sequence", compare=False, metadata={"rule": Rule(choices=("sequence", "batch"))}
-        )
-    )
+    balance_over: Steering[str] = choice("sequence", "batch", compare=False)  # balance a sequence, or the global batch
 
 
 @dataclass
@@ -114,9 +108,7 @@ class ModelConfig:
     output_gate: bool = False  # a sigmoid gate on each head's output, projected from the attention input
     tied_head: bool = False  # the head is the first embedding table
     window: PerStage[int | None] = None  # the backbone's sliding window, in tokens
-    windowed: PerStage[list[bool]] = field(
-        default_factory=lambda: [True]
-    )  # which layers have it; repeats over the depth
+    windowed: PerStage[list[bool]] = field(default_factory=lambda: [True])  # which layers have it; repeats over depth
     mirror_layers: PerStage[int] = from_zero(0)  # the last so many layers take K and V from the first, in reverse order
     init_std: Steering[float] = 0.02  # of fresh weights
     rope: PerStage[RopeConfig] = field(default_factory=RopeConfig)

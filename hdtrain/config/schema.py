@@ -32,9 +32,7 @@ class TrainConfig:
     steps: int | None = from_zero(None)  # of each stage; replaces any other budget
     progressive: bool = True  # run the stages before the target too
     global_batch: int = 8  # sequences in a step
-    micro_batch: Incidental[int | None] = (
-        None  # sequences in a pass; None is 4,096 rows' worth or more, and 1 in a pipeline
-    )
+    micro_batch: Incidental[int | None] = None  # sequences in a pass; None is 4,096 rows or more, and 1 in a pipeline
     seed: int = from_zero(1234)  # of the initial weights and the data order
     precision: str = choice("auto", "fp32", "bf16", "fp8")  # auto is bf16 on CUDA, fp32 on a CPU
     recompute: Incidental[bool] = False  # keep only each layer's input, and run the layer again in the backward pass
@@ -59,9 +57,7 @@ class OptimConfig:
     lr: float | None = from_zero(None)  # the peak learning rate; None is base_lr × stage.lr_factor
     base_lr: float = from_zero(3e-4)  # comes with the preset or the checkpoint
     schedule: str = choice("cosine", "wsd")  # wsd is warm-up, stable, then linear decay
-    schedule_over: Fixed[str] = choice(
-        "chain", "stage"
-    )  # one schedule for all the stages of a command, or one for each
+    schedule_over: Fixed[str] = choice("chain", "stage")  # one schedule for all of a command's stages, or one for each
     warmup: float = fraction(0.05)  # share of the schedule
     warmup_steps: int | None = from_zero(None)  # replaces optim.warmup
     decay: float = fraction(0.2)  # share of the schedule, for wsd
@@ -76,9 +72,7 @@ class OptimConfig:
     table_weight_decay: float | None = from_zero(None)  # None is optim.weight_decay
     frozen: list[str] = field(default_factory=list)  # parts such as embeddings or backbone: see guides/training.md
     frozen_steps: int | None = from_zero(None)  # they thaw after so many steps of the stage; None is never
-    name: PerStage[str] = verbatim(
-        "adamw"
-    )  # or muon for the layers' matrices, or your own as FILE.py:CLASS or MODULE:CLASS
+    name: PerStage[str] = verbatim("adamw")  # or muon for the layers' matrices, or your FILE.py:CLASS or MODULE:CLASS
     muon_momentum: float = fraction(0.95, below_one=True)  # with Nesterov's look-ahead
     muon_scale: str = choice("match_rms_adamw", "original")  # torch's adjust_lr_fn; the first suits AdamW's optim.lr
     offload: Incidental[bool] = False  # keep master weights and optimizer state in host memory

@@ -1,24 +1,15 @@
 """Whether a key takes one value, a list or further keys. OmegaConf lets some mistakes of that kind through."""
 
-from collections.abc import Iterator
 from dataclasses import is_dataclass
-from typing import Any, get_origin, get_type_hints
+from typing import Any, get_origin
 
+from hdtrain.config.fields import declarations
 from hdtrain.config.redaction import redacted
 from hdtrain.config.schema import Config
 from hdtrain.errors import require
 
 _SOURCES = ("data.train", "data.valid")  # they have their own reader
-
-
-def _types(section: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for name, kind in get_type_hints(section).items():
-        yield prefix + name, kind
-        if is_dataclass(kind):
-            yield from _types(kind, f"{prefix}{name}.")
-
-
-_TYPES = dict(_types(Config))
+_TYPES = {key: declared.kind for key, declared in declarations(Config).items()}
 
 
 def holds_keys(key: str) -> bool:

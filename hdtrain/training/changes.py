@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from hdtrain.config.convert import differences
+from hdtrain.config.fields import declarations
 from hdtrain.config.model import ModelConfig
 from hdtrain.config.recipe import recipe
-from hdtrain.config.resume_rules import MayChange, resume_rules
+from hdtrain.config.resume_rules import MayChange
 from hdtrain.config.schema import Config
 from hdtrain.errors import UserError
 from hdtrain.extensions import is_same_class
@@ -19,7 +20,7 @@ log = logging.getLogger(__name__)
 
 Changes = dict[str, tuple[Any, Any]]
 
-_RULES = dict(resume_rules(Config))
+_RULES = {key: declared.may_change for key, declared in declarations(Config).items()}
 _OF_THE_MODEL = ("model.", "hd.", "init.", "stage.streams")
 _BUDGET = ("train.steps", "train.tokens", "train.epochs", "stage.tokens")
 _CLASSES = ("train.objective", "data.source", "optim.name")

@@ -4,7 +4,6 @@ That commit wrote the runs, the export and the expected values in the folder of 
 """
 
 import json
-import shutil
 from pathlib import Path
 
 import pytest
@@ -13,16 +12,11 @@ from hdtrain.errors import UserError
 from hdtrain.run.chain import resolve_chain
 from hdtrain.training.guard import recorded_divergence
 from hdtrain.trial.matching import check_same_bases
-from tests.support.commands import hdtrain, metrics, refusal, scores
+from tests.release.checks import assert_same_metrics, assert_same_scores
+from tests.support.commands import hdtrain, refusal
 
 STORED = Path(__file__).with_name("8af08a6")
 EXPECTED = json.loads((STORED / "expected.json").read_text())
-
-
-@pytest.fixture
-def copy(tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(STORED, tmp_path / "copy"))
-    return tmp_path / "copy"
 
 
 @pytest.mark.parametrize("run", EXPECTED["settings"])
@@ -31,15 +25,12 @@ def test_an_interrupted_run_keeps_its_defaults_and_a_schedule_for_each_stage(run
     assert "optim.schedule_over stage → chain" in refusal("train", *command, "optim.schedule_over=chain")
     assert "resumes at step 2 of 4\n" in hdtrain("train", *command, "run.until=hd2").err
     hdtrain("train", *command)  # now from a checkpoint of today's format
-    for stage, lines in EXPECTED["metrics"][run].items():
-        for mine, stored in zip(metrics(copy / run / stage), lines, strict=True):
-            assert {key: mine[key] for key in stored} == pytest.approx(stored, rel=1e-5)
+    assert_same_metrics(copy / run, EXPECTED["metrics"][run])
 
 
 @pytest.mark.parametrize("model", EXPECTED["scores"])
 def test_scores_are_the_same(model):
-    for mine, stored in zip(scores(STORED / model, STORED / "documents.jsonl"), EXPECTED["scores"][model], strict=True):
-        assert mine == pytest.approx(stored, abs=1e-5)
+    assert_same_scores(STORED, model, EXPECTED)
 
 
 def test_a_recorded_divergence_is_read(copy):

@@ -31,7 +31,9 @@ def test_python_names_take_the_arguments_that_they_took(names):
             assert [each.name for each in parameters if each.name in released] == released, name
             later = [each for each in parameters if each.name not in released]
             assert all(each.default is not each.empty for each in later), name
-            assert all(each.kind is each.KEYWORD_ONLY or each not in parameters[: len(released)] for each in later), name
+            assert all(each.kind is each.KEYWORD_ONLY or each not in parameters[: len(released)] for each in later), (
+                name
+            )
 
 
 def test_commands_keep_their_flags(names):
