@@ -6,6 +6,8 @@ from functools import partial
 import pytest
 
 from hdtrain.checkpoint.manifest import damage
+from hdtrain.cli import rank
+from hdtrain.config.cluster import STOP_FILE
 from tests.support.commands import ROOT, hdtrain, metrics, python, small_run, torchrun_command
 from tests.support.processes import PATIENCE, Ranks, wait_until
 from tests.support.sabotage import BUILD, EXPERT_BIAS, STEP, WRITE, Before, assert_same_run, names, send
@@ -16,6 +18,24 @@ AS_ON_CUDA = ("train.precision=bf16", "parallel.overlap=on")
 
 def test_a_slurm_rank_can_catch_a_signal_before_it_imports_torch():
     python("-c", "import sys, hdtrain.cli.rank; assert 'torch' not in sys.modules")
+
+
+@pytest.mark.parametrize("sweep", [[], ["--multirun", "train.seed=1,2"]])
+def test_the_first_rank_marks_a_finished_run_and_not_a_stopped_one(sweep, tmp_path, corpus, monkeypatch):
+    stop, done = tmp_path / "stop", tmp_path / "done"
+    slurm = {"SLURM_PROCID": "0", "SLURM_LOCALID": "0", "SLURM_STEP_NUM_TASKS": "1", "SLURM_STEP_NUM_NODES": "1"}
+    set_by_it = dict.fromkeys(("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"), "")
+    for name, value in (slurm | set_by_it | {STOP_FILE: str(stop), rank.DONE_FILE: str(done)}).items():
+        monkeypatch.setenv(name, value)
+    command = [*small_run(tmp_path / "run", corpus, "+stage=hd1", "train.steps=1"), *sweep]
+    handler = signal.getsignal(signal.SIGUSR1)
+    try:
+        stop.touch()
+        assert rank.main(command) == 0 and not done.exists()
+        stop.unlink()
+        assert rank.main(command) == 0 and done.exists()
+    finally:
+        signal.signal(signal.SIGUSR1, handler)
 
 
 def test_signals_to_one_rank_stop_both_and_the_run_goes_on_bitwise(tmp_path, corpus):

@@ -140,6 +140,7 @@ def test_a_dry_run_finds_missing_weights_and_endless_repeats(corpus, tmp_path):
     command = ["submit", "--dry-run", "cluster=cpu", "+stage=hd4", "init.checkpoint=base", f"data.train={corpus}"]
     said = hdtrain(*command).err
     assert "Chosen for this job: data.seq_len=" in said and "train.epochs=1 of data.train" in said and "about" in said
+    assert said.count("Tokenising") == 1
     assert f"would read {corpus} about" in refusal(*command, "train.tokens=5e10")
     small = write_jsonl(tmp_path / "small.jsonl", [{"text": "rare"}] * 4)
     assert f"would read {small} about" in refusal(*command, f"data.train=[0.5,{corpus},0.5,{small}]")
