@@ -8,7 +8,7 @@ import subprocess
 from collections.abc import Sequence
 
 from hdtrain.cluster.job import Job
-from hdtrain.errors import UserError, require
+from hdtrain.errors import UserError, prefixed, require
 from hdtrain.files import write_whole
 
 log = logging.getLogger(__name__)
@@ -59,11 +59,9 @@ def submit(chains: Sequence[Sequence[Job]]) -> list[list[int]]:
 
 def _sbatch(job: Job, condition: str) -> int:
     job.folder.mkdir(parents=True, exist_ok=True)  # Slurm fails a job without a word if it cannot open the log
-    try:
+    with prefixed(job.stage):
         # Options here win over SBATCH_ variables, and those in the script would not.
         answer = _call("sbatch", "--parsable", *job.sbatch_options, condition, stdin=job.script)
-    except UserError as error:
-        raise UserError(f"{job.stage}: {error}") from error
     if not (found := re.search(r"^(\d+)(;.*)?$", answer, re.MULTILINE)):
         raise UserError(f"{job.stage}: sbatch answered {answer!r}, with no job number. Look for the job in squeue.")
     return int(found[1])

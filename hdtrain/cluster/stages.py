@@ -12,7 +12,7 @@ from hdtrain.cluster.job import Job, make_job
 from hdtrain.config.overrides import key_of
 from hdtrain.config.schema import Config
 from hdtrain.data.loader.stage import repetition
-from hdtrain.errors import UserError, require
+from hdtrain.errors import prefixed, require
 from hdtrain.partition.ranks import as_overrides
 from hdtrain.planner.estimate import USABLE_MEMORY, Estimator
 from hdtrain.planner.hardware import GIB, hardware_of
@@ -39,12 +39,10 @@ def plan_run(overrides: Sequence[str], config_dir: Path | None) -> Run:
     stages = chain.stages
     resume_plan, target, jobs = make_resume_plan(stages), stages[-1], []
     for config in resume_plan.to_run:
-        try:
+        with prefixed(config.stage.name):
             _check(config)
             until = [] if config is target else [f"run.until={config.stage.name}"]
             jobs.append(make_job(config, [*overrides, *until], config_dir))
-        except UserError as error:
-            raise UserError(f"{config.stage.name}: {error}") from error
     check_finished_work(chain, resume_plan)
     _check_weights(chain, resume_plan)
     _check_repetition(chain, resume_plan)
@@ -57,10 +55,8 @@ def _check_weights(chain: Chain, resume_plan: ResumePlan) -> None:
     needed = {"init.checkpoint": chain.base} if chain.base and chain.source is chain.base else {}
     reference = filter(None, map(BY_KEYS.reference_model, resume_plan.to_run))
     for key, stored in (needed | {each.planned.key: each.stored for each in reference}).items():
-        try:
+        with prefixed(key):
             _ = stored.weights  # this fetches them, and checks their headers
-        except UserError as error:
-            raise UserError(f"{key}: {error}") from error
 
 
 def _check_repetition(chain: Chain, resume_plan: ResumePlan) -> None:

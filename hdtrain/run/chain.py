@@ -156,7 +156,7 @@ def draft_chain(overrides: Sequence[str], config_dir: Path | None) -> ChainDraft
     names = [config.stage.name for config in unsized]
     require(target.run.until in (None, *names), f"run.until is {target.run.until}. Choose from: {', '.join(names)}.")
     if origin and not base and not _checkpoints(unsized):
-        base = _opened(origin.name)  # the run's checkpoints are of other stages than these
+        base = open_finished(origin.name, "init.checkpoint")  # the run's checkpoints are of other stages than these
     return ChainDraft(base, origin, drafts, models)
 
 
@@ -213,18 +213,11 @@ def _checked_models(stages: Sequence[Config], start: Origin | None) -> list[Mode
     return models[1:]
 
 
-def _opened(name: str) -> StoredModel:
-    try:
-        return open_finished(name)
-    except UserError as error:
-        raise UserError(f"init.checkpoint: {error}") from error
-
-
 def _open_base(target: Config, name: str) -> tuple[StoredModel | None, Origin]:
     if recorded := recorded_origin(target):
         return None, migrations.as_its_release_read_it(recorded)
     try:
-        base = _opened(name)
+        base = open_finished(name, "init.checkpoint")
     except UserError:
         if guessed := migrations.origin_from_checkpoints(target, name):
             return None, guessed

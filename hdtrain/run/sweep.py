@@ -1,8 +1,8 @@
 """The runs of a sweep, one after another on the same ranks."""
 
 import logging
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 
 from hdtrain.config.compose import compose
@@ -10,7 +10,7 @@ from hdtrain.config.overrides import key_of
 from hdtrain.config.recipe import listed_values, recipe_differences
 from hdtrain.config.schema import Config
 from hdtrain.distributed import world
-from hdtrain.errors import UserError
+from hdtrain.errors import prefixed
 from hdtrain.run.chain import Chain, resolve_chain
 from hdtrain.run.resume_plan import make_resume_plan
 from hdtrain.run.runner import checked_draft, checked_resume_plan, train_chain
@@ -77,9 +77,5 @@ def _train_unless_diverged(chain: Chain) -> bool:
     return False
 
 
-@contextmanager
-def _named(run_dir: str) -> Iterator[None]:
-    try:
-        yield
-    except UserError as error:
-        raise UserError(f"In the run {Path(run_dir).name}: {error}") from error
+def _named(run_dir: str) -> AbstractContextManager[None]:
+    return prefixed(f"In the run {Path(run_dir).name}")

@@ -13,7 +13,7 @@ from hdtrain.config.convert import flatten
 from hdtrain.config.overrides import key_of
 from hdtrain.config.schema import Config
 from hdtrain.config.sweep import path_override
-from hdtrain.errors import UserError, require
+from hdtrain.errors import UserError, prefixed, require
 from hdtrain.run.chain import Reading, resolve_chain
 from hdtrain.run.duration import sequence_flops
 from hdtrain.training.guard import recorded_divergence
@@ -89,7 +89,7 @@ def make_arms(design: Design) -> list[Arm]:
 
     def arm(name: str, *overrides: str) -> Arm:
         runs, root = {}, Path(template.run.dir)
-        try:
+        with prefixed(f"In the arm {name}"):
             keys = _merged(shared, overrides)
             if compose(keys, config_dir=design.config_dir).train.progressive:
                 keys = _merged(_with_chain_budget(shared, template, overrides), overrides)
@@ -97,8 +97,6 @@ def make_arms(design: Design) -> list[Arm]:
                 folder = root / (f"{name}-seed{seed}" if design.seeds else name)
                 command = _merged(keys, [f"train.seed={seed}", path_override("run.dir", folder)])
                 runs[seed] = TrialRun(command, resolve_chain(command, design.config_dir, design.text).stages)
-        except UserError as error:
-            raise UserError(f"In the arm {name}: {error}") from error
         return Arm(name, list(overrides), runs)
 
     arms = [arm(*words) for words in own]
