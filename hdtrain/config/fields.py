@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, fields, is_dataclass
 from functools import cache
 from operator import attrgetter
-from typing import Annotated, Any, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, cast, get_args, get_origin, get_type_hints
 
 from hdtrain.config.resume_rules import MayChange
 
@@ -62,7 +62,7 @@ def declarations(section: Any, inherited: MayChange = MayChange.AT_ANY_STEP) -> 
         kind, may_change = get_args(hint) if get_origin(hint) is Annotated else (hint, inherited)
         found[entry.name] = Declaration(kind, entry.metadata.get("rule", Rule()), may_change)
         if is_dataclass(kind):
-            found |= {f"{entry.name}.{key}": each for key, each in declarations(kind, may_change).items()}
+            found |= {f"{entry.name}.{key}": each for key, each in declarations(cast(type, kind), may_change).items()}
     return found
 
 

@@ -45,5 +45,11 @@ def test_the_trial_is_judged_again_without_training(copy):
             assert {key: mine[key] for key in stored} == stored
 
 
+def test_the_report_has_the_stored_verdict(copy):
+    hdtrain("report", "trial", "--output=page.html")
+    comparison = json.loads((copy / "trial/trial.json").read_text())["comparisons"][0]
+    assert f"{comparison['arm']} against n1: {comparison['verdict']}" in (copy / "page.html").read_text()
+
+
 def test_the_same_text_is_prepared_to_the_same_bytes(copy):
     assert_same_prepared_bytes(copy)
