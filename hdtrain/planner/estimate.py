@@ -5,12 +5,10 @@ from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cache, partial
-from typing import NamedTuple
 
 from hdtrain.config.schema import Config
 from hdtrain.method.plan import make_plan
 from hdtrain.partition.flops import TRAINING_PASSES, spared_flops
-from hdtrain.partition.parameters import Held, Select, end_parameters, layer_parameters, muon_workspace, vocab_per_rank
 from hdtrain.partition.pipeline import capped_counts, layer_costs, split_layers
 from hdtrain.partition.ranks import (
     clashes,
@@ -20,33 +18,17 @@ from hdtrain.partition.ranks import (
     workable_layouts,
 )
 from hdtrain.partition.reference import ReferencePlan
-from hdtrain.partition.timeline import most_held, rank_loads, step_length
-from hdtrain.planner import activations, traffic
+from hdtrain.partition.timeline import rank_loads, step_length
+from hdtrain.planner import traffic
 from hdtrain.planner.activations import FLOAT32, MicroBatch
 from hdtrain.planner.hardware import GIB, Hardware
-from hdtrain.planner.reference import kept_bytes, weight_bytes, workspace_bytes
+from hdtrain.planner.memory import Memory, MemoryModel
 from hdtrain.spec.trainable import Trainable
 
 USABLE_MEMORY = 0.9  # the rest is for the CUDA context, NCCL, fragmentation and unevenly loaded experts
 INTERLEAVINGS = (1, 2, 4)
 HOST_SECONDS = 0.008  # to launch one layer's forward and backward kernels, however many rows; twice with experts
 GROWN_MEMORY = 2 / 3  # the share of a GPU up to which the default micro-batch may grow
-PROCESS_BYTES = 4 * GIB  # of the host's memory for a rank's libraries and data
-
-
-@dataclass(frozen=True)
-class Memory:
-    """Bytes on one GPU at its peak."""
-
-    weights: int
-    gradients: int
-    optimizer: int
-    activations: int
-    workspace: int
-
-    @property
-    def total(self) -> int:
-        return sum(vars(self).values())
 
 
 @dataclass(frozen=True)
@@ -77,24 +59,6 @@ class Estimate:
         return max(rank.memory.total for rank in self.ranks)
 
 
-@dataclass(frozen=True)
-class _Layer:
-    held: Held
-    trained: Held
-    received: int  # by a chunk that begins here
-    kept: float  # until the backward pass
-    workspace: float
-    seconds: float  # of communication
-
-
-class _State(NamedTuple):
-    """Bytes of one rank's master weights and optimizer state."""
-
-    on_device: int
-    offloaded: int
-    on_host: int  # with all else that the rank has there during a save
-
-
 class Estimator:
     """Estimates layouts of one stage. Many layouts share a split or their layers' sizes, so it remembers both."""
 
@@ -113,10 +77,10 @@ class Estimator:
         self._costs = layer_costs(self.plan, lengths)
         self._host_seconds = HOST_SECONDS * sum(1 + layer.moe for layer in self.plan.layers)
         self._capped = cache(partial(capped_counts, self._costs))
-        self._in_flight = cache(self.plan.in_flight)
+        self._memory = MemoryModel(config, self.plan, reference, self.width, self._usable)
         self._splits: dict[tuple[int, int, str], list[range]] = {}
         self._busy: dict[tuple[tuple[int, ...], int, int], float] = {}
-        self._layers: dict[tuple[int, ...], list[_Layer]] = {}
+        self._sending: dict[tuple[int, ...], float] = {}
 
     def fitting(self, gpus: int) -> list[Estimate]:
         """The layouts that fit, fastest first."""
@@ -178,39 +142,14 @@ class Estimator:
         pp, dp = parallel.pp, data_parallel_size(parallel, gpus)
         expert_dp, count = gpus // (parallel.expert_tp * parallel.ep * pp), config.train.global_batch // (dp * size)
         batch = self._micro_batch(config, size)
-        spans, layers = self._split(config), self._layers_of(batch, recompute)
+        spans = self._split(config)
+        footprints = self._memory.footprints(config, gpus, batch, spans, count)
         costs = [sum(self._costs[span.start : span.stop]) for span in spans]
-        received = [layers[span.start].received for span in spans] + [0]
-        kept = [self._kept(batch, span, layers) for span in spans]
-        reference_weights = weight_bytes(self.reference, batch, config.data.seq_len) if self.reference else [0] * pp
+        received = [batch.boundary_bytes(span.start) for span in spans] + [0]
 
         ranks, updates, on_hosts, transfers, copies = [], [], [], [], dp * parallel.cp
-        for rank, load in enumerate(rank_loads(costs, pp)):
-            own = [layers[index] for span in spans[rank::pp] for index in span]
-            held = sum((layer.held for layer in own), self._ends(spans[rank::pp], parallel.tp, dict))
-            in_layers = sum((layer.trained for layer in own), Held())
-            trained = in_layers + self._ends(spans[rank::pp], parallel.tp, self.trainable.trained)
-            workspace = max(
-                *(layer.workspace for layer in own),
-                (rank == 0) * activations.table_workspace(batch),
-                (rank == pp - 1) * activations.head_workspace(batch),
-            )
-            held_activations = most_held(kept, rank, pp, count)
-            # What runs while no activations are held counts only where it needs more than those.
-            workspace = max(workspace, self._workspace_between_passes(batch) - held_activations)
-            if self.reference and rank == pp - 1:
-                held_activations += kept_bytes(self.reference, batch, count)
-            owned = (each.dense / copies + each.experts / expert_dp for each in (trained, in_layers))
-            state = self._optimizer_bytes(batch, *owned)
-            # Where TE is installed, Megatron's linears too keep a placeholder gradient of each shape for good.
-            libraries = activations.LIBRARY_BYTES + max(layer.trained.dense for layer in own) * self.width
-            memory = Memory(
-                weights=held.total * self.width + reference_weights[rank],
-                gradients=trained.total * FLOAT32,
-                optimizer=state.on_device,
-                activations=round(held_activations),
-                workspace=round(workspace + max(received[rank + 1 :: pp]) + self._on_cuda * libraries),
-            )
+        for rank, (load, state) in enumerate(zip(rank_loads(costs, pp), footprints, strict=True)):
+            held, trained, memory = state.held, state.trained, state.memory
             sent = sum(received[rank + 1 :: pp]), sum(received[rank::pp])
             ranks.append(RankEstimate(spans[rank::pp], held.total, load / sum(costs), memory, *sent))
             on_hosts.append(state.on_host)
@@ -222,7 +161,7 @@ class Estimator:
             )
 
         computing = self._compute_seconds(config, size)
-        sending = sum(layer.seconds for layer in layers) + hardware.seconds(2 * sum(received), gpus)
+        sending = self._layers_sending(batch, recompute) + hardware.seconds(2 * sum(received), gpus)
         busy = self._busy_share(costs, pp, count)
         seconds = count * (computing + sending) / (pp * busy) + max(updates)
         on_node = min(gpus, hardware.node_gpus)
@@ -232,24 +171,6 @@ class Estimator:
         fits &= host_memory <= (hardware.host_memory_gib or math.inf) * GIB
         return Estimate(config, gpus, size, count, ranks, busy, seconds, fits, host_memory, max(transfers))
 
-    def _ends(self, spans: list[range], tp: int, select: Select) -> Held:
-        return sum((end_parameters(self.plan, span, tp, select) for span in spans), Held())
-
-    def _optimizer_bytes(self, batch: MicroBatch, owned: float, in_layers: float) -> _State:
-        """Of a rank that updates `owned` parameters. Under Muon, those `in_layers` have one moment and not two."""
-        optim = self.config.optim
-        if optim.offload:  # a save copies one slice at a time, twice; Muon's gradients take the place of a moment
-            largest = vocab_per_rank(self.plan.model, batch.parallel.tp) * self.plan.model.hidden
-            offloaded = round(3 * FLOAT32 * owned)
-            return _State(0, offloaded, PROCESS_BYTES + offloaded + round(2 * FLOAT32 * min(largest, owned)))
-        has_master = self.width < FLOAT32
-        state = round(FLOAT32 * ((2 + has_master) * owned - (optim.name == "muon") * in_layers))
-        return _State(state, 0, PROCESS_BYTES + state + round(self.width * owned))
-
-    def _workspace_between_passes(self, batch: MicroBatch) -> float:
-        muon = muon_workspace(self.plan) if self.config.optim.name == "muon" else 0
-        return max(muon, workspace_bytes(self.reference, batch) if self.reference else 0)
-
     def _micro_batch(self, config: Config, sequences: int) -> MicroBatch:
         """Under `auto` it allows for Transformer Engine: the planner cannot know what the cluster has."""
         parallel, train = config.parallel, config.train
@@ -257,15 +178,6 @@ class Estimator:
         may_use_te = self._on_cuda and train.transformer_engine != "off"
         fp8 = train.precision == "fp8"
         return MicroBatch(self.plan, parallel, tokens, self.width, sequences, may_use_te, fp8, self.trainable)
-
-    def _kept(self, batch: MicroBatch, span: range, layers: list[_Layer]) -> float:
-        """What one pass through a chunk holds. K and V that only pass through stay too: all arrives as one tensor."""
-        passing = [reader for reader in self._in_flight(span.start) if reader.index >= span.stop]
-        head = activations.head_activations(batch) if span.stop == len(layers) else 0
-        own = sum(layers[index].kept for index in span) + activations.rope_bytes(batch, span)
-        # An interleaved schedule keeps what it has sent, unless Megatron is 0.19 or later.
-        sent = layers[span.stop].received if batch.parallel.vpp > 1 and span.stop < len(layers) else 0
-        return own + sum(map(batch.kv_bytes, passing)) + head + sent
 
     def _split(self, config: Config) -> list[range]:
         key = config.parallel.pp, config.parallel.vpp, str(config.parallel.split)
@@ -279,20 +191,11 @@ class Estimator:
             self._busy[key] = TRAINING_PASSES * count * sum(costs) / (pp * step_length(costs, pp, count))
         return self._busy[key]
 
-    def _layers_of(self, batch: MicroBatch, recompute: bool) -> list[_Layer]:
+    def _layers_sending(self, batch: MicroBatch, recompute: bool) -> float:
         parallel = batch.parallel
         key = parallel.tp, parallel.cp, parallel.ep, parallel.expert_tp, batch.tokens, recompute
-        if key not in self._layers:
-            self._layers[key] = []
-            for layer in self.plan.layers:
-                kept = activations.layer_activations(batch, layer)
-                workspace = activations.layer_workspace(batch, layer)
-                if recompute:
-                    workspace += kept + activations.waiting_gradients(batch, layer)
-                    kept = activations.layer_inputs(batch, layer)
-                held = layer_parameters(self.plan, layer, parallel, self.trainable.with_adapters)
-                trained = layer_parameters(self.plan, layer, parallel, self.trainable.trained)
-                seconds = traffic.layer_seconds(batch, layer, self.hardware, recompute)
-                received = batch.boundary_bytes(layer.index)
-                self._layers[key].append(_Layer(held, trained, received, kept, workspace, seconds))
-        return self._layers[key]
+        if key not in self._sending:
+            self._sending[key] = sum(
+                traffic.layer_seconds(batch, layer, self.hardware, recompute) for layer in self.plan.layers
+            )
+        return self._sending[key]

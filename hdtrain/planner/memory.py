@@ -1,0 +1,158 @@
+"""The bytes that each pipeline rank of a layout holds, on its GPU and on its host."""
+
+from dataclasses import dataclass
+from functools import cache
+from typing import NamedTuple
+
+from hdtrain.config.schema import Config
+from hdtrain.method.plan import Plan
+from hdtrain.partition.parameters import Held, Select, end_parameters, layer_parameters, muon_workspace, vocab_per_rank
+from hdtrain.partition.ranks import data_parallel_size
+from hdtrain.partition.reference import ReferencePlan
+from hdtrain.partition.timeline import most_held
+from hdtrain.planner import activations
+from hdtrain.planner.activations import FLOAT32, MicroBatch
+from hdtrain.planner.hardware import GIB
+from hdtrain.planner.reference import kept_bytes, weight_bytes, workspace_bytes
+from hdtrain.spec.trainable import Trainable
+
+PROCESS_BYTES = 4 * GIB  # of the host's memory for a rank's libraries and data
+
+
+@dataclass(frozen=True)
+class Memory:
+    """Bytes on one GPU at its peak."""
+
+    weights: int
+    gradients: int
+    optimizer: int
+    activations: int
+    workspace: int
+
+    @property
+    def total(self) -> int:
+        return sum(vars(self).values())
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """Of one GPU of a pipeline rank."""
+
+    held: Held
+    trained: Held
+    memory: Memory
+    offloaded: int  # bytes of optimizer state
+    on_host: int  # bytes, during a save
+
+
+@dataclass(frozen=True)
+class _Layer:
+    held: Held
+    trained: Held
+    received: int  # by a chunk that begins here
+    kept: float  # until the backward pass
+    workspace: float
+
+
+class _State(NamedTuple):
+    """Bytes of one rank's master weights and optimizer state."""
+
+    on_device: int
+    offloaded: int
+    on_host: int  # with all else that the rank has there during a save
+
+
+class MemoryModel:
+    """Counts the memory of one stage's layouts. Many share their layers' sizes, so it remembers those."""
+
+    def __init__(self, config: Config, plan: Plan, reference: ReferencePlan | None, width: int, usable: float) -> None:
+        """`width` is the bytes of a weight, and `usable` those of a GPU that a plan may fill."""
+        self.config, self.plan, self.reference, self.width, self.usable = config, plan, reference, width, usable
+        self.trainable = Trainable.of(config)
+        self._in_flight = cache(plan.in_flight)
+        self._layers: dict[tuple[int, ...], list[_Layer]] = {}
+
+    def footprints(
+        self, config: Config, gpus: int, batch: MicroBatch, spans: list[range], count: int
+    ) -> list[Footprint]:
+        """Of each pipeline rank, in a step of `count` micro-batches through the chunks `spans`."""
+        parallel, pp = config.parallel, config.parallel.pp
+        copies = data_parallel_size(parallel, gpus) * parallel.cp
+        expert_dp = gpus // (parallel.expert_tp * parallel.ep * pp)
+        layers = self._layers_of(batch, config.train.recompute)
+        received = [layers[span.start].received for span in spans] + [0]
+        kept = [self._kept(batch, span, layers) for span in spans]
+        reference_weights = weight_bytes(self.reference, batch, config.data.seq_len) if self.reference else [0] * pp
+        footprints = []
+        for rank in range(pp):
+            own = [layers[index] for span in spans[rank::pp] for index in span]
+            held = sum((layer.held for layer in own), self._ends(spans[rank::pp], parallel.tp, dict))
+            in_layers = sum((layer.trained for layer in own), Held())
+            trained = in_layers + self._ends(spans[rank::pp], parallel.tp, self.trainable.trained)
+            workspace = max(
+                *(layer.workspace for layer in own),
+                (rank == 0) * activations.table_workspace(batch),
+                (rank == pp - 1) * activations.head_workspace(batch),
+            )
+            held_activations = most_held(kept, rank, pp, count)
+            # What runs while no activations are held counts only where it needs more than those.
+            workspace = max(workspace, self._workspace_between_passes(batch) - held_activations)
+            if self.reference and rank == pp - 1:
+                held_activations += kept_bytes(self.reference, batch, count)
+            owned = (each.dense / copies + each.experts / expert_dp for each in (trained, in_layers))
+            state = self._optimizer_bytes(batch, *owned)
+            # Where TE is installed, Megatron's linears too keep a placeholder gradient of each shape for good.
+            libraries = activations.LIBRARY_BYTES + max(layer.trained.dense for layer in own) * self.width
+            memory = Memory(
+                weights=held.total * self.width + reference_weights[rank],
+                gradients=trained.total * FLOAT32,
+                optimizer=state.on_device,
+                activations=round(held_activations),
+                workspace=round(workspace + max(received[rank + 1 :: pp]) + (self.width < FLOAT32) * libraries),
+            )
+            footprints.append(Footprint(held, trained, memory, state.offloaded, state.on_host))
+        return footprints
+
+    def _ends(self, spans: list[range], tp: int, select: Select) -> Held:
+        return sum((end_parameters(self.plan, span, tp, select) for span in spans), Held())
+
+    def _optimizer_bytes(self, batch: MicroBatch, owned: float, in_layers: float) -> _State:
+        """Of a rank that updates `owned` parameters. Under Muon, those `in_layers` have one moment and not two."""
+        optim = self.config.optim
+        if optim.offload:  # a save copies one slice at a time, twice; Muon's gradients take the place of a moment
+            largest = vocab_per_rank(self.plan.model, batch.parallel.tp) * self.plan.model.hidden
+            offloaded = round(3 * FLOAT32 * owned)
+            return _State(0, offloaded, PROCESS_BYTES + offloaded + round(2 * FLOAT32 * min(largest, owned)))
+        has_master = self.width < FLOAT32
+        state = round(FLOAT32 * ((2 + has_master) * owned - (optim.name == "muon") * in_layers))
+        return _State(state, 0, PROCESS_BYTES + state + round(self.width * owned))
+
+    def _workspace_between_passes(self, batch: MicroBatch) -> float:
+        muon = muon_workspace(self.plan) if self.config.optim.name == "muon" else 0
+        return max(muon, workspace_bytes(self.reference, batch) if self.reference else 0)
+
+    def _kept(self, batch: MicroBatch, span: range, layers: list[_Layer]) -> float:
+        """What one pass through a chunk holds. K and V that only pass through stay too: all arrives as one tensor."""
+        passing = [reader for reader in self._in_flight(span.start) if reader.index >= span.stop]
+        head = activations.head_activations(batch) if span.stop == len(layers) else 0
+        own = sum(layers[index].kept for index in span) + activations.rope_bytes(batch, span)
+        # An interleaved schedule keeps what it has sent, unless Megatron is 0.19 or later.
+        sent = layers[span.stop].received if batch.parallel.vpp > 1 and span.stop < len(layers) else 0
+        return own + sum(map(batch.kv_bytes, passing)) + head + sent
+
+    def _layers_of(self, batch: MicroBatch, recompute: bool) -> list[_Layer]:
+        parallel = batch.parallel
+        key = parallel.tp, parallel.cp, parallel.ep, parallel.expert_tp, batch.tokens, recompute
+        if key not in self._layers:
+            self._layers[key] = []
+            for layer in self.plan.layers:
+                kept = activations.layer_activations(batch, layer)
+                workspace = activations.layer_workspace(batch, layer)
+                if recompute:
+                    workspace += kept + activations.waiting_gradients(batch, layer)
+                    kept = activations.layer_inputs(batch, layer)
+                held = layer_parameters(self.plan, layer, parallel, self.trainable.with_adapters)
+                trained = layer_parameters(self.plan, layer, parallel, self.trainable.trained)
+                received = batch.boundary_bytes(layer.index)
+                self._layers[key].append(_Layer(held, trained, received, kept, workspace))
+        return self._layers[key]
