@@ -15,7 +15,7 @@ from megatron.core import parallel_state
 
 from hdtrain import process
 from hdtrain.config.schema import ParallelConfig
-from hdtrain.distributed import cpu, network
+from hdtrain.distributed import cpu, network, nodes
 from hdtrain.distributed.scope import megatron_scope
 from hdtrain.errors import UserError, require
 from hdtrain.fusion import compiler
@@ -165,9 +165,10 @@ def _parallel_groups(parallel: ParallelConfig) -> Iterator[None]:
         distributed_timeout_minutes=parallel.timeout_minutes,
         create_gloo_process_groups=False,  # only Megatron's own checkpoints use them
     )
-    own = [group for group in groups if group not in outside]
     try:
-        yield
+        with nodes.found(host_group(), timedelta(minutes=parallel.timeout_minutes)):
+            own = [group for group in groups if group not in outside]
+            yield
     except BaseException:
         own = []  # other ranks may be inside a collective, and destroying its group would wait for them
         raise

@@ -39,22 +39,23 @@ class MixtureOfExperts(nn.Module):
         self.down_biases = builder.optional_parameter(prefix + "down_biases")
         self.shared_gate = builder.optional_parameter(prefix + "shared_gate")
         self.router = Router(builder, plan)
-        self.dispatcher = Dispatcher(moe.experts, world.device(), builder.execution.fuse)
+        self.dispatcher = Dispatcher(builder.model, builder.execution)
         self.experts = _placed_experts(builder, [f"{prefix}experts.{at}." for at in self.dispatcher.local_experts])
         self.shared = DenseMLP(builder, prefix + "shared.") if moe.shared_hidden else None
 
     def forward(self, x: Tensor, batch: Batch, residual: Tensor | None = None) -> Tensor:
         weights, choices = self.router(x, batch)
-        out = self.dispatcher(x.flatten(0, 1), weights, choices, self.experts).view_as(x)
+        routed = self.dispatcher.start(x.flatten(0, 1), weights, choices, self.experts)
+        gate = None if self.shared_gate is None else F.linear(x, self.shared_gate).sigmoid()
+        shared = None if self.shared is None else self.shared(x, batch)
+        out = routed().view_as(x)
         if self.down_biases is not None:
             biases = self.down_biases.view(-1, x.shape[-1]).to(x.dtype)
             by_expert = x.new_zeros(len(weights), len(biases)).scatter(1, choices, weights.to(x.dtype))
             out = out + (by_expert @ biases).view_as(x)
-        if self.shared is None:
+        if shared is None:
             return out
-        if self.shared_gate is None:
-            return out + self.shared(x, batch)
-        return out.addcmul(F.linear(x, self.shared_gate).sigmoid(), self.shared(x, batch))
+        return out + shared if gate is None else out.addcmul(gate, shared)
 
 
 class ExpertsWithOwnNorms(MixtureOfExperts):
@@ -72,8 +73,9 @@ class ExpertsWithOwnNorms(MixtureOfExperts):
         assert self.shared is not None
         weights, choices = self.router(self.router_norm(residual) * x.shape[-1] ** -0.5, batch)
         weights = weights * self.scales.float().expand(len(choices), -1).gather(1, choices)
-        out = self.dispatcher(self.norm(residual).flatten(0, 1), weights, choices, self.experts).view_as(x)
-        return self.post_norm(out) + self.shared_post_norm(self.shared(x, batch))
+        routed = self.dispatcher.start(self.norm(residual).flatten(0, 1), weights, choices, self.experts)
+        shared = self.shared(x, batch)
+        return self.post_norm(routed().view_as(x)) + self.shared_post_norm(shared)
 
 
 def feed_forward(builder: Builder, plan: LayerPlan) -> nn.Module:

@@ -22,6 +22,7 @@ class Groups:
 
     ends: Tensor
     known_sizes: list[int] | None = None
+    is_first: bool = True  # of the chunks of rows that meet the same matrices in one pass
 
     @cached_property
     def sizes(self) -> list[int]:

@@ -1,5 +1,6 @@
 """What a program needs from kernels or from other ranks, and the null GPU cannot compute. It imports little."""
 
+import math
 import os
 import random
 from types import SimpleNamespace
@@ -22,20 +23,29 @@ def _shares(total, parts):
 def _supply_routing(dispatch):
     import numpy as np
 
-    routed = dispatch.Dispatcher._routed
+    from hdtrain.model.moe.exchange import MOST_CHUNKS, Exchange
 
-    def with_row_counts(self, rows, weights, choices, run_experts):
+    on_this_rank, read_counts = dispatch.Dispatcher._on_this_rank, Exchange._counts
+
+    def with_ends(self, rows, weights, choices, run_experts):
         experts = len(self._every_expert)
-        slots = choices.numel() + experts
-        if self._ep_group.size() == 1:
-            read = np.cumsum(_shares(slots, experts), dtype=np.int32)
-        else:
-            arriving = max(experts, round(slots * (1 + routing.skew * _random.uniform(-1, 1))))
-            read = np.array([_shares(slots, experts), _shares(arriving, experts)], np.int32)
-        with device.supplying(read):
-            return routed(self, rows, weights, choices, run_experts)
+        with device.supplying(np.cumsum(_shares(choices.numel() + experts, experts), dtype=np.int32)):
+            return on_this_rank(self, rows, weights, choices, run_experts)
 
-    dispatch.Dispatcher._routed = with_row_counts
+    def with_counts(self, choices, first, chunk_rows):
+        """All ranks share a node, and a row's experts are drawn at random."""
+        ranks, experts, top_k = self._group.size(), self._experts, choices.shape[1]
+        needed = 1 - math.comb(experts - experts // ranks, top_k) / math.comb(experts, top_k)
+        counts = np.zeros((ranks, MOST_CHUNKS, 2 * ranks + experts), np.int32)
+        for chunk, rows in enumerate(chunk_rows):
+            loads = np.full((ranks, 1), rows * (1 + routing.skew * _random.uniform(-1, 1)))
+            loads[self._group.rank()] = rows
+            counts[:, chunk, : 2 * ranks] = loads * needed + np.repeat([1, 0], ranks)
+            counts[:, chunk, 2 * ranks :] = loads / rows * _shares(rows * top_k, experts)
+        with device.supplying(counts):
+            return read_counts(self, choices, first, chunk_rows)
+
+    dispatch.Dispatcher._on_this_rank, Exchange._counts = with_ends, with_counts
 
 
 def _supply_pipeline_shapes(pipeline):

@@ -79,4 +79,6 @@ class _GroupedMLP(torch.autograd.Function):
             gradient = WeightGradient(bias)
             add_weight_gradient(dinner, groups.one_hot(rows), gradient.total.view(len(gate_up), -1))
             dbias = gradient.for_autograd()
+        if dgate_up.in_place and not groups.is_first:  # autograd would add up the placeholders of all chunks
+            return drows, dweights, None, None, dbias, None, None
         return drows, dweights, dgate_up.for_autograd(), ddown.for_autograd(), dbias, None, None
