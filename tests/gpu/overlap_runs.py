@@ -8,6 +8,7 @@ from unittest.mock import patch
 from hdtrain.distributed import world
 from hdtrain.optim import shards
 from tests.support.commands import hdtrain, small_run
+from tests.support.dispatch import as_on_a_cluster
 
 OVERLAP_RUN = ["+stage=hd2", "train.progressive=false", "train.steps=3", "train.valid_every=2", "checkpoint.every=2"]
 OVERLAP_CASES = {
@@ -39,6 +40,6 @@ def train_with_and_without_overlap(folder, corpus):
 
 
 if __name__ == "__main__":
-    with patch.object(world, "stop"):  # ranks cannot meet twice through one store
+    with patch.object(world, "stop"), as_on_a_cluster("aa"):  # ranks cannot meet twice through one store
         train_with_and_without_overlap(Path(sys.argv[1]), sys.argv[2])
     world.stop()

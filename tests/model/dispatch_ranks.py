@@ -49,7 +49,9 @@ def is_as_defined(nodes, counts, folder, experts=EXPERTS):
             assert torch.equal(dispatcher.start(rows, weights, choices, run_experts)(), out)
         timeline = replay(of_all_ranks(record), Machine(node_gpus=nodes.count("a")), cold=True)
 
-    assert all(min(each.sizes) > 0 and each.ends.tolist() == torch.tensor(each.sizes).cumsum(0).tolist() for each in seen)
+    assert all(
+        min(each.sizes) > 0 and each.ends.tolist() == torch.tensor(each.sizes).cumsum(0).tolist() for each in seen
+    )
     assert not timeline.never_waited_for()
     everyones = [drawn(each, count, experts) for each, count in enumerate(counts)]
     for each, (rows, weights, choices, grad) in enumerate(everyones):

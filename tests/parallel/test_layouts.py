@@ -73,6 +73,7 @@ LAYOUTS = {
     "pp2-recompute": (2, ["parallel.pp=2", "train.recompute=true", "parallel.split=[1,6]"], BOTH),
     "pp2-interleaved": (2, ["parallel.pp=2", "parallel.vpp=2"], BOTH),
     "ep2": (2, ["parallel.ep=2"], (*BOTH, "balance", "idle")),
+    "ep2-chunks": (2, ["parallel.ep=2"], (*BOTH, "idle", "bf16", "recipe", "lora", "gpt_oss")),
     "dp2": (2, [], (*BOTH, "clipped", "bf16", "recipe")),
     "tp2-ep2": (2, ["parallel.tp=2", "parallel.ep=2"], (*BOTH, "clipped", "balance", "recipe")),
     "families-tp2": (2, ["parallel.tp=2"], (*DENSE, "gpt_oss")),
@@ -102,6 +103,8 @@ LAYOUTS = {
         (*BOTH, "bf16", "all-shared", "sum", "shared"),
     ),
     "tp4-recompute": (4, ["parallel.tp=4", "parallel.ep=4", "train.recompute=true"], (*BOTH, "idle")),
+    "ep4-two-nodes": (4, ["parallel.ep=4", "train.recompute=true"], (*BOTH, "idle")),
+    "ep4-experts-split-two-nodes": (8, ["parallel.tp=2", "parallel.ep=4", "parallel.etp=2"], ("sigmoid",)),
     "tp2-pp2-ep2-dp2": (8, ["parallel.tp=2", "parallel.pp=2", "parallel.ep=2"], (*BOTH, "clipped")),
     "everything": (
         8,
@@ -109,6 +112,8 @@ LAYOUTS = {
         (*BOTH, "recipe"),
     ),
 }
+# The node of each rank. In these layouts, rows also travel in chunks.
+NODES = {"ep2-chunks": "aa", "ep4-two-nodes": "aabb", "ep4-experts-split-two-nodes": "aaaabbbb"}
 UNFUSED = [(layout, model) for layout, (_, _, models) in LAYOUTS.items() for model in models]
 EXTENDED = ("dp2", "tp2", "pp2-interleaved", "ep2", "cp2", "tp2-cp2-ep4", "tp4", "tp2-pp2-ep2", "everything")
 UNFUSED += [(layout, model) for layout in EXTENDED for model in ("distill", "dpo")]
@@ -135,10 +140,11 @@ IN_CI = {
     "sigmoid": (
         *("tp2", "pp2", "ep2", "dp2", "cp2", "tp2-ep2", "pp2-interleaved", "tp4", "pp4", "tp2-cp2-ep4", "tp2-pp2-ep2"),
         *("cp2-pp2-interleaved", "pp2-dp2-interleaved", "tp2-pp2-ep2-dp2", "everything"),
+        *("ep2-chunks", "ep4-two-nodes", "ep4-experts-split-two-nodes"),
     ),
     "clipped": ("dp2",),  # every case compares the norm, and "recipe" clips too
-    "recipe": ("pp2", "dp2", "tp2-ep2", "everything"),
-    "bf16": ("dp2", "cp2", "tp2-pp2-ep2"),
+    "recipe": ("pp2", "dp2", "ep2-chunks", "tp2-ep2", "everything"),
+    "bf16": ("dp2", "ep2-chunks", "cp2", "tp2-pp2-ep2"),
     "idle": ("ep2", "tp4-recompute"),
     "awkward": ("cp2", "cp4", "cp2-pp2-interleaved"),
     # The shapes of K and V, which ranks share out, send down the pipeline and exchange
@@ -157,7 +163,7 @@ IN_CI = {
     "dpo": ("tp2", "pp2-interleaved", "ep2", "cp2", "tp2-cp2-ep4", "everything"),
     # How a matrix is cut. Muon never looks beyond its pipeline rank, and takes cp for dp
     "muon": ("dp2", "tp2", "ep2", "tp2-cp2-ep4", "tp2-ep2-experts-split", "everything"),
-    "lora": ("tp2", "ep2", "tp2-experts-whole", "pp2-recompute", "tp4", "tp2-ep2-experts-split", "everything"),
+    "lora": ("tp2", "ep2-chunks", "tp2-experts-whole", "pp2-recompute", "tp4", "tp2-ep2-experts-split", "everything"),
     # A projection, the embeddings, the experts, a chunk or a whole rank with nothing to train
     "adapters-alone": ("tp2", "pp2-recompute", "cp2"),
     "tables-alone": ("ep2", "pp2-interleaved", "pp4"),
@@ -165,7 +171,7 @@ IN_CI = {
     "ministral3": ("families-tp2",),  # it alone scales its queries by position
     "olmo3": ("families-tp2", "families-tp4"),
     "gemma3_text": ("families-tp2", "families-tp2-pp2"),
-    "gpt_oss": ("families-tp2", "families-tp2-ep2", "cp2"),
+    "gpt_oss": ("families-tp2", "families-tp2-ep2", "ep2-chunks", "cp2"),
     "gemma4_text": ("families-tp2-ep2", "families-pp2", "families-tp2-pp2-ep2"),
     "deepseek_v3": (
         *("families-tp2-ep2", "families-pp2", "cp2-ep2-recompute", "families-tp2-cp2", "families-tp2-pp2-ep2"),
@@ -178,7 +184,7 @@ IN_CI = {
 # rows, other ranks' keys, a tensor that the pipeline frees, frozen weights.
 FUSED_IN_CI = {
     "sigmoid": ("tp4", "cp2", "pp2-recompute"),
-    "idle": ("ep2",),
+    "idle": ("ep2-chunks",),
     **dict.fromkeys(("distill", "dpo", "lora"), ("tp2",)),
 }
 
@@ -206,7 +212,11 @@ def outcome_of(request, tmp_path_factory):
     def launch(ranks):
         folder = tmp_path_factory.mktemp("layouts")
         cases = {  # the unfused first, so that a failing compiler does not hide them
-            f"{layout}-{model}-{fuse}": [[*MODELS[model], *LAYOUTS[layout][1], f"train.fuse={fuse}"], model]
+            f"{layout}-{model}-{fuse}": [
+                NODES.get(layout),
+                [*MODELS[model], *LAYOUTS[layout][1], f"train.fuse={fuse}"],
+                model,
+            ]
             for fuse, layout, model in sorted(launches[ranks])
         }
         (folder / "cases.json").write_text(json.dumps(cases))

@@ -24,6 +24,7 @@ from hdtrain.spec.trainable import Trainable
 from hdtrain.step.pipeline import build_chunks
 from hdtrain.step.trainer import Trainer
 from tests.families.cases import CASES, model_and_method
+from tests.support.dispatch import as_on_a_cluster
 from tests.support.models import (
     STEADY_ADAM,
     owned_gradients,
@@ -150,9 +151,9 @@ def guard_sends():
 if __name__ == "__main__":
     gc.freeze()  # see `frozen_imports` in conftest.py
     folder = Path(sys.argv[1])
-    for name, arguments in json.loads((folder / "cases.json").read_text()).items():
+    for name, (nodes, *arguments) in json.loads((folder / "cases.json").read_text()).items():
         print("case", name, file=sys.stderr)
-        with guard_sends():
+        with guard_sends(), as_on_a_cluster(nodes):
             outcome = run_steps(*arguments)
         if dist.get_rank() == 0:
             torch.save(outcome, folder / f"{name}.pt")
