@@ -64,6 +64,16 @@ def check_earlier_keys(name: str, backend: Any, window: int | None, dtype: torch
     return compare(subject, dict(zip(RESULTS, (out, *grads), strict=True)), expected, LIMITS[dtype])
 
 
+def _leave_nans(device: torch.device) -> None:
+    """In a new process, free memory holds zeros. They would hide a kernel that reads a workspace before writing it."""
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+        # The allocator keeps these blocks, in its pools for small and for large tensors, and hands them out next.
+        sizes = [2**exponent for exponent in range(9, 26) for _ in range(4)]
+        blocks = [torch.full([size], 0xFF, dtype=torch.uint8, device=device) for size in sizes]
+        del blocks
+
+
 def forms_of(name: str) -> list[Form]:
     return [form for form in FORMS if can_run(name, needs_lse=form.staircase, needs_window=form.windowed)]
 
@@ -82,6 +92,7 @@ def check_backend(name: str, backend: Any, form: Form, dtype: torch.dtype, head_
     def results(attention: Callable[..., Tensor], dtype: torch.dtype) -> dict[str, Tensor]:
         inputs = [tensor.detach().to(dtype).requires_grad_() for tensor in (q, k, v)]
         out = attention(*inputs, documents, cross_stream=form.cross_stream, window=WINDOW if form.windowed else None)
+        _leave_nans(out.device)
         tensors = (out.detach(), *torch.autograd.grad(out, inputs, grad.to(dtype)))
         return dict(zip(RESULTS, tensors, strict=True))
 

@@ -100,8 +100,9 @@ def _results(
     specs = trainable.trained(tensor_specs(plan.model, plan.streams))
     chunks = build_chunks(plan, execution, len(samples[0].tokens), SteadyWeights(plan.model, specs), trainable.lora)
     trainer = Trainer(chunks, replace(OPTIM, offload=savings.offload), micro_batch, trainable=trainable)
-    for _ in range(2):  # reduction overlaps from the second step on
-        result = trainer.step(samples, lr=0.0)
+    trainer.step(samples, lr=0.0)  # reduction overlaps from the second step on
+    _spoil_stale_weights(trainer.optimizer)
+    result = trainer.step(samples, lr=0.0)
 
     shapes = {key: spec.shape for key, spec in specs.items() if spec.trained}
     sizes = [math.prod(shape) for shape in shapes.values()]
@@ -115,6 +116,17 @@ def _results(
     dist.all_reduce(joined)
     gradients = {f"the gradient of {key}": value for key, value in whole.items()}
     return {"the loss": torch.tensor(result.loss, device=world.device()), **gradients}, trainer.optimizer
+
+
+@torch.no_grad()
+def _spoil_stale_weights(optimizer: Optimizer) -> None:
+    """With overlap, other ranks' shards are yet to be gathered. At a rate of 0, an early read would not show."""
+    own = [(shard.weight, shard.weight.clone()) for shard in optimizer.owned()]
+    for chunk in (chunk for chunk in optimizer.wrapped if chunk.ddp_config.overlap_param_gather):
+        for parameter in chunk.params_with_grad:
+            parameter.fill_(math.nan)
+    for weight, values in own:
+        weight.copy_(values)
 
 
 @torch.no_grad()

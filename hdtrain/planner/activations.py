@@ -83,7 +83,8 @@ def layer_workspace(batch: MicroBatch, layer: LayerPlan) -> float:
     mixer -= _copied_values(batch, layer)  # in those fitted factors, and among the activations too
     # Fetched keys and their gradients; a staircase fetches one stream at a time. The MLP holds nothing meanwhile.
     at_once = layer.query_streams / layer.key_streams if layer.cross_stream and not layer.shared_kv else 1
-    mixer += max(0, 2 * at_once * fetched_bytes(batch, layer) - _feed_forward(batch, layer))
+    copies = 4 if parts.mixer.softmax else 2  # flash-attn 2's gradients are summed in float32
+    mixer += max(0, copies * at_once * fetched_bytes(batch, layer) - _feed_forward(batch, layer))
     routed = parts.feed_forward.top_k * parallel.expert_tp * batch.residual_bytes(layer.query_streams)
     trained = layer_parameters(batch.plan, layer, parallel, batch.trainable.trained)
     experts = trained.experts * batch.width  # a placeholder gradient

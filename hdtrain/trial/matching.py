@@ -52,7 +52,8 @@ def check_same_bases(configs: Sequence[Config]) -> None:
 def unasked_differences(config: Config, other: Config) -> Iterator[str]:
     """Both runs are finished."""
     mine, theirs = (newest_manifest(stage_folder(each)) for each in (config, other))
-    if config.init.checkpoint == other.init.checkpoint and not _have_one_base(config, other):
+    names_one_base = config.init.checkpoint and config.init.checkpoint == other.init.checkpoint
+    if names_one_base and not _have_one_base(config, other):
         yield "init.checkpoint was another model when each began"
     if config.data == other.data and mine.progress.data["sources"].keys() != theirs.progress.data["sources"].keys():
         yield "data.train held other text"

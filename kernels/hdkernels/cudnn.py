@@ -13,7 +13,7 @@ from hdkernels.documents import Documents
 from hdkernels.varlen import aligned, heads_first
 
 OLDEST_TORCH = (2, 14)  # earlier ones take the head size for the longest length, and write out of bounds
-OLDEST_CUDNN = 91800  # from which torch itself trusts this kernel
+OLDEST_CUDNN = 91800  # before, its packed backward pass on Hopper reads a workspace that it has not cleared
 SHORTEST_BOUND = 256  # torch keeps lengths up to 128 away from it
 MOST_ELEMENTS = 2**31 - 1  # its offsets have 32 bits
 # Its backward pass takes a float32 dq for documents × bound rows. These many are allowed for each real row.

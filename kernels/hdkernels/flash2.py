@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from hdkernels.documents import Documents
-from hdkernels.varlen import aligned, heads_first, packing, window_sides
+from hdkernels.varlen import aligned, heads_first, packing, window_sides, without_expanded_keys
 
 
 @cache
@@ -38,6 +38,7 @@ def forward(q: Tensor, k: Tensor, v: Tensor, documents: Documents, window: int |
     return out, lse.T
 
 
+@without_expanded_keys
 def backward(
     grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, documents: Documents, window: int | None
 ) -> tuple[Tensor, Tensor, Tensor]:

@@ -25,7 +25,7 @@ class _Optional(NamedTuple):
 _OPTIONAL = {
     "flash3": _Optional(flash3, "flash-attn 3", newest=9),
     "flash4": _Optional(flash4, "flash-attn 4", oldest=9, newest=12),
-    "te": _Optional(te, "Transformer Engine"),
+    "te": _Optional(te, "Transformer Engine", newest=10),  # on 12.0 its packed backward pass has been wrong
     "cudnn": _Optional(cudnn, "cuDNN's kernel", oldest=9, newest=10),
     "flash2": _Optional(flash2, "flash-attn 2"),
     "cpp": _Optional(cpp_attention, "the C++ kernel"),
@@ -60,6 +60,8 @@ def unsupported_reason(name: str, device: torch.device, dtype: torch.dtype, head
         return f"it takes head sizes that are multiples of 8 up to {WIDEST_FLASH_HEAD}, not {head_dim}"
     if major > 9 and head_dim > 128 and (name == "cudnn" or (name == "flash4" and head_dim < 256)):
         return f"on this GPU it has no kernel for the head size {head_dim}"
+    if name == "te" and major == 9 and (torch.backends.cudnn.version() or 0) < cudnn.OLDEST_CUDNN:
+        return "on Hopper it needs cuDNN 9.18 or later, as the backward pass of earlier ones reads uninitialised memory"
     if name == "te" and major < 9 and import_failure("flash2"):
         return "before Hopper it runs packed documents on flash-attn 2, which cannot be imported"
     return None if name == "torch" else import_failure(name)

@@ -1,5 +1,6 @@
 """The shared-KV ablation: of earlier tokens, only stream 0's K and V are seen."""
 
+from collections.abc import Callable
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -8,7 +9,8 @@ from torch import Tensor
 
 from hdkernels.backend import Backend, default_backend
 from hdkernels.documents import Documents, to_device
-from hdkernels.sinks import sink_gradient, with_sinks
+from hdkernels.own_token import merged_softmax, merged_softmax_backward
+from hdkernels.sinks import sink_gradient
 
 
 class Earlier(NamedTuple):
@@ -17,6 +19,16 @@ class Earlier(NamedTuple):
     queries: Tensor  # indices of tokens
     keys: Tensor  # those whose K and V the backend is given
     documents: Documents
+
+
+class OwnToken(NamedTuple):
+    """A caller may give compiled versions."""
+
+    forward: Callable[..., tuple[Tensor, Tensor]]
+    backward: Callable[..., tuple[Tensor, Tensor, Tensor]]
+
+
+UNCOMPILED = OwnToken(merged_softmax, merged_softmax_backward)
 
 
 def shared_kv_attention(
@@ -30,6 +42,7 @@ def shared_kv_attention(
     backend: Backend | None = None,
     sinks: Tensor | None = None,
     earlier: Earlier | None = None,
+    own_token: OwnToken = UNCOMPILED,
 ) -> Tensor:
     """Takes what `stream_attention` does, with all n streams in k and v. `backend` must return a log-sum-exp.
 
@@ -37,25 +50,17 @@ def shared_kv_attention(
     where a token's predecessor may be on another rank.
     """
     history = None if window == 1 else earlier or _earlier(documents)
-    return _SharedKV.apply(q, k, v, sinks, history, cross_stream, window, backend or default_backend(q.device))
+    backend = backend or default_backend(q.device)
+    return _SharedKV.apply(q, k, v, sinks, history, cross_stream, window, backend, own_token)
 
 
-def _own_scores(q: Tensor, k: Tensor, cross_stream: bool) -> Tensor:
-    """[tokens, queries, kv_heads, group, streams]: each row against its own token's rows. n × n for a token."""
-    stream = torch.arange(k.shape[1], device=q.device)
-    query = stream[-q.shape[1] :, None]
-    hidden = stream > query if cross_stream else stream != query
-    scores = torch.einsum("tqhgd,tshd->tqhgs", q, k) / q.shape[-1] ** 0.5
-    return scores.masked_fill_(hidden[:, None, None], -torch.inf)
+def _folded(rows: Tensor, tokens: Tensor) -> Tensor:
+    """[tokens, queries, kv_heads, group, …] → [some tokens, heads, …], with all streams of a KV head side by side."""
+    return rows.transpose(1, 2).index_select(0, tokens).flatten(1, 3)
 
 
-def _folded(rows: Tensor) -> Tensor:
-    """[tokens, queries, kv_heads, group, …] → [tokens, heads, …], with all streams of a KV head side by side."""
-    return rows.transpose(1, 2).flatten(1, 3)
-
-
-def _unfolded(heads: Tensor, like: Tensor) -> Tensor:
-    return heads.unflatten(1, (like.shape[2], like.shape[1], like.shape[3])).transpose(1, 2)
+def _places(tokens: Tensor, count: int) -> Tensor:
+    return tokens.new_full([count], -1).scatter_(0, tokens, torch.arange(len(tokens), device=tokens.device))[:, None]
 
 
 @lru_cache(maxsize=64)  # all layers of the micro-batches in flight share it
@@ -82,47 +87,36 @@ class _SharedKV(torch.autograd.Function):
         cross_stream: bool,
         window: int | None,
         backend: Backend,
+        own_token: OwnToken,
     ) -> Tensor:
-        exact, q = torch.promote_types(q.dtype, torch.float32), q.unflatten(2, (k.shape[2], -1))
-        scores = _own_scores(q.to(exact), k.to(exact), cross_stream)
-        lse, out = scores.logsumexp(-1), torch.einsum("tqhgs,tshd->tqhgd", scores.softmax(-1), v.to(exact))
+        q, earlier = q.unflatten(2, (k.shape[2], -1)), list[Tensor]()
         # p − p′ < n·W holds for stream 0 of the W − 1 earlier tokens, whatever the query's stream.
         reach = window and window - 1
         if history is not None:
             at, keys, shifted = history
-            part, part_lse = backend.forward(_folded(q[at]).contiguous(), k[keys, 0], v[keys, 0], shifted, reach)
-            part, part_lse = _unfolded(part, q).to(exact), _unfolded(part_lse, q)
-            out[at] = out[at].lerp_(part, torch.sigmoid(part_lse - lse[at])[..., None])
-            lse[at] = torch.logaddexp(lse[at], part_lse)
-        if sinks is not None:
-            sinks = sinks.view(q.shape[2:4])
-            out, lse = with_sinks(out, lse, sinks)
-        out = out.to(q.dtype)
+            results = backend.forward(_folded(q, at), k[keys, 0], v[keys, 0], shifted, reach)
+            earlier = [*results, _places(at, len(q))] if len(at) else []
+        out, lse = own_token.forward(q, k, v, sinks, cross_stream, *earlier)
         ctx.save_for_backward(q, k, v, out, lse, sinks)
-        ctx.call = history, reach, cross_stream, backend
+        ctx.call = history, reach, cross_stream, backend, own_token
         return out.flatten(2, 3)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         q, k, v, out, lse, sinks = ctx.saved_tensors
-        history, reach, cross_stream, backend = ctx.call
-        grad = grad.reshape(q.shape)
-        exact_q, exact_k, exact_v, exact_grad = (tensor.to(lse.dtype) for tensor in (q, k, v, grad))
-        weights = (_own_scores(exact_q, exact_k, cross_stream) - lse[..., None]).exp_()
-        dweights = torch.einsum("tqhgd,tshd->tqhgs", exact_grad, exact_v) - (exact_grad * out).sum(-1, keepdim=True)
-        dscores = weights * dweights / q.shape[-1] ** 0.5
-        dq = torch.einsum("tqhgs,tshd->tqhgd", dscores, exact_k)
-        dk = torch.einsum("tqhgs,tqhgd->tshd", dscores, exact_q)
-        dv = torch.einsum("tqhgs,tqhgd->tshd", weights, exact_grad)
+        history, reach, cross_stream, backend, own_token = ctx.call
+        grad, earlier = grad.reshape(q.shape), list[Tensor]()
         if history is not None:
             at, keys, shifted = history
-            later_grad, later_q, later_out, later_lse = (_folded(x[at]).contiguous() for x in (grad, q, out, lse))
-            part_dq, part_dk, part_dv = backend.backward(
+            later_grad, later_q, later_out, later_lse = (_folded(x, at) for x in (grad, q, out, lse))
+            dq, dk, dv = backend.backward(
                 later_grad, later_q, k[keys, 0], v[keys, 0], later_out, later_lse, shifted, reach
             )
-            dq[at] += _unfolded(part_dq, q)
-            dk[keys, 0] += part_dk
-            dv[keys, 0] += part_dv
-        dsinks = None if sinks is None else sink_gradient(grad, out, lse, sinks).flatten()
-        return dq.flatten(2, 3).to(q.dtype), dk.to(k.dtype), dv.to(v.dtype), dsinks, None, None, None, None
+            del later_grad, later_q, later_out
+            # A context-parallel rank with no such query still gets the gradients of its keys.
+            dq = dq if len(at) else dq.new_zeros(1, *dq.shape[1:])
+            earlier = [dq, dk, dv, _places(at, len(q)), _places(keys, len(k))]
+        dq, dk, dv = own_token.backward(grad, q, k, v, out, lse, cross_stream, *earlier)
+        dsinks = None if sinks is None else sink_gradient(grad, out, lse, sinks.view(q.shape[2:4])).flatten()
+        return dq.flatten(2, 3), dk, dv, dsinks, None, None, None, None, None

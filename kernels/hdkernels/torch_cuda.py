@@ -7,7 +7,7 @@ from torch import Tensor
 
 from hdkernels import tiled
 from hdkernels.documents import Documents
-from hdkernels.varlen import aligned, heads_first, packing, window_sides
+from hdkernels.varlen import aligned, heads_first, packing, window_sides, without_expanded_keys
 
 
 def _window(window: int | None) -> dict[str, Any]:
@@ -29,6 +29,7 @@ def forward(q: Tensor, k: Tensor, v: Tensor, documents: Documents, window: int |
     return out, lse.T
 
 
+@without_expanded_keys
 def backward(
     grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, documents: Documents, window: int | None
 ) -> tuple[Tensor, Tensor, Tensor]:

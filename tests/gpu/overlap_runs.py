@@ -5,7 +5,10 @@ from functools import partial
 from pathlib import Path
 from unittest.mock import patch
 
+from hdtrain.config.schema import ParallelConfig
 from hdtrain.distributed import world
+from hdtrain.distributed.settings import Execution
+from hdtrain.doctor.training import check_training
 from hdtrain.optim import shards
 from tests.support.commands import hdtrain, small_run
 from tests.support.dispatch import as_on_a_cluster
@@ -39,7 +42,27 @@ def train_with_and_without_overlap(folder, corpus):
             world.on_first_rank(partial((run / "waits").write_text, str(wait.call_count)))
 
 
+def check_with_and_without_a_late_gather(folder):
+    from megatron.core.distributed import DistributedDataParallel
+
+    execution, on_time = (
+        Execution(parallel=ParallelConfig(overlap="on")),
+        DistributedDataParallel._make_forward_pre_hook,
+    )
+
+    def late(wrapper):
+        wait, tables = on_time(wrapper), set(wrapper.module.embedding.modules())
+        return lambda module, *rest: None if module in tables else wait(module, *rest)
+
+    with world.layout(execution.parallel):
+        passed = [check_training(execution)[0].passed]
+        with patch.object(DistributedDataParallel, "_make_forward_pre_hook", late):
+            passed.append(check_training(execution)[0].passed)
+    world.on_first_rank(partial((folder / "checks").write_text, str(passed)))
+
+
 if __name__ == "__main__":
     with patch.object(world, "stop"), as_on_a_cluster("aa"):  # ranks cannot meet twice through one store
         train_with_and_without_overlap(Path(sys.argv[1]), sys.argv[2])
+        check_with_and_without_a_late_gather(Path(sys.argv[1]))
     world.stop()

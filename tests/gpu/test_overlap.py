@@ -26,3 +26,7 @@ def test_losses_validation_and_checkpoints_are_the_same(two_ranks, case):
         assert len(plain) >= 2 and overlapped == pytest.approx(plain, rel=1e-6)
     for section in (None, EXP_AVG):
         assert_same_tensors(saved_tensors(on / "hd2", section), saved_tensors(off / "hd2", section), 1e-5)
+
+
+def test_the_start_up_check_sees_weights_that_are_read_before_their_gather(two_ranks):
+    assert (two_ranks / "checks").read_text() == "[True, False]"

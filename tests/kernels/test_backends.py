@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from hdkernels import Documents, cudnn, flash2, flash3, flash4, stream_attention, te, torch_cuda
+from hdkernels.reference import dense_attention
 from hdtrain.doctor.attention import check_earlier_keys
 from tests.kernels import stubs
 from tests.kernels.sources import FLASH_ATTN, TRANSFORMER_ENGINES, fetched, signature_in
@@ -148,6 +149,24 @@ def test_output_and_gradients_match_a_dense_mask(backend, library, request):
         assert_within_bf16_rounding(*arguments, backend)
     for window in (None, 5):
         assert check_earlier_keys("", backend, window, torch.bfloat16, 16).passed
+
+
+@pytest.mark.parametrize(("backend", "library"), [(flash2, "flash2_layer"), (torch_cuda, "torch_operators")])
+def test_many_more_keys_than_queries_are_not_expanded_to_the_q_heads(backend, library, request, monkeypatch):
+    request.getfixturevalue(library)
+    generator, heads = torch.Generator().manual_seed(0), []
+    q, grad, k, v = (torch.randn(40, count, 16, generator=generator).bfloat16() for count in (8, 8, 2, 2))
+    exact = [tensor.double().requires_grad_() for tensor in (q, k, v)]
+    dense = dense_attention(*(x[:, None] for x in exact), Documents([40], "cpu"), cross_stream=False)[-5:, 0]
+    dq, dk, dv = torch.autograd.grad(dense, exact, grad[-5:].double())
+
+    monkeypatch.setattr(backend, "heads_first", lambda lse: heads.append(lse.shape[1]) or lse.T.contiguous())
+    documents = Documents([5], "cpu", key_lengths=[40])
+    results = backend.forward(q[-5:], k, v, documents, None)
+    gradients = backend.backward(grad[-5:], q[-5:], k, v, *results, documents, None)
+    assert heads == [2] * 4
+    for actual, expected in zip(gradients, (dq[-5:], dk, dv), strict=True):
+        assert (actual - expected).norm() < 2**-7 * expected.norm()
 
 
 def test_cudnn_matches_a_dense_mask_and_refuses_a_window(torch_operators):

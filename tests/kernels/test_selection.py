@@ -19,7 +19,8 @@ PLAN = make_plan(MODEL, HDConfig(layout=["intra", "full", "full"]), 4)  # the la
 
 @pytest.fixture
 def machine(monkeypatch):
-    def pretend(capability, *missing):
+    def pretend(capability, *missing, cudnn_version=91800):
+        monkeypatch.setattr(torch.backends.cudnn, "version", lambda: cudnn_version)
         monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
         monkeypatch.setattr(selection, "import_failure", lambda name: "it is missing" if name in missing else None)
         monkeypatch.setattr(world, "device", lambda: CUDA)
@@ -49,6 +50,15 @@ def test_a_cpu_has_torchs_kernel_alone():
 def test_auto_picks_for_each_layer(machine, capability, missing, expected):
     machine(capability, *missing)
     assert chosen("auto") == expected
+
+
+def test_te_is_kept_from_a_cudnn_that_reads_uninitialised_memory_on_hopper(machine):
+    machine((9, 0), "flash3", "flash4", cudnn_version=91500)
+    assert chosen("auto") == ["flash2"] * 3
+    with pytest.raises(UserError, match=r"cuDNN 9\.18 or later"):
+        chosen("te")
+    machine((10, 0), "flash4", cudnn_version=91500)
+    assert chosen("auto")[0] == "te"
 
 
 def test_cudnn_runs_only_by_name_and_only_the_layers_without_a_window(machine):

@@ -32,7 +32,7 @@ MODEL = (
         "model.ffn_hidden=512",
     ),
     *("model.moe.experts=4", "model.moe.top_k=2", "model.moe.dense_layers=[0]", "model.deltanet.layers=[true,false]"),
-    *("model.deltanet.key_heads=1", "model.deltanet.value_heads=2", "hd.layout=[intra,full]"),
+    *("model.deltanet.key_heads=1", "model.deltanet.value_heads=2", "hd.layout=[intra,full]", "hd.kv=shared"),
     *("train.precision=bf16", "train.fuse=on", "train.attention=torch"),
 )
 LIMIT = 2**-7  # two roundings to bf16

@@ -1,5 +1,6 @@
 """The kernel call of one layer. A module of its own, so that a hook can read its Q, K and V."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -7,10 +8,12 @@ from torch import Tensor, nn
 
 from hdkernels import available_backends, stream_attention
 from hdkernels.exchange import AcrossRanks
-from hdkernels.shared import Earlier, shared_kv_attention
+from hdkernels.own_token import merged_softmax, merged_softmax_backward
+from hdkernels.shared import Earlier, OwnToken, shared_kv_attention
 from hdtrain.distributed import world
 from hdtrain.distributed.libraries import check_attention
 from hdtrain.distributed.settings import Execution
+from hdtrain.fusion.compiler import fused_if
 from hdtrain.method.plan import LayerPlan, Plan
 from hdtrain.model.batch import Batch, ContextBatch
 from hdtrain.model.builder import Builder
@@ -40,12 +43,14 @@ class CoreAttention(nn.Module):
         self.plan, self.query_factor = plan, builder.model.of_layer(plan.index).query_factor
         self.sinks = builder.optional_parameter(f"layers.{plan.index}.sinks")
         _, self.backend = choose_backend(builder.plan, plan, builder.execution)
+        fuse = builder.execution.fuse
+        self.own_token = OwnToken(fused_if(fuse, merged_softmax), fused_if(fuse, merged_softmax_backward))
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, batch: Batch) -> Tensor:
         plan, q = self.plan, q if self.query_factor == 1 else q * self.query_factor
         if plan.single_kv and plan.query_streams > 1:  # with a copy for each stream, it is any other intra layer
             k, v = (x.expand(-1, plan.query_streams, -1, -1).contiguous() for x in (k, v))
-        attend = shared_kv_attention if plan.shared_kv else stream_attention
+        attend: Any = partial(shared_kv_attention, own_token=self.own_token) if plan.shared_kv else stream_attention
         documents, options = batch.documents, {"backend": self.backend, "sinks": self.sinks}
         if isinstance(batch, ContextBatch):
             exchange = batch.shard.exchange(plan.window, own_token=not plan.shared_kv)
