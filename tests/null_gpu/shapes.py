@@ -28,4 +28,12 @@ SHAPES = {
     "Qwen3-30B-A3B, hd4, recomputed": (64, ("+stage=hd4", *MOE, RECOMPUTED)),
     "Qwen3-30B-A3B, hd2": (64, ("+stage=hd2", *MOE)),
     "WeLM-80B, hd4, recomputed": (256, ("+stage=hd4", "experiment=welm-80b")),
+    "WeLM-80B, hd4, cp=64, 256K": (
+        256,
+        (
+            *("+stage=hd4", "experiment=welm-80b", "data.seq_len=262144", "train.global_batch=32"),
+            *("parallel.tp=2", "parallel.cp=64", "parallel.pp=2", "parallel.vpp=1", "parallel.ep=8"),
+            *("train.attention=torch", "train.recompute=false"),
+        ),
+    ),
 }
