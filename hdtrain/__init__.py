@@ -66,7 +66,8 @@ _NAMES_IN = {
 def __getattr__(name: str) -> Any:
     for module, names in _NAMES_IN.items():
         if name in names:
-            return getattr(import_module(f"hdtrain.{module}"), name)
+            with import_module("hdtrain.torch_state").plain_torch():  # libraries make tensors as they are imported
+                return getattr(import_module(f"hdtrain.{module}"), name)
     raise AttributeError(f"module 'hdtrain' has no attribute {name!r}")
 
 

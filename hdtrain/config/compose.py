@@ -2,7 +2,8 @@
 
 import os
 import pickle
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from operator import attrgetter
 from pathlib import Path
@@ -11,6 +12,7 @@ from typing import Any, cast
 import hydra
 import yaml
 from hydra.core.config_store import ConfigStore
+from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 from omegaconf import MISSING, DictConfig, OmegaConf
@@ -133,13 +135,25 @@ def _of_files(choices: list[str], inherited: dict[str, Any] | None, config_dir: 
             ConfigStore.instance().store(group="model", name=_INHERITED, node=as_literal(inherited), package="_global_")
             choices = [*choices, f"model={_INHERITED}"]
         folders = [*([f"{SCHEME}://{config_dir.resolve()}"] if config_dir else []), f"file://{CONFIG_DIR}"]
-        # A package without config files. `hydra.initialize` would read the source of the whole stack.
-        with hydra.initialize_config_module(__package__, version_base="1.3"):
+        with _own_hydra():
             composed = hydra.compose("train", [*choices, f"hydra.searchpath=[{','.join(map(quoted, folders))}]"])
         if config_dir:
             return composed
         _composed[key] = pickle.dumps(composed)  # the quickest way to copy one
     return cast(DictConfig, pickle.loads(_composed[key]))
+
+
+@contextmanager
+def _own_hydra() -> Iterator[None]:
+    """A process has one Hydra, and a program that calls `hdtrain.train` may be using it."""
+    programs = GlobalHydra.instance().hydra
+    GlobalHydra.instance().clear()
+    try:
+        # A package without config files. `hydra.initialize` would read the source of the whole stack.
+        with hydra.initialize_config_module(__package__, version_base="1.3"):
+            yield
+    finally:
+        GlobalHydra.instance().hydra = programs
 
 
 def _check_choice(group: str, choice: str, config_dir: Path | None) -> None:

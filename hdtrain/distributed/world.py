@@ -28,6 +28,7 @@ _VARIABLES = ("GLOO_SOCKET_IFNAME", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR
 _host_groups: dict[str, Any] = {}
 _stores: dict[tuple[int, int], dist.Store] = {}
 _joins = count()
+_abandoned: list[dist.ProcessGroup] = []  # of layouts that an error ended
 
 
 def device() -> torch.device:
@@ -84,6 +85,7 @@ def _new_store(rank: int, ranks: int, timeout: timedelta) -> dist.Store:
 def stop() -> None:
     if dist.is_initialized():
         _host_groups.clear()
+        _abandoned.clear()
         dist.destroy_process_group()
 
 
@@ -93,12 +95,15 @@ def size() -> int:
 
 
 @contextmanager
-def joined(timeout_minutes: float = 30.0) -> Iterator[None]:
-    """`start`, undone at the end of the block. Groups that were there before stay."""
+def joined(timeout_minutes: float = 30.0, have_all_left: Callable[[], bool] = lambda: False) -> Iterator[None]:
+    """`start`, undone at the end of the block. Groups that were there before stay.
+
+    After an error, other ranks may be inside a collective, and leaving would wait for them unless they `have_all_left`.
+    """
     if dist.is_initialized() and _host_groups:
         yield
         return
-    leave = _destroy_host_groups if dist.is_initialized() else stop
+    leave = _destroy_own_groups if dist.is_initialized() else stop
     with ExitStack() as restore:
         restore.enter_context(process.environment_restored(*_VARIABLES))
         restore.callback(setattr, sys, "excepthook", sys.excepthook)  # torch adds the rank to it
@@ -108,10 +113,15 @@ def joined(timeout_minutes: float = 30.0) -> Iterator[None]:
         try:
             yield
         except BaseException:
-            if dist.get_world_size() == 1:  # other ranks may be inside a collective, and leaving would wait for them
+            if dist.get_world_size() == 1 or have_all_left():
                 leave()
             raise
         leave()
+
+
+def has_layout() -> bool:
+    """Megatron holds one for the whole process."""
+    return bool(parallel_state.is_initialized())
 
 
 @contextmanager
@@ -127,7 +137,9 @@ def alone() -> Iterator[None]:
             yield
 
 
-def _destroy_host_groups() -> None:
+def _destroy_own_groups() -> None:
+    while _abandoned:
+        dist.destroy_process_group(_abandoned.pop())
     while _host_groups:
         dist.destroy_process_group(_host_groups.popitem()[1])
 
@@ -170,7 +182,9 @@ def _parallel_groups(parallel: ParallelConfig) -> Iterator[None]:
             own = [group for group in groups if group not in outside]
             yield
     except BaseException:
-        own = []  # other ranks may be inside a collective, and destroying its group would wait for them
+        if dist.get_world_size() > 1:  # others may be inside a collective, and destroying its group would wait for them
+            _abandoned.extend(own)
+            own = []
         raise
     finally:
         parallel_state.destroy_model_parallel()

@@ -16,6 +16,7 @@ from hdtrain.checkpoint.reader import MASTER, WEIGHTS
 from hdtrain.config.kernels import AUTO, KernelChoice
 from hdtrain.config.lora import NO_LORA, LoRAConfig
 from hdtrain.data.tokenizer import auto_tokenizer
+from hdtrain.distributed import world
 from hdtrain.distributed.placement import TensorSource
 from hdtrain.distributed.speed import free_host_memory
 from hdtrain.errors import require
@@ -27,6 +28,7 @@ from hdtrain.inference.causal_lm import default_device, default_dtype, logprobs
 from hdtrain.inference.score import loaded, score
 from hdtrain.spec.tensors import EVERY_TENSOR, parameter_count
 from hdtrain.stored import AdaptedModel, StoredModel, open_finished, open_model
+from hdtrain.torch_state import plain_torch
 
 log = logging.getLogger(__name__)
 
@@ -43,6 +45,7 @@ _PASSAGE = (
 )
 
 
+@plain_torch()
 def export(
     model: str | os.PathLike[str],
     folder: str | os.PathLike[str],
@@ -62,6 +65,11 @@ def export(
         f"{out} is a checkpoint or a stage. Give the export a folder of its own.",
     )
     check_destination(out, overwrite)
+    require(
+        not (check and world.has_layout()),
+        "The export's check cannot run while this process trains, as in a callback. Give check=False, or export "
+        "once hdtrain.train has returned.",
+    )
     stored = open_finished(os.fspath(model))
     config = export_config(stored.served, stored.hd, stored.streams)
     require(out.resolve() != stored.folder.resolve(), f"{out} is the model itself. Name another folder.")

@@ -18,6 +18,7 @@ from hdtrain.inference.causal_lm import causal_lm, logprobs
 from hdtrain.inference.completion import Completion, Transcript, derived_seed
 from hdtrain.inference.prompts import Prompt, document_ids, encode_prompts
 from hdtrain.stored import StoredModel, open_model
+from hdtrain.torch_state import plain_torch, torch_restored
 
 log = logging.getLogger(__name__)
 
@@ -66,6 +67,7 @@ class Model:
         self._device, self._dtype = torch.device(device) if device else None, DTYPES[dtype] if dtype else None
 
     @cached_property
+    @plain_torch()
     def module(self) -> Any:
         """The Transformers model, as `from_pretrained` would give it for an export."""
         return causal_lm(self.stored, self._device, self._dtype, self._kernels)
@@ -75,6 +77,7 @@ class Model:
         """The Transformers tokenizer, or None."""
         return self.stored.tokenizer and transformers_tokenizer(self.stored.tokenizer)
 
+    @plain_torch()
     def score(self, documents: Sequence[str | Sequence[int]]) -> list[list[float]]:
         """For each text or list of ids, the log-probability of every token after the first."""
         require(not isinstance(documents, str), "Give a list of documents, not one string.")
@@ -103,18 +106,21 @@ class Model:
         for first in range(0, len(encoded), decoding.batch_size):
             yield from self._generate(encoded[first : first + decoding.batch_size], first, decoding, on_text)
 
+    @plain_torch()
     def _generate(
         self, prompts: list[list[int]], first: int, decoding: Decoding, on_text: Callable[[int, str], object] | None
     ) -> list[Completion]:
         module, width = self.module, max(map(len, prompts))
         ids = torch.tensor([[0] * (width - len(prompt)) + prompt for prompt in prompts], device=module.device)
         mask = ids.new_tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts])
+        on_text = None if on_text is None else torch_restored()(on_text)
         transcript = Transcript(prompts, first, self.tokenizer, module.generation_config.eos_token_id, on_text)
         devices = [module.device] if module.device.type == "cuda" else []
         with torch.random.fork_rng(devices), torch.inference_mode():
             # torch starts every process from one seed, so a run without a seed must draw its own.
             seed = int.from_bytes(os.urandom(7)) if decoding.seed is None else decoding.seed
-            torch.manual_seed(derived_seed(seed, first))
+            for generator in (torch.default_generator, *(torch.cuda.default_generators[at.index] for at in devices)):
+                generator.manual_seed(derived_seed(seed, first))  # torch.manual_seed would reach every GPU
             module.generate(
                 ids,
                 attention_mask=mask,
@@ -126,6 +132,7 @@ class Model:
         return transcript.completions
 
 
+@plain_torch()
 def load(
     model: str | os.PathLike[str],
     *,

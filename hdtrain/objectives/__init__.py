@@ -13,7 +13,9 @@ OBJECTIVES = {"next_token": NextToken, "distill": Distill, "dpo": DPO}
 def objective_of(config: Config, given: Objective | None = None) -> Objective:
     """Checked against `config`. `given` is an object of the Python API."""
     name = config.train.objective
-    objective = given or named_class("train.objective", name, Objective, OBJECTIVES).from_config(config)
+    objective = given
+    if objective is None:
+        objective = named_class("train.objective", name, Objective, OBJECTIVES).from_config(config)
     objective.check(config)
     used, _ = objective.reference_model(config) or (None, None)
     for key, value in {"distill.teacher": config.distill.teacher, "train.reference": config.train.reference}.items():

@@ -13,6 +13,7 @@ from hdtrain.data.sample import NO_TARGET, Sample, count_targets
 from hdtrain.errors import require
 from hdtrain.model.batch import Batch, on_device
 from hdtrain.model.loss import Logits
+from hdtrain.torch_state import torch_restored
 
 
 class PackedBatch:
@@ -104,7 +105,8 @@ class Objective:
         """The head runs twice, as no logits are kept: for the log-probabilities, then with the weight of each."""
         logprobs, with_grad = logits.logprobs(), torch.is_grad_enabled()
         unsharded = batch.unsharded(logprobs).detach().requires_grad_(with_grad)
-        values = self._values(self.loss(unsharded, PackedBatch(batch.samples, batch.of_reference)))
+        with torch_restored():
+            values = self._values(self.loss(unsharded, PackedBatch(batch.samples, batch.of_reference)))
         sums = torch.stack([value.detach().double() for value in values]) * batch.is_first_shard
         if not with_grad:
             return HeadResult(values[0], sums, logprobs)

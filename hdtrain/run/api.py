@@ -2,13 +2,18 @@
 
 import os
 import shlex
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import ExitStack
+import threading
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import torch.distributed as dist
+
 from hdtrain.config.compose import compose
 from hdtrain.config.overrides import key_of, quoted
+from hdtrain.config.redaction import setting_of
+from hdtrain.config.schema import Config
 from hdtrain.config.sweep import path_override
 from hdtrain.data.loader.custom import DataSource, write_records
 from hdtrain.data.loader.stage import cache_folder
@@ -17,9 +22,14 @@ from hdtrain.errors import require
 from hdtrain.extensions import name_of
 from hdtrain.logs import log_shown
 from hdtrain.objectives.base import Objective
+from hdtrain.run.heartbeat import ranks_joined
 from hdtrain.run.runner import TrainResult, checked_draft, train_chain
+from hdtrain.torch_state import plain_torch
 from hdtrain.training.callbacks import Callback
 from hdtrain.training.plugins import Plugins
+from hdtrain.training.saver import between_steps, causes_raised
+
+_training = threading.Lock()
 
 
 def train(
@@ -38,22 +48,40 @@ def train(
         not isinstance(overrides, Mapping), 'Give the overrides as a list, such as ["+stage=hd4", "optim.lr=1e-4"].'
     )
     overrides = shlex.split(overrides) if isinstance(overrides, str) else list(map(str, overrides))
+    require(isinstance(callbacks, Iterable), f"`callbacks` is {callbacks!r}. Give a list of them.")
     callbacks, folder = list(callbacks), None if config_dir is None else Path(config_dir)
     _check_arguments(overrides, objective, data, callbacks)
+    source = data if isinstance(data, DataSource) else None
+    plugins = Plugins(objective, source, callbacks, frozenset(map(key_of, overrides)))
     if objective is not None:
         overrides.append(f"train.objective={quoted(name_of(objective))}")
-    with log_shown(), ExitStack() as held:
+    with _the_only_run(), plain_torch(), log_shown():
         if isinstance(data, DataSource):
             overrides.append(f"data.source={quoted(name_of(data))}")
-        elif isinstance(data, str | os.PathLike):
-            overrides.append(path_override("data.train", Path(data)))
         elif data is not None:
-            config = compose(overrides, config_dir=folder)
-            held.enter_context(world.joined(config.parallel.timeout_minutes))
-            file = world.on_first_rank(lambda: write_records(data, cache_folder(config)))
-            overrides.append(path_override("data.train", file))
-        plugins = Plugins(objective, data if isinstance(data, DataSource) else None, callbacks)
+            is_path = isinstance(data, str | os.PathLike)
+            file = Path(data) if is_path else _as_file(data, compose(overrides, config_dir=folder))  # type: ignore[arg-type]
+            overrides += [path_override("data.train", file), "data.source=null"]  # a config file may name one
         return train_chain(checked_draft(overrides, folder, plugins).resolve("prepared"), plugins)
+
+
+@contextmanager
+def _the_only_run() -> Iterator[None]:
+    require(
+        not world.has_layout() and _training.acquire(blocking=False),
+        "hdtrain.train was called while this process trains or holds a Megatron layout, as in a callback. Call it "
+        "once that has ended, or in another process.",
+    )
+    try:
+        yield
+    finally:
+        _training.release()
+
+
+def _as_file(records: Iterable[Any], config: Config) -> Path:
+    with ranks_joined(config.parallel.timeout_minutes), causes_raised():
+        file = between_steps(lambda: write_records(records, cache_folder(config)) if dist.get_rank() == 0 else Path())
+        return world.on_first_rank(lambda: file)
 
 
 def _check_arguments(overrides: Sequence[str], objective: object, data: object, callbacks: Sequence[object]) -> None:
@@ -73,4 +101,5 @@ def _check_arguments(overrides: Sequence[str], objective: object, data: object, 
         )
     replaced_by = {"train.objective": objective, "data.train": data, "data.source": data}
     for key in map(key_of, overrides):
-        require(replaced_by.get(key) is None, f"Give either {key} or the argument that takes its place, not both.")
+        argument = replaced_by.get(setting_of(key))
+        require(argument is None, f"Give either {key} or the argument that takes its place, not both.")

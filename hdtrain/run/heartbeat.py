@@ -9,6 +9,8 @@ import os
 import sys
 import threading
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 from types import TracebackType
 from typing import NoReturn
@@ -16,7 +18,9 @@ from typing import NoReturn
 import torch
 import torch.distributed as dist
 
-from hdtrain.errors import UserError
+from hdtrain import process
+from hdtrain.distributed import world
+from hdtrain.errors import UserError, require
 
 log = logging.getLogger(__name__)
 
@@ -24,12 +28,26 @@ BEAT_SECONDS = 1.0
 GRACE_SECONDS = 3.0
 
 
+@contextmanager
+def ranks_joined(timeout_minutes: float) -> Iterator[None]:
+    """An error that ends the block on every rank leaves nothing behind, so a program can catch it and go on."""
+    require(
+        all(thread.name != "heartbeat" for thread in threading.enumerate()),
+        "An earlier call failed on this rank alone, and the others still wait for it. Let the program end, and "
+        "start it again.",
+    )
+    heartbeat = Heartbeat(timeout_minutes)
+    # A command is about to exit, and need not wait for what a failed step has left on the device.
+    with world.joined(timeout_minutes, lambda: heartbeat.have_all_left and not process.is_ours), heartbeat:
+        yield
+
+
 class Heartbeat:
     """A thread on each rank meets the others over gloo, which notices at once when a peer's sockets close."""
 
     def __init__(self, timeout_minutes: float) -> None:
         self._timeout = timedelta(minutes=timeout_minutes)
-        self._leaving, self._lost = threading.Event(), False
+        self._leaving, self._lost, self.have_all_left = threading.Event(), False, False
         self._answered, self._silence = time.monotonic(), 0.0  # when all ranks last met; how long before the loss
         self._thread = threading.Thread(target=self._beat, name="heartbeat", daemon=True)
 
@@ -44,22 +62,25 @@ class Heartbeat:
             return
         self._leaving.set()
         self._thread.join(None if error is None else GRACE_SECONDS)
-        explained = error is None or isinstance(error, UserError | KeyboardInterrupt)
-        if explained and not self._thread.is_alive():
+        if self.have_all_left:
             dist.destroy_process_group(self._group)
-        elif self._lost and not explained:
+        elif self._lost and not isinstance(error, UserError | KeyboardInterrupt):
             self._follow()  # this error is only a broken connection, and its traceback would bury the cause
         else:
-            # Once the error is printed. Tearing down groups that others still wait in could hang.
-            atexit.register(_exit_now)
+            atexit.register(self._abandon_the_others)  # once the error is printed
+
+    def _abandon_the_others(self) -> None:
+        if not self.have_all_left:  # tearing down groups that they still wait in could hang
+            _exit_now()
 
     def _beat(self) -> None:
-        staying = torch.ones(1)
+        staying = torch.ones(1, dtype=torch.int32)
         try:
             while staying.item():
                 staying.fill_(not self._leaving.wait(BEAT_SECONDS))
                 dist.all_reduce(staying, dist.ReduceOp.MAX, self._group)
                 self._answered = time.monotonic()
+            self.have_all_left = True
         except RuntimeError:
             self._lost, self._silence = True, time.monotonic() - self._answered
             time.sleep(2 * GRACE_SECONDS)  # this rank may have an error of its own to print

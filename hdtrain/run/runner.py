@@ -25,12 +25,13 @@ from hdtrain.partition.ranks import check_layout
 from hdtrain.run.allocation import check_gpus_found, device_micro_batch
 from hdtrain.run.chain import Chain, ChainDraft, draft_chain
 from hdtrain.run.duration import describe_duration
-from hdtrain.run.heartbeat import Heartbeat
+from hdtrain.run.heartbeat import ranks_joined
 from hdtrain.run.memory import out_of_memory_explained, warn_of_host_memory
 from hdtrain.run.resume_plan import ResumePlan, make_resume_plan
 from hdtrain.run.staleness import check_finished_work
 from hdtrain.step.trainer import update_rule
 from hdtrain.stored import StoredModel, open_checkpoint
+from hdtrain.torch_state import plain_torch
 from hdtrain.training.data_loading import stage_data
 from hdtrain.training.monitoring.metrics import whole_lines
 from hdtrain.training.plugins import BY_KEYS, Plugins, reference_plan
@@ -81,11 +82,10 @@ def train_chain(chain: Chain, plugins: Plugins = BY_KEYS) -> TrainResult:
         resume_plan = checked_resume_plan(chain, plugins)  # a mistake need not wait for other ranks, or for checksums
         if resume_plan.to_run:
             check_gpus_found(target.cluster)
-        held.enter_context(world.joined(target.parallel.timeout_minutes))
+        held.enter_context(ranks_joined(target.parallel.timeout_minutes))
         world.together(lambda: require_compiler(resume_plan.to_run))
         lock = RunLock(stage_folder(target).parent)
         held.callback(lock.release)
-        held.enter_context(Heartbeat(target.parallel.timeout_minutes))
         chain, resume_plan = _claim(chain, resume_plan, lock, plugins)
         world.on_first_rank(lambda: check_finished_work(chain, resume_plan, plugins))
         for note in first_lines(chain, resume_plan, plugins):
@@ -150,7 +150,8 @@ def _run_stages(chain: Chain, to_run: Sequence[Config], stop: StopRequest, plugi
     for config, data in zip(to_run, datasets, strict=True):
         if any(on_any_rank(stop.arrived())):
             return False
-        with world.layout(config.parallel), out_of_memory_explained(config, lambda: chain.newest):
+        # A user's classes have run by now, and may have changed torch's settings.
+        with plain_torch(), world.layout(config.parallel), out_of_memory_explained(config, lambda: chain.newest):
             warn_of_host_memory(config)
             base = chain.origin.fingerprint if chain.origin else None
             execution = checked_execution(config)

@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, chdir, contextmanager, nullcontext
 from copy import copy
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -12,6 +13,7 @@ import torch.distributed as dist
 from torch import nn
 
 from hdtrain.config.schema import Config
+from hdtrain.torch_state import plain_torch, torch_restored
 from hdtrain.training.stop import StopRequest
 
 Metrics = dict[str, Any]
@@ -31,7 +33,7 @@ class RunningStage:
 
 
 class Callback:
-    """Subclass it, and write the hooks that you need. An error in an `on_` hook saves the run before it ends it."""
+    """Subclass it, and write the hooks that you need. Whatever a hook raises saves the run before it ends it."""
 
     every_rank = False  # else it runs on rank 0 alone
     stage: RunningStage  # from `on_stage_start` to `on_stage_end`
@@ -61,44 +63,73 @@ class Callback:
         """However it ends."""
 
 
+@contextmanager
+def _contained() -> Iterator[None]:
+    """What a hook leaves set reaches neither training nor the next hook. run.dir may be a relative path."""
+    with torch_restored(), chdir("."):
+        yield
+
+
 class Callbacks:
     """Those that run on this rank, for one stage."""
 
-    def __init__(self, callbacks: Sequence[Callback], stage: RunningStage) -> None:
-        self.stage, self._started = stage, list[Callback]()
-        self._own = [each for each in callbacks if each.every_rank or dist.get_rank() == 0]
+    def __init__(self) -> None:
+        self._started = list[Callback]()
+        self._deferred: BaseException | None = None
 
-    def start(self) -> None:
-        for callback in self._own:
-            callback.stage = self.stage
-            self._started.append(callback)
-            callback.on_stage_start()
+    def start(self, callbacks: Sequence[Callback], stage: RunningStage) -> None:
+        self._stage = stage
+        for callback in callbacks:
+            if callback.every_rank or dist.get_rank() == 0:
+                callback.stage = stage
+                self._started.append(callback)
+                _contained()(callback.on_stage_start)()
 
     @contextmanager
     def during_step(self, step: int) -> Iterator[None]:
-        with ExitStack() as contexts:
-            for callback in self._started:
-                contexts.enter_context(callback.during_step(step))
+        """The hooks' errors wait for `raise_deferred`, where the ranks can agree on them. No hook can hide one."""
+        with _contained(), ExitStack() as exits:
+            with self._deferring(), chdir("."):
+                for callback in self._started:
+                    exits.push(partial(self._leave, own := ExitStack()))
+                    own.enter_context(callback.during_step(step))
+            with plain_torch():
+                yield
+
+    def _leave(self, context: ExitStack, *failure: Any) -> None:
+        with self._deferring():
+            context.__exit__(*failure)
+
+    @contextmanager
+    def _deferring(self) -> Iterator[None]:
+        try:
             yield
+        except BaseException as error:
+            self._deferred = error
+
+    def raise_deferred(self) -> None:
+        if self._deferred is not None:
+            raise self._deferred
 
     def after_step(self, line: Metrics) -> None:
-        self.stage.step = line["step"]
+        self._stage.step = line["step"]
         validation = {key: value for key, value in line.items() if key.startswith("valid_")}
         for callback in self._started:
-            callback.on_step(copy(line))
+            _contained()(callback.on_step)(copy(line))
             if validation:
-                callback.on_validation({"step": line["step"], **validation})
+                _contained()(callback.on_validation)({"step": line["step"], **validation})
+        self.raise_deferred()
 
     def after_save(self, checkpoint: Path) -> None:
         for callback in self._started:
-            callback.on_save(checkpoint)
+            _contained()(callback.on_save)(checkpoint)
 
     def end(self, failed: bool) -> None:
         """All end, even if one fails. None keeps the model alive."""
         with ExitStack() as endings:
             for callback in reversed(self._started):
                 endings.callback(vars(callback).pop, "stage", None)
-                endings.callback(callback.on_stage_end, failed)
+                endings.callback(_contained()(callback.on_stage_end), failed)
 
 
 def with_nans(metrics: Metrics) -> Metrics:

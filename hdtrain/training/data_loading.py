@@ -15,6 +15,7 @@ from hdtrain.errors import require
 from hdtrain.hf.tokens import carry_generation_config, with_settings_of
 from hdtrain.stored import StoredModel
 from hdtrain.training.plugins import BY_KEYS, Plugins
+from hdtrain.training.unused_keys import UnusedKeys
 
 log = logging.getLogger(__name__)
 
@@ -32,6 +33,8 @@ def stage_data(config: Config, source: StoredModel | None, plugins: Plugins = BY
         reference.check_tokenizer(tokenizer)
     data = StageData(config, tokenizer) if custom is None else CustomData(config, tokenizer, custom)
     data.check_size()
+    if custom is not None:
+        UnusedKeys(config, plugins.typed_keys).refuse_beside_source(custom)
     for fingerprint, problem in _problems(config, data, source):
         if problem:
             require(_has_read(config, source, fingerprint), problem)

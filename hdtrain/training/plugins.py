@@ -9,11 +9,13 @@ from hdtrain.extensions import named_class
 from hdtrain.objectives import objective_of
 from hdtrain.objectives.base import Objective
 from hdtrain.partition.reference import ReferencePlan
+from hdtrain.torch_state import torch_restored
 from hdtrain.training.callbacks import Callback
 from hdtrain.training.monitoring.profiling import Profiler
 from hdtrain.training.monitoring.progress_bar import ProgressBar
 from hdtrain.training.monitoring.trackers import TensorBoard, Wandb, check_trackers
 from hdtrain.training.reference import ReferenceModel, open_reference
+from hdtrain.training.unused_keys import UnusedKeys
 
 
 @dataclass(frozen=True)
@@ -21,7 +23,9 @@ class Plugins:
     given_objective: Objective | None = None
     given_source: DataSource | None = None
     given_callbacks: Sequence[Callback] = ()
+    typed_keys: frozenset[str] = frozenset()  # among the overrides that came with those
 
+    @torch_restored()
     def objective(self, config: Config) -> Objective:
         return objective_of(config, self.given_objective)
 
@@ -33,6 +37,7 @@ class Plugins:
             return self.given_source
         return named_class("data.source", config.data.source, DataSource).from_config(config)
 
+    @torch_restored()
     def callbacks(self, config: Config) -> list[Callback]:
         is_on: dict[type[Callback], object] = {
             ProgressBar: True,
@@ -49,6 +54,10 @@ class Plugins:
         _named_callbacks(config)
         if config.data.source and self.given_source is None:
             named_class("data.source", config.data.source, DataSource)
+        unused, given = UnusedKeys(config, self.typed_keys), (self.given_objective, self.given_source)
+        unused.refuse_beside_objective(self.objective(config))
+        unused.refuse_beside_rule()
+        unused.refuse_beside_instances([each for each in (*given, *self.given_callbacks) if each is not None])
         if reference := self.reference_model(config):
             reference.planned.check_layout(config, ranks)
 

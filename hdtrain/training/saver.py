@@ -2,13 +2,16 @@
 
 import logging
 import os
+import pickle
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import TypeVar
 
 import torch
 import torch.distributed as dist
 
+from hdtrain import process
 from hdtrain.checkpoint.manifest import Progress
 from hdtrain.checkpoint.writer import CheckpointWriter
 from hdtrain.config.schema import Config
@@ -28,21 +31,43 @@ def on_any_rank(*flags: bool) -> list[bool]:
 
 
 class CannotGoOn(UserError):
-    """All ranks raise it alike, with their state intact, so they can still save. Its cause is this rank's own error."""
+    """All ranks raise it alike, with their state intact, so they can still save. Its cause is what failed."""
 
 
 def between_steps(action: Callable[[], Result]) -> Result:
     """Every rank calls this. Where `action` fails on one, in the user's files or code, all raise CannotGoOn."""
-    results, message, cause = [], "", None
+    results, cause = [], None
     try:
         results.append(action())
-    except UserError as error:
-        message = str(error)
-    except Exception as error:
-        message, cause = f"Rank {dist.get_rank()} failed with {error!r}.", error
+    except BaseException as error:
+        cause = error
     if any(on_any_rank(not results)):
-        raise CannotGoOn(next(filter(None, world.together(lambda: message)))) from cause
+        message, copy = next(filter(None, world.together(lambda: None if cause is None else _for_other_ranks(cause))))
+        with suppress(Exception):  # not every error can be copied
+            if cause is None:
+                cause = pickle.loads(copy)
+                cause.add_note(message)
+        raise CannotGoOn(message) from cause
     return results[0]
+
+
+def _for_other_ranks(error: BaseException) -> tuple[str, bytes]:
+    """They raise a copy, so that one `except` serves all ranks. A command prints only the first rank's traceback."""
+    message = str(error) if isinstance(error, UserError) else f"Rank {dist.get_rank()} failed with {error!r}."
+    with suppress(Exception):
+        if not (process.is_ours and isinstance(error, Exception)):
+            return message, pickle.dumps(error)
+    return message, b""
+
+
+@contextmanager
+def causes_raised() -> Iterator[None]:
+    """In place of CannotGoOn: a user's exception reaches the user as it was."""
+    try:
+        yield
+    except CannotGoOn as reason:
+        error = reason if reason.__cause__ is None else reason.__cause__
+        raise error from error.__cause__
 
 
 class Saver:

@@ -5,7 +5,7 @@ import logging
 import time
 import traceback
 from collections import Counter
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -18,7 +18,7 @@ from hdtrain.checkpoint.manifest import Manifest, Progress, checkpoint_name, sta
 from hdtrain.checkpoint.state import owned_slices
 from hdtrain.checkpoint.writer import CheckpointWriter
 from hdtrain.config.schema import Config
-from hdtrain.data.loader.prefetch import Prefetcher
+from hdtrain.data.loader.prefetch import Prefetcher, Taken
 from hdtrain.data.loader.stage import StageData
 from hdtrain.distributed import speed, world
 from hdtrain.distributed.settings import Execution
@@ -36,7 +36,7 @@ from hdtrain.training.monitoring.meter import Meter, expert_extremes, expert_sha
 from hdtrain.training.monitoring.metrics import Reporter, as_written
 from hdtrain.training.plugins import BY_KEYS, Plugins
 from hdtrain.training.reference import open_reference
-from hdtrain.training.saver import CannotGoOn, Saver, between_steps
+from hdtrain.training.saver import CannotGoOn, Saver, between_steps, causes_raised
 from hdtrain.training.start import Modules, save_frozen
 from hdtrain.training.stop import StopRequest
 from hdtrain.training.validation import Validation, validate, validate_objective
@@ -88,9 +88,10 @@ class Stage:
         self.meter = Meter(config, self.trainer.chunks[0].plan, self._reference.planned if self._reference else None)
         self.expert_load = torch.empty(0, 0)  # of the last step
         self.reporter = Reporter(self.folder, self.progress.step) if dist.get_rank() == 0 else None
-        self.writer = CheckpointWriter(self.folder, data.tokenizer, config.checkpoint)
         rank, ranks = parallel_state.get_data_parallel_rank(), parallel_state.get_data_parallel_world_size()
         self.batches = Prefetcher(data.blend(self.progress.data), config.train.global_batch, rank, ranks)
+        self.writer = CheckpointWriter(self.folder, data.tokenizer, config.checkpoint)
+        self._callbacks = Callbacks()
 
     def _state_from(self, source: StoredModel | None) -> InitialState:
         is_reference = self._reference is not None and self._reference.planned.is_the_base
@@ -145,29 +146,36 @@ class Stage:
     def run(self, stop: StopRequest) -> bool:
         """Returns whether the stage is finished. If it is not, it was asked to stop and has saved."""
         stop.defer_interrupts()
-        with ExitStack() as closing:
-            running = RunningStage(self.config, self.folder, self.progress.step, self.trainer.chunks, stop)
-            callbacks = Callbacks(self._plugins.callbacks(self.config), running)
-            closing.push(lambda kind, *unused: callbacks.end(failed=kind is not None))
+        with causes_raised(), ExitStack() as closing:
+            closing.push(lambda kind, error, trace: self._end_callbacks(error))
             closing.callback(self.writer.close)
             closing.callback(self.batches.close)
-            self._train(callbacks, stop)
+            self._train(stop)
         return self.progress.step == self.config.steps
 
-    def _train(self, callbacks: Callbacks, stop: StopRequest) -> None:
+    def _end_callbacks(self, error: BaseException | None) -> None:
+        """Ranks that all get here wait for each other, so that they leave together however long a hook takes."""
+        end = partial(self._callbacks.end, failed=error is not None)
+        if error is None or isinstance(error, CannotGoOn | guard.Diverged):
+            between_steps(end)
+        else:
+            end()
+
+    def _train(self, stop: StopRequest) -> None:
         def announce(step: int) -> None:
-            callbacks.after_save(self.folder / checkpoint_name(step))
+            self._callbacks.after_save(self.folder / checkpoint_name(step))
 
         config, saver = self.config, Saver(self.config, self.progress.step, self.writer, self._save, announce)
+        running = RunningStage(config, self.folder, self.progress.step, self.trainer.chunks, stop)
         try:
             save_frozen(self._state, self.trainer.chunks, self.writer)
-            between_steps(callbacks.start)
+            between_steps(lambda: self._callbacks.start(self._plugins.callbacks(config), running))
             if config.steps == 0:
                 saver.after_step(self.progress, stop)
             for step in range(self.progress.step + 1, config.steps + 1):
                 if Trainable.of(config, step) != self._state.trainable:
                     self._resume_in_place(saver)
-                self._step_and_report(step, callbacks)
+                self._step_and_report(step)
                 if saver.after_step(self.progress, stop):
                     break
         except CannotGoOn as reason:
@@ -178,11 +186,12 @@ class Stage:
                 self.writer.wait()
             except UserError as error:
                 raise UserError(f"{reason} The last save failed too. {error}") from error
-            own_error = reason.__cause__ or reason  # a user's exception reaches the user as it was
-            raise own_error from own_error.__cause__
-        except RuntimeError as error:
-            if speed.is_out_of_memory(error):
+            raise
+        except BaseException as error:
+            is_out_of_memory = isinstance(error, RuntimeError) and speed.is_out_of_memory(error)
+            if is_out_of_memory:
                 traceback.clear_frames(error.__traceback__)  # they hold the step's activations
+            if is_out_of_memory or dist.get_world_size() == 1:
                 self._save_what_is_intact(saver)
             raise
 
@@ -204,9 +213,9 @@ class Stage:
         self.trainer = self._modules.start(self._state, self._micro_batch, self._objective)
         save_frozen(self._state, self.trainer.chunks, self.writer)
 
-    def _step_and_report(self, step: int, callbacks: Callbacks) -> None:
+    def _step_and_report(self, step: int) -> None:
         config, detail = self.config, None
-        with callbacks.during_step(step):
+        with self._callbacks.during_step(step):
             line = self._train_step(step)
         every = config.train.valid_every  # counted over the schedule, so a chain is validated where its baseline is
         if step == config.steps or (every and (config.schedule_offset + step) % every == 0):
@@ -218,18 +227,23 @@ class Stage:
                 if detail:
                     self.reporter.record_validation(step, detail)
                 self.reporter.record(line)
-            callbacks.after_step(as_written(line))
+            self._callbacks.after_step(as_written(line))
 
         if symptom := guard.divergence(config, self.progress, line.get("valid_loss", 0.0)):
-            report()
+            with suppress(CannotGoOn):  # it would save the diverged state
+                between_steps(report)
             self.writer.wait()
             world.on_first_rank(lambda: guard.record_divergence(config, self.progress, symptom))
             raise guard.diverged(config, self.progress, symptom)
         between_steps(report)
 
+    def _take_batch(self, step: int) -> Taken:
+        self._callbacks.raise_deferred()
+        return self.batches.take(is_last=step == self.config.steps)
+
     def _train_step(self, step: int) -> dict[str, Any]:
         config, before, started = self.config, self.progress, time.perf_counter()
-        samples, position = between_steps(partial(self.batches.take, is_last=step == config.steps))
+        samples, position = between_steps(partial(self._take_batch, step))
         lr = learning_rate(config, step)
         result = self.trainer.step(samples, lr, guard.largest_norm(config, before))
         world.synchronize()

@@ -4,8 +4,9 @@ import os
 import re
 import shutil
 import threading
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pandas
@@ -16,7 +17,9 @@ import hdtrain as api
 from hdtrain.checkpoint.manifest import damage
 from hdtrain.config.compose import compose
 from hdtrain.data.loader.prefetch import Prefetcher
+from hdtrain.torch_state import torch_restored
 from tests.objectives.support import one_step
+from tests.run.api_programs import failing, state_of_the_process
 from tests.support import reference
 from tests.support.commands import ROOT, SMALL, hdtrain, metrics, python, refusal, saved_tensors, small_run, torchrun
 from tests.support.models import assert_same_tensors, random_samples
@@ -34,6 +37,12 @@ def test_a_notebooks_process_stays_as_it_was(tmp_path):
 def test_it_runs_again_and_again_under_torchrun(tmp_path):
     torchrun(2, "-m", "tests.run.api_programs", "twice_on_ranks", tmp_path)
     assert all((tmp_path / f"{name}-{rank}").exists() for name in ("tp", "pp", "dp") for rank in (0, 1))
+
+
+@pytest.mark.long
+def test_ranks_catch_one_ranks_error_alike_and_go_on(tmp_path):
+    torchrun(2, "-m", "tests.run.api_programs", "errors_on_ranks", tmp_path)
+    assert_same_run(tmp_path / "disturbed", tmp_path / "whole")
 
 
 def test_the_command_line_and_the_api_train_alike(tmp_path, corpus):
@@ -154,6 +163,134 @@ def test_an_error_in_a_users_code_saves_the_run_and_reaches_the_caller(tmp_path,
     with pytest.raises(IndexError):
         api.train([*QUICK, f"run.dir={tmp_path}/b"], data=RunsDry())
     assert names(tmp_path / "b/hd2") == ["step_0000003"]
+
+
+@pytest.fixture(scope="module")
+def undisturbed(tmp_path_factory, corpus):
+    folder = tmp_path_factory.mktemp("undisturbed")
+    api.train([*QUICK, f"run.dir={folder}", "train.steps=7"], data=corpus)
+    return folder
+
+
+def test_whatever_ends_a_hook_saves_first_and_leaves_nothing_behind(tmp_path, corpus, undisturbed):
+    class Swallows(api.Callback):
+        def during_step(self, step):
+            return suppress(BaseException)
+
+    run, before = [*QUICK, f"run.dir={tmp_path}", "train.steps=7", "checkpoint.keep=9"], state_of_the_process()
+    for hook, step, error, saved in [
+        ("on_step", 1, SystemExit(0), 1),
+        ("before_step", 3, KeyboardInterrupt(), 2),
+        ("after_step", 3, type("Mine", (api.UserError,), {})("mine"), 3),
+        ("in_forward", 5, StopIteration(), 4),
+        ("on_stage_start", 4, GeneratorExit(), 4),
+        ("on_validation", 7, SystemExit(3), 7),
+    ]:
+        with pytest.raises(BaseException) as raised:
+            api.train(run, data=corpus, callbacks=[Swallows(), failing(hook, step, error)])
+        assert raised.value is error and names(tmp_path / "hd2")[-1] == f"step_000000{saved}"
+        assert state_of_the_process() == before
+    assert_same_run(tmp_path, undisturbed)
+
+
+def test_a_hook_may_call_hdtrain_and_leave_torch_changed(tmp_path, corpus, undisturbed, monkeypatch):
+    class Meddles(api.Callback):
+        def meddle(self, *unused):
+            torch.set_default_dtype(torch.float64), torch.set_default_device("meta"), torch.set_grad_enabled(False)
+            torch.set_autocast_enabled("cpu", True), torch.set_float32_matmul_precision("medium"), os.chdir("..")
+            return nullcontext()
+
+        on_stage_start = during_step = on_step = on_stage_end = meddle
+
+        def on_save(self, checkpoint):
+            with pytest.raises(api.UserError, match="Give check=False"):
+                api.export(checkpoint, "checked")
+            with pytest.raises(api.UserError, match="while this process trains"):
+                api.train([*QUICK, "run.dir=nested"], data=corpus)
+            api.export(checkpoint, "export", check=False, overwrite=True)
+            assert api.load("export").score(["a text"]) == api.load(checkpoint).score(["a text"])
+
+    monkeypatch.chdir(tmp_path)
+    before = state_of_the_process()
+    api.train([*QUICK, "run.dir=run", "train.steps=7", "checkpoint.every=4"], data=corpus, callbacks=[Meddles()])
+    assert state_of_the_process() == before
+    assert_same_run(tmp_path / "run", undisturbed)
+
+
+@contextmanager
+def set_to(setter, value, plain):
+    setter(value)
+    try:
+        yield
+    finally:
+        setter(plain)
+
+
+@pytest.mark.long
+def test_the_callers_settings_change_no_result_and_stay(tmp_path, corpus, undisturbed):
+    def uses(run, export):
+        model = api.load(run / "hd2")
+        api.export(run / "hd2", export)
+        sampled = model.generate(["a text"], max_new_tokens=8, temperature=1, seed=0)
+        assert not any(weight.is_inference() for weight in model.module.parameters())
+        return model.score(["a text"]), sampled, (export / "model.safetensors").read_bytes()
+
+    expected = uses(undisturbed, tmp_path / "plain")
+    first = [torch.no_grad, partial(torch.autocast, "cpu"), partial(torch.device, "meta")]
+    first += [partial(set_to, torch.set_default_dtype, torch.bfloat16, torch.float32)]
+    first += [partial(set_to, partial(setattr, torch.backends, "fp32_precision"), "tf32", "none")]
+    second = [torch.inference_mode, partial(np.errstate, all="raise")]
+    second += [partial(set_to, torch.set_default_device, "meta", None)]
+    second += [partial(set_to, torch.set_float32_matmul_precision, "medium", "highest")]
+    for name, settings in {"first": first, "second": second}.items():
+        with torch_restored(), ExitStack() as stack:
+            for setting in settings:
+                stack.enter_context(setting())
+            before = state_of_the_process()
+            api.train([*QUICK, f"run.dir={tmp_path / name}", "train.steps=7"], data=corpus)
+            assert uses(tmp_path / name, tmp_path / f"{name}-export") == expected
+            assert state_of_the_process() == before
+        assert_same_run(tmp_path / name, undisturbed)
+
+
+class Configurable(SquaredSums):
+    gamma = 2
+
+    @classmethod
+    def from_config(cls, config):
+        raise NotImplementedError
+
+
+class Unvalidated(api.DataSource):
+    sample = Weighted.sample
+
+
+def test_a_key_that_would_have_no_effect_is_refused(tmp_path, undisturbed):
+    (tmp_path / "lion.py").write_text(LION)
+    run = [*QUICK, f"run.dir={tmp_path}", f"train.reference={undisturbed}/hd2"]
+    for key, arguments in [
+        ("dpo.beta=0.5", {"objective": api.DPO()}),
+        ("dpo.beta=0.1", {"objective": api.DPO(0.5)}),
+        ("stages.hd2.dpo.beta=0.5", {"objective": api.DPO()}),
+        ("distill.temperature=2.0", {"objective": api.DPO()}),
+        ("custom.gamma=1", {"objective": Configurable(), "callbacks": [Recorder()]}),
+        ("custom.gamma=1", {"objective": SquaredSums(), "data": ["a text"]}),
+        ("data.text_field=content", {}),
+        ("data.skip_bad_records=True", {}),
+        ("data.valid_fraction=0.2", {"data": Unvalidated()}),
+    ]:
+        keys = run if isinstance(arguments.get("objective"), api.DPO) else run[:-1]
+        with pytest.raises(api.UserError, match=f"^{key.removeprefix('stages.hd2.')} would have no effect"):
+            api.train([*keys, key], **{"data": Weighted()} | arguments)
+    for keys, arguments, message in [
+        (["stages.hd2.train.objective=dpo"], {"objective": SquaredSums()}, "Give either stages.hd2.train.objective"),
+        ([f"data.source={__name__}:Weighted", "data.train=a.jsonl"], {}, "data.train=a.jsonl would have no effect"),
+        ([f"optim.name={tmp_path}/lion.py:Lion", "optim.muon_momentum=0.5"], {"data": Weighted()}, "is not Muon"),
+    ]:
+        with pytest.raises(api.UserError, match=message):
+            api.train([*run[:-1], *keys], **arguments)
+    agreeing = [*run[:-1], "train.steps=0", "custom.gamma=2", "custom.other=1"]
+    assert api.train(agreeing, objective=Configurable(), data=Weighted()).finished
 
 
 def test_the_next_batch_is_read_meanwhile_and_the_position_is_that_of_this_one():
