@@ -64,7 +64,7 @@ class Reading(api.DataSource):
 
 @pytest.mark.parametrize(("source", "has_tokenizer"), [(Counting(), False), (Reading(), True)])
 def test_a_data_source_gets_bytes_only_if_it_uses_them(source, has_tokenizer, tmp_path):
-    api.train(keys(tmp_path), data=source)
+    api.train(keys(tmp_path, "data.valid_fraction=0"), data=source)
     assert (saved_tokenizer(tmp_path) is not None) == has_tokenizer
 
 
