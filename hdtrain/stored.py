@@ -33,7 +33,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class StoredModel:
-    """Opening one reads its configuration alone. Weights and tokenizer are fetched when first used."""
+    """Opening one reads its configuration alone, or an adapter. Weights and tokenizer are fetched when first used."""
 
     name: str
     model: ModelConfig
@@ -145,6 +145,7 @@ class AdaptedModel(StoredModel):
     """A folder with PEFT's adapter, which names its base."""
 
     base: StoredModel
+    adapter: Adapter
 
     @cached_property
     def folder(self) -> Path:
@@ -152,7 +153,7 @@ class AdaptedModel(StoredModel):
 
     @cached_property
     def weights(self) -> SafetensorsWeights:
-        return SafetensorsWeights(self.base.folder, self.model, self.streams, Adapter(self.folder))
+        return SafetensorsWeights(self.base.folder, self.base.model, self.streams, self.adapter)
 
     @cached_property
     def tokenizer(self) -> Tokenizer | None:
@@ -206,7 +207,8 @@ def _open_adapter(name: str, folder: Path) -> AdaptedModel:
     base_name = adapter_settings(folder)["base_model_name_or_path"]
     with prefixed(f"{name} is an adapter of base_model_name_or_path in its {ADAPTER_CONFIG}"):
         base = _open_hugging_face(base_name, local_folder(base_name, ["config.json"]))
-    return AdaptedModel(name, base.model, base.hd, base.streams, base=base)
+    adapter = Adapter(local_folder(name, [ADAPTER_CONFIG, ADAPTER_WEIGHTS]), base.model)
+    return AdaptedModel(name, adapter.model, base.hd, base.streams, base=base, adapter=adapter)
 
 
 def _open_hugging_face(name: str, folder: Path) -> StoredModel:

@@ -16,10 +16,11 @@ from transformers.modeling_outputs import (
     MoeModelOutputWithPast,
     SequenceClassifierOutputWithPast,
 )
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 from transformers.utils import can_return_tuple
 
 from hdtrain.hf.modeling.cache import StreamCache
-from hdtrain.hf.modeling.configuration import CACHE_NAME, HiddenDecodingConfig
+from hdtrain.hf.modeling.configuration import CACHE_NAME, CAUSAL_LM, HiddenDecodingConfig
 from hdtrain.hf.modeling.decoder import Decoder, Recorded
 from hdtrain.hf.modeling.experts import Experts, balance_loss, logits_by_stream, stack_experts_on_loading
 from hdtrain.hf.modeling.kernels import Kernels
@@ -35,6 +36,9 @@ REFUSED = {
     "output_attentions": "its attention is between streams, and not between tokens",
 }
 _NOT_FOR_EXACT_WEIGHTS = ("dtype", "torch_dtype", "device_map", "output_loading_info")
+
+# With label smoothing, the Trainer shifts the labels only for the classes that are named there.
+MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.setdefault(HiddenDecodingConfig.model_type, CAUSAL_LM)
 
 
 def give_peft_default_targets() -> None:
@@ -85,11 +89,13 @@ class HiddenDecodingPreTrainedModel(PreTrainedModel):
     def resize_token_embeddings(
         self, new_num_tokens: int | None = None, pad_to_multiple_of: int | None = None, mean_resizing: bool = True
     ) -> nn.Embedding:
-        """Of every stream's table."""
+        """Of every stream's table. An adapter saves the first alone, so the others' new rows are always the mean."""
         first = super().resize_token_embeddings(new_num_tokens, pad_to_multiple_of, mean_resizing)
         others = self.base_model.scale_seq_embed_tokens_list
         for stream, table in enumerate(others):
+            known = table.num_embeddings
             resized = self._get_resized_embeddings(table, first.num_embeddings, mean_resizing=mean_resizing)
+            resized.weight.data[known:] = resized.weight.data[:known].mean(0, dtype=torch.float32)
             others[stream] = resized.requires_grad_(table.weight.requires_grad)
         return first
 
@@ -156,6 +162,19 @@ class HiddenDecodingModel(HiddenDecodingPreTrainedModel, Decoder):
             router_logits=logits_by_stream(recorded.router_logits, self.config) if recorded.router_logits else None,
             **{CACHE_NAME: cache},
         )
+
+    def embed(self, input_ids: Tensor, computed: int | None = None) -> Tensor:
+        """NEFTune's hook would reach only the first table, and come before the embeddings' scale."""
+        alpha = getattr(self.embed_tokens, "neftune_noise_alpha", None)
+        if not (alpha and self.training):
+            return super().embed(input_ids, computed)
+        vars(self.embed_tokens)["neftune_noise_alpha"] = 0.0
+        try:
+            x = super().embed(input_ids, computed)
+        finally:
+            vars(self.embed_tokens)["neftune_noise_alpha"] = alpha
+        bound = alpha / (x.shape[1] * x.shape[-1]) ** 0.5
+        return x + torch.empty_like(x).uniform_(-bound, bound)
 
     def prefill(self, input_ids: Tensor, attention_mask: Tensor | None, positions: Tensor, cache: Any) -> None:
         """Fills the cache for tokens whose logits nobody wants, with no more streams than that takes."""

@@ -14,8 +14,14 @@ from hdtrain.spec.tensors import Shapes, tensor_shapes
 
 TABLE, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 _TOP = {"embedding.0": TABLE, "final_norm": "model.norm.weight", "head": HEAD}
+_BLOCK_ROWS = 8192
 
 Index = tuple[int | slice, ...]
+
+
+def row_blocks(rows: int, columns: int) -> list[Index]:
+    """A table in pieces that are small enough to compare."""
+    return [(slice(row, min(row + _BLOCK_ROWS, rows)), slice(0, columns)) for row in range(0, rows, _BLOCK_ROWS)]
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ from hdtrain.hf.adapter import Adapter
 from hdtrain.hf.config import quantization_of, read_json, text_config
 from hdtrain.hf.export_config import MODEL_TYPE, naming_family, tensors_in_memory
 from hdtrain.hf.files import FLOATS, QUANTISED, TensorFiles, weight_files
-from hdtrain.hf.names import HEAD, TABLE, HFTensor, hf_tensors
+from hdtrain.hf.names import HEAD, TABLE, HFTensor, hf_tensors, row_blocks
 from hdtrain.spec.tensors import EVERY_TENSOR, is_trained, pattern_of
 
 log = logging.getLogger(__name__)
@@ -29,7 +29,6 @@ log = logging.getLogger(__name__)
 _WRAPPED = re.compile(r"^language_model\.|(?<=^model\.)language_model\.")
 _VISION = re.compile(r"(model\.)?(visual|vision_tower|multi_modal_projector|mm_projector|embed_vision)\.")
 _AUDIO = re.compile(r"(model\.)?(audio_tower|embed_audio)\.")
-_COMPARED_ROWS = 8192  # at a time
 
 
 def _unwrapped(name: str) -> str:
@@ -55,6 +54,8 @@ class SafetensorsWeights:
         tensors = self._expected(model, streams)
         self._check(tensors)
         if adapter:
+            tensors = self._expected(adapter.model, streams)
+            self._stored.setdefault(HEAD, self._stored[TABLE])  # it may untie them
             adapter.check({name: tensor.shape for name, tensor in tensors.items()})
         self._places = {
             key: (name, tensor, member, part)
@@ -62,7 +63,7 @@ class SafetensorsWeights:
             for member, keys in enumerate(tensor.keys)
             for part, key in enumerate(keys)
         }
-        dtypes = Counter(self._files.headers[name].dtype for name in self._stored.values())
+        dtypes = Counter(self._files.headers[name].dtype for name in {*self._stored.values()})
         self.precision = "bf16" if self._files.headers[self._stored[TABLE]].dtype == "BF16" else "fp32"
         self.float32 = self._float32_patterns()
         notes = [f"left out {what} ({count} tensors)" for what, count in Counter(left_out.values()).items()]
@@ -99,8 +100,7 @@ class SafetensorsWeights:
         head = self._stored.pop(HEAD)
         table = self._stored.setdefault(TABLE, head)
         read, shape = self._files.read, self._files.headers[table].shape
-        rows, columns = shape[0], slice(0, shape[-1])
-        indices = [(slice(row, min(row + _COMPARED_ROWS, rows)), columns) for row in range(0, rows, _COMPARED_ROWS)]
+        indices = row_blocks(shape[0], shape[-1])
         require(
             self._files.headers[head].shape == shape
             and all(torch.equal(read(head, index).float(), read(table, index).float()) for index in indices),

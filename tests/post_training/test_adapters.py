@@ -1,10 +1,14 @@
 """PEFT and bitsandbytes on exports."""
 
+import copy
+from itertools import product
+
 import peft
 import pytest
 import torch
 import transformers
 
+from hdtrain.stored import open_model
 from tests.post_training.support import FAMILY_OF, IDS, MAIN, base_config, make_trainer, train_and_check
 from tests.support.commands import refusal, scores, write_jsonl
 from tests.support.hf import greedy_without_cache, logprobs, randomize
@@ -74,13 +78,74 @@ def test_an_adapter_may_have_its_own_scale_and_whole_modules(family, export_of, 
     [
         ({"use_dora": True}, "use_dora"),
         ({"alpha_pattern": {"q_proj": 2}}, "alpha_pattern"),
-        ({"target_modules": ["embed_tokens"]}, "lora_embedding"),
+        ({"target_parameters": ["experts.down_proj"]}, "target_parameters"),
     ],
 )
 def test_an_adapter_that_means_more_is_refused(settings, named, export_of, tmp_path):
     adapted(load(export_of("moe")), **settings).save_pretrained(tmp_path / "adapter")
     message = refusal("score", tmp_path / "adapter", write_jsonl(tmp_path / "documents.jsonl", [{"input_ids": IDS}]))
     assert named in message and "merge_and_unload" in message
+
+
+OTHER_TABLE, TIE = "scale_seq_embed_tokens_list.2", {"ensure_weight_tying": True}
+# The settings, and whether a tied head stays so.
+AT_THE_ENDS = {
+    "neither": ({}, True),
+    "table": ({"modules_to_save": ["embed_tokens"]}, False),
+    "head": ({"modules_to_save": ["lm_head"]}, False),
+    "both": ({"modules_to_save": ["embed_tokens", "lm_head"]}, False),
+    "table, tied": ({"modules_to_save": ["embed_tokens"], **TIE}, True),
+    "head, tied": ({"modules_to_save": ["lm_head"], **TIE}, True),
+    "adapted table": ({"target_modules": ["embed_tokens"]}, False),
+    "adapted head": ({"target_modules": ["lm_head"]}, False),
+    "both adapted": ({"target_modules": ["embed_tokens", "lm_head"]}, False),
+    "adapted, tied": ({"target_modules": ["embed_tokens", "lm_head"], **TIE}, True),
+    "adapted table, whole head": ({"target_modules": ["embed_tokens"], "modules_to_save": ["lm_head"]}, False),
+    "tokens": ({"trainable_token_indices": IDS[2::-1]}, True),
+    "tokens of the head": ({"trainable_token_indices": {"lm_head": IDS[:3]}}, False),
+    "the same tokens": ({"trainable_token_indices": {"embed_tokens": IDS[:3], "lm_head": IDS[:3]}}, True),
+    "other tokens": ({"trainable_token_indices": {"embed_tokens": IDS[:3], "lm_head": IDS[3:5]}}, False),
+    "tokens, whole head": (
+        {"trainable_token_indices": {"embed_tokens": IDS[:3]}, "modules_to_save": ["lm_head"]},
+        False,
+    ),
+    "another table": ({"modules_to_save": [OTHER_TABLE]}, True),
+    "tokens of two tables": ({"trainable_token_indices": {"embed_tokens": IDS[:3], OTHER_TABLE: IDS[3:5]}}, True),
+}
+
+
+def cases_at_the_ends():
+    for case, kind, new_tokens in product(AT_THE_ENDS, ("dense", "moe"), (0, 3)):
+        if (case, kind) != ("tokens, whole head", "dense"):  # PEFT cannot run it on any tied model
+            is_quick = (kind, new_tokens) == ("dense", 0) or "whole head" in case
+            yield pytest.param(case, kind, new_tokens, marks=() if is_quick else pytest.mark.long)
+
+
+@pytest.mark.parametrize(("case", "kind", "new_tokens"), list(cases_at_the_ends()))
+def test_an_adapter_of_the_tables_or_the_head_scores_as_in_peft(case, kind, new_tokens, export_of, tmp_path):
+    """The dense model ties its head."""
+
+    def base():
+        model = load(export_of(kind))
+        model.resize_token_embeddings(model.config.vocab_size + new_tokens, mean_resizing=False)
+        return model
+
+    settings, stays_tied = copy.deepcopy(AT_THE_ENDS[case])
+    model = adapted(base(), **{"target_modules": ["q_proj"]} | settings)
+    with torch.no_grad():
+        for weight in (weight for weight in model.parameters() if weight.requires_grad):
+            weight.normal_(std=0.1)
+    model.eval().save_pretrained(tmp_path)
+    ids = [*IDS, model.config.vocab_size - 1, *IDS[:3]]
+    expected = logprobs(model, ids)
+    if new_tokens and kind == "moe" and case in ("adapted table", "adapted head"):  # PEFT does not save the other
+        assert "but it lacks" in refusal("export", tmp_path, tmp_path / "export")
+        return
+    again = peft.PeftModel.from_pretrained(base(), tmp_path)
+    torch.testing.assert_close(logprobs(again, ids), expected, atol=1e-4, rtol=0)
+    (found,) = scores(tmp_path, write_jsonl(tmp_path / "documents.jsonl", [{"input_ids": ids}]))
+    torch.testing.assert_close(torch.tensor(found), expected, atol=1e-4, rtol=0)
+    assert open_model(str(tmp_path)).model.tied_head == (stays_tied and kind == "dense")
 
 
 def converted(model):

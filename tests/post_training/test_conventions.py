@@ -2,10 +2,12 @@
 
 import math
 
+import peft
 import pytest
 import torch
 import transformers
 from safetensors.torch import load_file
+from transformers.integrations.neftune import activate_neftune
 from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 
 from tests.post_training.support import FAMILY_OF, IDS, MAIN
@@ -113,6 +115,34 @@ def test_the_balance_loss_is_transformers_own_over_every_row(kind, export_of):
     torch.testing.assert_close(output.loss, plain.loss + config.router_aux_loss_coef * expected)
     output.aux_loss.backward()
     assert all(weight.grad.any() for name, weight in model.named_parameters() if name.endswith("mlp.gate.weight"))
+
+
+@pytest.mark.parametrize(("smoothing", "lora"), [(0.0, False), (0.1, False), (0.1, True)])
+def test_the_trainer_teaches_the_next_token_over_accumulated_batches(smoothing, lora, export_of, tmp_path):
+    model, documents = load(export_of("dense")), [TOKENS[0], TOKENS[1, :9]]
+    logits = torch.cat([model(ids[None]).logits[0, :-1] for ids in documents])
+    targets = torch.cat([ids[1:] for ids in documents])
+    expected = torch.nn.functional.cross_entropy(logits, targets, label_smoothing=smoothing)
+    settings = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 2, "label_smoothing_factor": smoothing}
+    trainer = transformers.Trainer(
+        peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM")) if lora else model,
+        transformers.TrainingArguments(tmp_path, max_steps=1, use_cpu=True, save_strategy="no", **settings),
+        train_dataset=[{"input_ids": ids, "labels": ids} for ids in documents],
+    )
+    assert trainer.train().training_loss == pytest.approx(expected.item(), rel=1e-5)
+
+
+def test_neftune_reaches_every_stream_after_the_scale(export_of):
+    model, entering = load(export_of("dense")), []
+    model.model.embedding_scales[torch.float32] = 8.0
+    model.model.layers[0].register_forward_pre_hook(lambda layer, inputs: entering.append(inputs[0]))
+    activate_neftune(model, 5.0)
+    torch.manual_seed(0)
+    for is_training in (False, True, True):
+        model.train(is_training)(TOKENS)
+    for noisy in entering[1:]:
+        largest = (noisy - entering[0]).abs().amax((0, 1, 3))
+        assert largest.tolist() == pytest.approx([5 / math.sqrt(len(IDS) * 64)] * 4, rel=0.01)
 
 
 def test_a_model_can_be_made_from_its_config(export_of):
