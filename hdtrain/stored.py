@@ -13,7 +13,7 @@ import torch
 from hdtrain.checkpoint.manifest import MANIFEST, TOKENIZER, checkpoints, checksum, damage
 from hdtrain.checkpoint.reader import MASTER, WEIGHTS, Checkpoint, Section
 from hdtrain.config.checks import check_model
-from hdtrain.config.model import HDConfig, ModelConfig
+from hdtrain.config.model import HDConfig, ModelConfig, MoEConfig
 from hdtrain.data.tokenizer import Tokenizer, load_tokenizer
 from hdtrain.distributed.placement import TensorSource
 from hdtrain.errors import UserError, prefixed, require
@@ -173,7 +173,10 @@ def _tokenizer_in(folder: Path, model_folder: Path) -> Tokenizer | None:
 def open_checkpoint(folder: Path) -> StoredModel:
     checkpoint = Checkpoint(folder)
     config = checkpoint.manifest.config
-    return StoredModel(str(folder), config.model, config.hd, config.stage.streams, checkpoint)
+    model = config.model
+    if config.is_tuning and not model.moe.bias_rate:  # that was the stage's, and pretraining on from it needs a rate
+        model = replace(model, moe=replace(model.moe, bias_rate=MoEConfig.bias_rate))
+    return StoredModel(str(folder), model, config.hd, config.stage.streams, checkpoint)
 
 
 def open_model(name: str) -> StoredModel:

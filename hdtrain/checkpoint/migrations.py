@@ -24,8 +24,9 @@ _CLASSES = {
 
 
 def stored_config(values: dict[str, Any]) -> Config:
-    """Keys that it lacks take their defaults. But before format 3, every stage had a schedule of its own."""
-    return from_dict(Config, values | {"optim": {"schedule_over": "stage"} | values["optim"]})
+    """Keys that it lacks take their defaults. But before format 3, each stage had its schedule, and LoRA no head."""
+    optim, lora = {"schedule_over": "stage"} | values["optim"], values.get("lora", {})
+    return from_dict(Config, values | {"optim": optim, "lora": {"train_head": not lora.get("rank")} | lora})
 
 
 def stored_progress(values: dict[str, Any], config: Config) -> dict[str, Any]:

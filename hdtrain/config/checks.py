@@ -53,7 +53,7 @@ def _check_frozen(config: Config) -> None:
     require(config.lora.rank or not (ends_are_frozen and "backbone" in frozen), "optim.frozen leaves nothing to train.")
     require(frozen or not config.optim.frozen_steps, "optim.frozen_steps is set, but optim.frozen names no part.")
     if config.lora.rank and config.optim.frozen_steps:
-        thawing = {"embeddings", "tables", *["head"] * model.tied_head}
+        thawing = {"embeddings", "tables", *["head"] * (model.tied_head or config.lora.train_head)}
         stuck = ", ".join(part for part in frozen if part not in thawing)
         require(
             not stuck,

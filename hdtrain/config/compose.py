@@ -36,7 +36,7 @@ _composed: dict[str, bytes] = {}
 # Where neither a file nor an override sets one of these, it is chosen for the job: see run/defaults.py.
 OPEN_KEYS = (
     *("data.train", "data.seq_len", "train.global_batch", "data.valid_sequences", "train.valid_every"),
-    *("optim.schedule_over", "optim.warmup", "stage.lr_factor", "stage.tokens"),
+    *("optim.schedule_over", "optim.warmup", "stage.lr_factor", "stage.tokens", "lora.train_head"),
 )
 
 

@@ -7,9 +7,10 @@ from hdtrain.config.fields import from_zero
 
 @dataclass
 class LoRAConfig:
-    rank: int = from_zero(0)  # 0 is no LoRA; else the backbone and an untied head are frozen
+    rank: int = from_zero(0)  # 0 is no LoRA; else the backbone is frozen
     alpha: float | None = None  # an adapter counts alpha / rank times; None is the rank
     targets: list[str] = field(default_factory=lambda: ["attention", "mlp", "experts"])  # or projections, such as q
+    train_head: bool = True  # an untied head trains whenever the embedding tables do, as a tied one does
 
     @property
     def scale(self) -> float:

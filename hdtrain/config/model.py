@@ -79,7 +79,7 @@ class MoEConfig:
     scale: float = 1.0  # on the chosen scores
     balance_loss: Steering[float] = from_zero(0.0)  # coefficient of the balance loss
     expert_bias: bool = False  # a float32 bias that only steers the choice, and follows the load
-    bias_rate: Steering[float] = from_zero(1e-3)  # how far that bias moves in a step
+    bias_rate: Steering[float] = from_zero(1e-3)  # how far that bias moves in a step; a tuning stage takes 0
     shared_gate: bool = False  # a sigmoid gate on the shared experts' output
     groups: int = 1  # equal groups of experts, each ranked by its two best scores
     top_groups: int = 1  # groups from which a row may choose

@@ -145,6 +145,11 @@ class Config:
     chain: ChainConfig = field(default_factory=ChainConfig)
 
     @property
+    def is_tuning(self) -> bool:
+        """Whether the stage adapts a trained model, and is no part of its pretraining."""
+        return self.init.checkpoint is not None and (self.stage.keep_streams or self.data.chat or self.data.pairs)
+
+    @property
     def step_tokens(self) -> int:
         return self.train.global_batch * self.data.seq_len
 

@@ -37,7 +37,7 @@ OFFLOAD = Change(
 )
 LORA = Change(
     f"lora.rank={LORA_RANK}",
-    "trains only adapters and the embedding tables",
+    "trains only adapters, the embedding tables and the head",
     lambda config: replace(config, lora=replace(config.lora, rank=config.lora.rank or LORA_RANK)),
 )
 

@@ -138,6 +138,7 @@ def draft_chain(overrides: Sequence[str], config_dir: Path | None) -> ChainDraft
         )
         base, origin = _open_base(target, target.init.checkpoint)
         start = origin.extended_to(target.data.seq_len) if target.stage.extend_context else origin
+        start = start.for_tuning(target) if target.is_tuning else start
         inherited = start.inherited
         own_streams = [f"stage.streams={origin.streams}"] if target.stage.keep_streams else []
         last = draft([*overrides, *own_streams], inherited=inherited, config_dir=config_dir)

@@ -45,7 +45,7 @@ def stored_chain(saved: dict[str, Manifest]) -> ChainConfig:
     return ChainConfig(
         steps={name: config.steps for name, config in configs.items()},
         tokens={name: config.steps * config.step_tokens for name, config in configs.items()},
-        defaults={key: attrgetter(key)(newest) for key in kept},
+        defaults={key: attrgetter(key)(newest) for key in (*kept, "lora.train_head")},
     )
 
 

@@ -1,11 +1,12 @@
 """What a run took from init.checkpoint. It keeps that, and so goes on if that model moves or changes."""
 
 import json
+from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from hdtrain.checkpoint.manifest import checkpoints
+from hdtrain.checkpoint.manifest import DamagedCheckpoint, checkpoints, newest_manifest, stage_folder
 from hdtrain.config.convert import from_dict
 from hdtrain.config.model import ModelConfig
 from hdtrain.config.schema import Config
@@ -50,6 +51,16 @@ class Origin:
 
     def extended_to(self, length: int) -> "Origin":
         return self.with_model(extended(self.model, self.context or length, length))
+
+    def for_tuning(self, target: Config) -> "Origin":
+        """The expert bias stays, unless the run began otherwise: it moves by the step, and so reroutes other text."""
+        model, folder, rate = self.model, stage_folder(target), 0.0
+        for begun in filter(checkpoints, [folder] if target.stage.keep_streams else sorted(folder.parent.glob("hd*"))):
+            with suppress(DamagedCheckpoint):
+                rate = newest_manifest(begun).config.model.moe.bias_rate
+        return (
+            self.with_model(replace(model, moe=replace(model.moe, bias_rate=rate))) if model.moe.expert_bias else self
+        )
 
     def overridden(self, model: ModelConfig) -> ModelConfig:
         """`model` is its own after a stage's keys. The RoPE scales that go with those keys follow them."""

@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 from hdtrain.config.model import ModelConfig
 
-_EMBEDDINGS = ("embeddings", "tables")  # two names of one part
+EMBEDDINGS = ("embeddings", "tables")  # two names of one part
 # By the start of a tensor's name within its layer. Any other is the mixer's.
 _IN_A_LAYER = {
     "experts": ("experts.", "down_biases"),
@@ -21,7 +21,7 @@ def part_of_layer(key: str) -> str:
 
 def parts_of(key: str, model: ModelConfig) -> set[str]:
     if key.startswith("embedding."):
-        return {*_EMBEDDINGS, "head"} if key == "embedding.0" and model.tied_head else set(_EMBEDDINGS)
+        return {*EMBEDDINGS, "head"} if key == "embedding.0" and model.tied_head else set(EMBEDDINGS)
     if not key.startswith("layers."):
         return {"head"} if key == "head" else {"backbone", "norms"}
     return {"backbone", part_of_layer(key)}

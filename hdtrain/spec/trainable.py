@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from hdtrain.config.lora import LoRAConfig
 from hdtrain.config.model import ModelConfig
 from hdtrain.config.schema import Config
-from hdtrain.spec.freezing import counter_of, frozen_counters, parts_of
+from hdtrain.spec.freezing import EMBEDDINGS, counter_of, frozen_counters, parts_of
 from hdtrain.spec.lora import adapter_specs, is_adapter
 from hdtrain.spec.part import Specs
 
@@ -25,7 +25,9 @@ class Trainable:
         thaw = config.optim.frozen_steps
         frozen = {*config.optim.frozen} if thaw is None or (step is not None and step <= thaw) else set()
         if config.lora.rank:
-            frozen |= {"backbone"} if config.model.tied_head else {"backbone", "head"}
+            # No adapter below the head can tell apart tokens whose rows in it are alike, as untrained ones are.
+            has_head = config.model.tied_head or (config.lora.train_head and frozen.isdisjoint(EMBEDDINGS))
+            frozen |= {"backbone"} if has_head else {"backbone", "head"}
         return cls(config.model, frozenset(frozen), config.lora, config.stage.streams)
 
     def trains(self, key: str) -> bool:

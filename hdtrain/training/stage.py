@@ -31,6 +31,7 @@ from hdtrain.stored import StoredModel, open_checkpoint
 from hdtrain.training import expansion, guard
 from hdtrain.training.callbacks import Callbacks, RunningStage
 from hdtrain.training.changes import changed_training, listed
+from hdtrain.training.frozen_head import check_frozen_head
 from hdtrain.training.initial_state import InitialState
 from hdtrain.training.monitoring.meter import Meter, expert_extremes, expert_shares
 from hdtrain.training.monitoring.metrics import Reporter, as_written
@@ -75,6 +76,7 @@ class Stage:
         self._describe()
         self._state = self._state_from(source)
         self._state.describe()
+        world.on_first_rank(lambda: check_frozen_head(self._state, source, data))
         self.progress = self._first_progress(source, base)
 
         taken_over = None if self._state.resumed else source

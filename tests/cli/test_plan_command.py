@@ -125,8 +125,8 @@ EIGHT_B = ("+stage=hd4", "model=qwen3-8b", "data.seq_len=4096")
 @pytest.mark.parametrize(
     ("options", "expected"),
     [
-        (["--gpu", "h100"], [(1, "optim.offload"), (1, "lora.rank"), (4, "")]),
-        (["--gpu", "A100-80GB", "--host-memory", "64"], [(1, "lora.rank")]),
+        (["--gpu", "h100"], [(1, "optim.offload"), (1, "lora.rank data.seq_len"), (4, "")]),
+        (["--gpu", "A100-80GB", "--host-memory", "64"], [(1, "optim.offload lora.rank")]),
         (["--gpu", "a100-40gb"], [(1, "optim.offload lora.rank data.seq_len"), (8, "")]),
     ],
 )

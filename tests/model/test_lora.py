@@ -36,6 +36,8 @@ from tests.support.models import (
 
 pytestmark = pytest.mark.usefixtures("one_rank")
 
+ENDS = "embedding", "head"  # they train in full
+
 
 def step(plan, weights, samples, lora, frozen=(), **execution):
     """The loss, and the gradients of all that trains."""
@@ -67,10 +69,11 @@ def test_loss_and_gradients_are_pefts(family, settings, targets, tmp_path):
     settings = peft.LoraConfig(r=3, lora_alpha=7, target_modules=targets or "all-linear", init_lora_weights=False)
     model, ids = peft.get_peft_model(base, settings), torch.tensor(DOCUMENTS[2])
     table = model.get_input_embeddings().weight.requires_grad_()
+    head = model.get_output_embeddings().weight.requires_grad_()
     loss = model(ids[None], labels=ids[None]).loss
     loss.backward()
 
-    theirs = {"embedding.0": table}
+    theirs = {"embedding.0": table} | ({} if head is table else {"head": head})
     for name, tensor in hf_tensors(stored.model, 1, families()[family]).items():
         module = base.get_submodule(name.rpartition(".")[0])
         if name.endswith(".weight") and hasattr(module, "lora_A"):
@@ -95,7 +98,7 @@ def test_gradients_at_four_streams_match_the_definition(seed):
     frozen = ["embeddings"] * (seed % 4 == 3)
     plan = make_plan(model, replace(hd, skip=seed % 5 > 0), 4)
     _, gradients = step(plan, weights, samples, lora, frozen, recompute=seed % 2 == 1)
-    trained = [key for key in exact if key.endswith((A, B)) or (key.startswith("embedding") and not frozen)]
+    trained = [key for key in exact if key.endswith((A, B)) or (key.startswith(ENDS) and not frozen)]
     expected = {key: torch.zeros_like(exact[key]) if exact[key].grad is None else exact[key].grad for key in trained}
     assert_same_tensors(gradients, expected, 1e-4)
 
@@ -110,7 +113,7 @@ def test_every_family_has_the_gradients_of_its_merged_weights(family):
     loss, gradients = step(plan, weights, samples, lora)
     expected_loss, full = step(plan, merged(weights, lora), samples, NO_LORA)
 
-    expected = {key: value for key, value in full.items() if key.startswith("embedding")}
+    expected = {key: value for key, value in full.items() if key.startswith(ENDS)}
     for key in (key for key in full if key + A in weights):
         expected |= {key + A: 2 * weights[key + B].T @ full[key], key + B: 2 * full[key] @ weights[key + A].T}
     assert loss == pytest.approx(expected_loss, rel=1e-5)

@@ -4,18 +4,18 @@ TP4 = ("parallel=tp4", "data.seq_len=8192", "train.global_batch=512")
 DENSE, MOE = ("model=qwen3-8b", *TP4), ("model=qwen3-30b-a3b", *TP4, "parallel.ep=8")
 RECOMPUTED = "train.recompute=true"
 ALONE = ("+stage=hd4", "data.seq_len=4096", RECOMPUTED, "optim.offload=true")
-LORA = "lora.rank=16"
+LORA = "lora.rank=16", "lora.train_head=false"
 # With the most GiB that each may take.
 ON_ONE_GPU = {
     "Qwen3-8B, hd4, offloaded": (72, ("model=qwen3-8b", *ALONE)),
-    "Qwen3-8B, hd4, offloaded, LoRA": (42, ("model=qwen3-8b", *ALONE, LORA)),
-    "Qwen3-1.7B, hd4, offloaded, LoRA": (22, ("model=qwen3-1.7b", *ALONE, LORA)),
+    "Qwen3-8B, hd4, offloaded, LoRA": (42, ("model=qwen3-8b", *ALONE, *LORA)),
+    "Qwen3-1.7B, hd4, offloaded, LoRA": (22, ("model=qwen3-1.7b", *ALONE, *LORA)),
 }
 
 SHAPES = {
     **{name: (1, overrides) for name, (_, overrides) in ON_ONE_GPU.items()},
     "Qwen3-8B, hd4, tables alone": (1, ("model=qwen3-8b", *ALONE, "optim.frozen=[backbone,head]")),
-    "Qwen3-30B-A3B, hd4, LoRA": (8, ("+stage=hd4", *MOE, RECOMPUTED, LORA)),
+    "Qwen3-30B-A3B, hd4, LoRA": (8, ("+stage=hd4", *MOE, RECOMPUTED, *LORA)),
     "Qwen3-8B, hd4, recomputed": (8, ("+stage=hd4", *DENSE, RECOMPUTED)),
     "Qwen3-8B, hd8, recomputed": (8, ("+stage=hd8", *DENSE, RECOMPUTED)),
     "Qwen3-8B, hd2": (8, ("+stage=hd2", *DENSE)),

@@ -53,10 +53,10 @@ def trained(base, tmp_path_factory, corpus):
     return folder, run, scores.last
 
 
-def test_only_adapters_and_tables_move_and_have_state(base, trained):
+def test_only_adapters_tables_and_the_head_move_and_have_state(base, trained):
     before, after = all_that_is_saved(base), all_that_is_saved(trained[0] / "hd4")
     for key, value in after.items():
-        trains = is_adapter(key) or "embedding." in key
+        trains = is_adapter(key) or "embedding." in key or key.endswith(".head")
         assert trains or (key.startswith("model.") and torch.equal(value, before[key])), key
         assert not trains or (value.any() and not torch.equal(value, before.get(key, 0 * value))), key
 
@@ -140,7 +140,8 @@ def test_dpo_keeps_one_copy_of_the_base_and_trains_as_with_two(trained, tmp_path
     shutil.rmtree(tmp_path / "resumed/dpo/step_0000003")
     hdtrain("train", *dpo_run(source, tmp_path / "one"), f"run.dir={tmp_path}/resumed")
     assert len(shared) == 4
-    assert all(is_shared != name.startswith("embedding") for each in shared for name, is_shared in each.items())
+    trains = "embedding", "head.weight"
+    assert all(is_shared != name.startswith(trains) for each in shared for name, is_shared in each.items())
     assert_same_run(tmp_path / "resumed", tmp_path / "one")
 
     monkeypatch.setattr("hdtrain.training.reference._identity", id)
