@@ -54,7 +54,7 @@ ABLATIONS = {
     "shared-kv": ["hd.kv=shared"],
     "physical": ["hd.positions=physical"],
 }
-LORA, TABLES_ALONE = ["lora.rank=4"], ["optim.frozen=[backbone,head]"]
+LORA, TABLES_ALONE = ["lora.rank=4", "lora.train_head=false"], ["optim.frozen=[backbone,head]"]
 FEWER_WEIGHTS = {
     **{"lora": LORA, "n1-lora": ["stage.streams=1", *LORA]},
     **{"tables-alone": TABLES_ALONE, "n1-tables-alone": ["stage.streams=1", *TABLES_ALONE]},
