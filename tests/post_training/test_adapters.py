@@ -10,8 +10,8 @@ import transformers
 
 from hdtrain.stored import open_model
 from tests.post_training.support import FAMILY_OF, IDS, MAIN, base_config, make_trainer, train_and_check
-from tests.support.commands import refusal, scores, write_jsonl
-from tests.support.hf import greedy_without_cache, logprobs, randomize
+from tests.support.commands import hdtrain, refusal, scores, write_jsonl
+from tests.support.hf import greedy_without_cache, logprobs, randomize, save_random_model
 
 QUANTISED = {
     8: transformers.BitsAndBytesConfig(load_in_8bit=True),
@@ -146,6 +146,21 @@ def test_an_adapter_of_the_tables_or_the_head_scores_as_in_peft(case, kind, new_
     (found,) = scores(tmp_path, write_jsonl(tmp_path / "documents.jsonl", [{"input_ids": ids}]))
     torch.testing.assert_close(torch.tensor(found), expected, atol=1e-4, rtol=0)
     assert open_model(str(tmp_path)).model.tied_head == (stays_tied and kind == "dense")
+
+
+def test_an_adapter_that_unties_and_resizes_a_plain_base_is_exported_and_trained_on(tmp_path):
+    """Gemma's table scales what it looks up."""
+    save_random_model(tmp_path / "base", "gemma3_text", tie_word_embeddings=True)
+    base = load(tmp_path / "base")
+    size = base.resize_token_embeddings(base.config.vocab_size + 2).num_embeddings
+    model, ids = adapted(base, target_modules=["embed_tokens", "q_proj"]).eval(), [5, size - 1, 7, 9, size - 2] * 4
+    model.save_pretrained(tmp_path / "adapter")
+    hdtrain("export", tmp_path / "adapter", tmp_path / "export")
+    torch.testing.assert_close(logprobs(load(tmp_path / "export"), ids), logprobs(model, ids), atol=1e-4, rtol=0)
+    run = f"init.checkpoint={tmp_path}/adapter", f"run.dir={tmp_path}/run", "train.steps=0", "train.peak_tflops=1"
+    hdtrain("train", "+stage=hd1", *run)
+    (found,) = scores(tmp_path / "run/hd1", write_jsonl(tmp_path / "documents.jsonl", [{"input_ids": ids}]))
+    torch.testing.assert_close(torch.tensor(found), logprobs(model, ids), atol=1e-4, rtol=0)
 
 
 def converted(model):
