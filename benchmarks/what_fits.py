@@ -31,8 +31,7 @@ def first_that_fits(model: list[str], card: str, gpus: int) -> str:
         config = compose([*RUN, *model, *way])
         for best in Estimator(config, CARDS[card], [config.data.seq_len]).fitting(gpus)[:1]:
             degrees = ((name, getattr(best.config.parallel, name)) for name in ("tp", "pp", "vpp", "ep"))
-            words = [*way, *["train.recompute=true"] * best.config.train.recompute]
-            words += [f"parallel.{name}={degree}" for name, degree in degrees if degree > 1]
+            words = [*way, *(f"parallel.{name}={degree}" for name, degree in degrees if degree > 1)]
             if isinstance(split := best.config.parallel.split, list):
                 words.append(f"'parallel.split={split}'".replace(" ", ""))
             sizes = f"{best.peak_memory / GIB:.0f} | {best.host_memory / GIB:.0f}"

@@ -33,7 +33,7 @@ def rows() -> Iterator[tuple[str, str, str]]:
     for key, value, rule in settings(Config()):
         if key not in KEYS:
             continue
-        listed = f". One of {', '.join(f'`{choice}`' for choice in rule.choices)}" if rule.choices else ""
+        listed = f". One of {', '.join(f'`{choice}`' for choice in rule.typed_choices)}" if rule.choices else ""
         listed += f". At most {LIMITS[key]:,}" if key in LIMITS else ""
         default = value if isinstance(value, str) and value else json.dumps(value)
         yield key, CHOSEN if key in OPEN_KEYS else f"`{default}`", comment(key) + listed

@@ -20,7 +20,7 @@ from hdtrain.errors import require
 from hdtrain.method.plan import make_plan
 from hdtrain.partition.reference import step_flops
 from hdtrain.planner.remedies import LORA
-from hdtrain.run.allocation import device_micro_batch
+from hdtrain.run.allocation import allocate
 from hdtrain.spec.layer import layer_parts
 from hdtrain.spec.trainable import Trainable
 from hdtrain.training.start import build_trainer
@@ -93,7 +93,8 @@ def _stepper(case: Case) -> Callable[[int], object]:
     if case.variant == EXPORT:
         export = Export(config)
         return lambda length: export.step(torch.from_numpy(tokens(length)).to(world.device()))
-    trainer = build_trainer(config, case.execution, device_micro_batch(config))
+    micro_batch, recomputation = allocate(config)
+    trainer = build_trainer(config, replace(case.execution, recompute=recomputation), micro_batch)
     return lambda length: trainer.step([pack([row], length) for row in tokens(length)], lr=0.0)
 
 

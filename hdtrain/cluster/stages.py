@@ -112,7 +112,7 @@ def with_planned_layouts(overrides: Sequence[str], config_dir: Path | None) -> l
         fitting = _estimator(config).fitting(ranks)
         require(fitting, f"No layout of {name} fits on {ranks} of these GPUs. `hdtrain plan` lists what would help.")
         best = fitting[0].config
-        words = f"{as_overrides(best.parallel, config.parallel)} train.recompute={str(best.train.recompute).lower()}"
+        words = as_overrides(best.parallel, config.parallel)
         log.info("%s takes the planner's layout: %s", name, words)
         added += [f"stages.{name}.{word}" for word in shlex.split(words)]
     replaced = set(map(key_of, added))

@@ -65,7 +65,7 @@ def _check_frozen(config: Config) -> None:
 def _check_values(section: Any, prefix: str = "") -> None:
     for key, value, rule in settings(section, prefix):
         if rule.choices:
-            require(value in rule.choices, f"{key} is {value!r}. Choose from: {', '.join(rule.choices)}.")
+            require(value in rule.choices, f"{key} is {value!r}. Choose from: {', '.join(rule.typed_choices)}.")
         elif isinstance(value, int | float) and not isinstance(value, bool):
             require(math.isfinite(value), f"{key} is {value}, but must be finite.")
             require(value >= 0, f"{key} is {value}, but cannot be negative.")

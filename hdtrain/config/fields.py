@@ -11,13 +11,17 @@ from hdtrain.config.resume_rules import MayChange
 
 @dataclass(frozen=True)
 class Rule:
-    choices: tuple[str, ...] = ()
+    choices: tuple[str | bool, ...] = ()
     may_be_zero: bool = False
     at_most_one: bool = False
     below_one: bool = False
     verbatim: bool = False  # a path or a name: taken from the command line as typed
     may_be_url: bool = False  # any other key refuses one, as it would pass for a local path
     secret: bool = False  # never stored or shown
+
+    @property
+    def typed_choices(self) -> list[str]:
+        return [str(choice).lower() if isinstance(choice, bool) else choice for choice in self.choices]
 
 
 # The metadata of a list that is handed to another program.
@@ -29,7 +33,7 @@ def _ruled(default: Any, rule: Rule) -> Any:
     return field(default=default, metadata={"rule": rule})
 
 
-def choice(*choices: str, compare: bool = True) -> Any:
+def choice(*choices: str | bool, compare: bool = True) -> Any:
     """The first is the default."""
     return field(default=choices[0], compare=compare, metadata={"rule": Rule(choices=choices)})
 

@@ -35,7 +35,7 @@ class TrainConfig:
     micro_batch: Incidental[int | None] = None  # sequences in a pass; None is 4,096 rows or more, and 1 in a pipeline
     seed: int = from_zero(1234)  # of the initial weights and the data order
     precision: str = choice("auto", "fp32", "bf16", "fp8")  # auto is bf16 on CUDA, fp32 on a CPU
-    recompute: Incidental[bool] = False  # keep only each layer's input, and run the layer again in the backward pass
+    recompute: Incidental[bool | str] = choice("auto", True, False)  # all layers, none, or what a GPU has no room for
     attention: Incidental[str] = choice(*ATTENTION)  # the kernel
     transformer_engine: Incidental[str] = choice(*SWITCH)  # for linears, norms, RoPE and experts
     fuse: Incidental[str] = choice(*SWITCH)  # compile the element-wise functions; auto is on for CUDA

@@ -12,6 +12,7 @@ from hdtrain.config.schema import Config, ParallelConfig
 from hdtrain.distributed import libraries, versions, world
 from hdtrain.errors import require
 from hdtrain.method.plan import Plan
+from hdtrain.spec.recompute import Recomputation
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 FP8_MULTIPLE = 16  # of every side of a matmul
@@ -23,7 +24,7 @@ class Execution:
 
     precision: str = "fp32"  # of weights and activations
     parallel: ParallelConfig = field(default_factory=ParallelConfig)
-    recompute: bool = False
+    recompute: Recomputation = field(default_factory=Recomputation)
     attention: str = "auto"
     transformer_engine: str = "auto"
     fp8: bool = False  # for the layers' matmuls
@@ -84,7 +85,7 @@ def execution_of(config: Config) -> Execution:
     return Execution(
         precision,
         config.parallel,
-        train.recompute,
+        Recomputation.of_setting(train.recompute),
         train.attention,
         train.transformer_engine,
         fp8,
@@ -165,7 +166,6 @@ def transformer_config(plan: Plan, execution: Execution) -> EngineConfig:
         overlap_data_parallel=_overlaps(plan, execution),
         fused_accumulation=execution.fused_accumulation,
         normalization="RMSNorm",
-        bias_activation_fusion=execution.fuse,
         moe_grouped_gemm=execution.uses_transformer_engine and moe.experts > 0,
         # Each tensor is scaled by its own present maximum, and no cast weight is kept. So FP8 has no state: none to
         # save, and none to go stale in validation or recomputation.

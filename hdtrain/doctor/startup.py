@@ -20,6 +20,7 @@ from hdtrain.doctor.training import NO_SAVINGS, Savings, check_training, run_tra
 from hdtrain.errors import UserError, require
 from hdtrain.fusion.compiler import compiler_unsupported_reason
 from hdtrain.method.plan import Plan, make_plan
+from hdtrain.spec.recompute import Recomputation
 
 log = logging.getLogger(__name__)
 
@@ -36,9 +37,10 @@ def require_compiler(stages: Sequence[Config]) -> None:
         require(reason is None, f"train.fuse is on, but {reason}. Install a C++ compiler, or set train.fuse=off.")
 
 
-def checked_execution(config: Config) -> Execution:
+def checked_execution(config: Config, planned: Recomputation | None = None) -> Execution:
     """Every rank calls this, inside `world.layout`, and gets the same answer."""
     plan, execution = make_plan(config.model, config.hd, config.stage.streams), execution_of(config)
+    execution = replace(execution, recompute=planned or execution.recompute)
     if execution.fuse:
         world.together(lambda: require_compiler([config]))
         if reason := next(filter(None, world.together(lambda: compiler_unsupported_reason(world.device()))), None):

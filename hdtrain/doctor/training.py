@@ -24,6 +24,7 @@ from hdtrain.doctor.isolation import CheckRunner
 from hdtrain.doctor.small_model import SteadyWeights, small_plan, small_samples
 from hdtrain.method.plan import Plan
 from hdtrain.optim.optimizer import Optimizer, StepCounts
+from hdtrain.spec.recompute import Recomputation
 from hdtrain.spec.tensors import tensor_specs
 from hdtrain.spec.trainable import Trainable
 from hdtrain.step.pipeline import build_chunks
@@ -66,11 +67,12 @@ def check_training(
     execution: Execution, like: ModelConfig | None = None, savings: Savings = NO_SAVINGS
 ) -> list[Finding]:
     """Every rank calls this, inside `world.layout(execution.parallel)`."""
-    execution = replace(execution, parallel=replace(execution.parallel, split="even"))
+    parallel = replace(execution.parallel, split="even")
+    execution = replace(execution, parallel=parallel, recompute=execution.recompute.condensed)
     plain = replace(
         execution,
         fp8=False,
-        recompute=False,
+        recompute=Recomputation(),
         parallel=replace(execution.parallel, overlap="off"),
         attention="torch",
         transformer_engine="off",

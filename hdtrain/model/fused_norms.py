@@ -1,4 +1,4 @@
-"""`train.fuse`: an RMS norm in one pass with the residual addition before it, or with RoPE after it."""
+"""`train.fuse`: an RMS norm in one pass, also with RoPE after it, or with the gradient of the residual before it."""
 
 from typing import Any
 
@@ -57,9 +57,8 @@ def _norm_backward(grad: Tensor, x: Tensor, weight: Tensor, eps: float, trains: 
     return dx, (grad * unit).flatten(0, -2).sum(0).to(weight.dtype) if trains else None
 
 
-def _add_and_norm(x: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-    x = x if update is None else x + update
-    return x, _norm(x, weight, eps).to(x.dtype)
+def _rounded_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return _norm(x, weight, eps).to(x.dtype)
 
 
 def _add_and_norm_backward(
@@ -78,7 +77,9 @@ class _AddAndNorm(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-        total, normed = fused(_add_and_norm)(_rows(x), None if update is None else _rows(update), weight, eps)
+        # In one kernel the norm would read the sum unrounded, and could not be recomputed from the sum that is kept.
+        total = _rows(x if update is None else x + update)
+        normed = fused(_rounded_norm)(total, weight, eps)
         ctx.save_for_backward(total, weight)
         ctx.eps, ctx.has_update = eps, update is not None
         return total.view(x.shape), normed.view(x.shape)

@@ -14,6 +14,8 @@ from hdkernels.grouped import GroupedMatmuls, Groups
 from hdtrain.model.activation import ActivateWeighted
 from hdtrain.model.batch import on_device
 from hdtrain.model.moe.experts import Experts
+from hdtrain.model.recompute import recomputable
+from hdtrain.spec.recompute import Recompute
 
 GROUPED_MULTIPLE = 8  # of the sides of a grouped matmul in bf16
 
@@ -75,19 +77,23 @@ class AdaptedExperts(nn.Module):
         self.base, self.gate_up, self.down, self.group = base, gate_up, down, group
 
     def forward(self, rows: Tensor, weights: Tensor, groups: Groups) -> Tensor:
-        base = self.base
-        inner = _GroupedLinear.apply(rows, base.gate_up, groups, base.matmuls)
-        if base.gate_up_bias is not None:
-            inner = inner.addmm(groups.one_hot(rows), base.gate_up_bias.view(len(base.gate_up), -1))
-        if self.gate_up is not None:
-            a, b = self.gate_up()
-            inner = self._low_rank(rows, self._copied(a), b, groups).add_(inner)
-        hidden = ActivateWeighted.apply(inner, weights, base.activation, base.fuse)
+        base, inner = self.base, recomputable(Recompute.GATE_UP, self._inner, rows, groups)
+        hidden = recomputable(Recompute.ELEMENTWISE, ActivateWeighted.apply, inner, weights, base.activation, base.fuse)
         out = _GroupedLinear.apply(hidden, base.down, groups, base.matmuls)
         if self.down is None:
             return out
         a, b = self.down()
         return self._low_rank(hidden, a, self._copied(b), groups).add_(out)
+
+    def _inner(self, rows: Tensor, groups: Groups) -> Tensor:
+        base = self.base
+        inner = _GroupedLinear.apply(rows, base.gate_up, groups, base.matmuls)
+        if base.gate_up_bias is not None:
+            inner = inner.addmm(groups.one_hot(rows), base.gate_up_bias.view(len(base.gate_up), -1))
+        if self.gate_up is None:
+            return inner
+        a, b = self.gate_up()
+        return self._low_rank(rows, self._copied(a), b, groups).add_(inner)
 
     def _copied(self, factor: Tensor) -> Tensor:
         """Its gradient is summed over the copies."""

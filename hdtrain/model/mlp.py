@@ -17,7 +17,9 @@ from hdtrain.model.builder import Builder
 from hdtrain.model.lora import AdaptedExperts, Factors
 from hdtrain.model.moe.dispatch import Dispatcher
 from hdtrain.model.moe.router import Router
+from hdtrain.model.recompute import recomputable
 from hdtrain.spec.lora import A, B
+from hdtrain.spec.recompute import Recompute
 
 
 class DenseMLP(nn.Module):
@@ -28,7 +30,8 @@ class DenseMLP(nn.Module):
         self.down = builder.row_linear(prefix + "down")
 
     def forward(self, x: Tensor, batch: Batch, residual: Tensor | None = None) -> Tensor:
-        return self.down(Activate.apply(self.gate_up(x)[0], self.activation, self.fuse))[0]
+        inner = recomputable(Recompute.GATE_UP, lambda x: self.gate_up(x)[0], x)
+        return self.down(recomputable(Recompute.ELEMENTWISE, Activate.apply, inner, self.activation, self.fuse))[0]
 
 
 class MixtureOfExperts(nn.Module):
@@ -73,7 +76,8 @@ class ExpertsWithOwnNorms(MixtureOfExperts):
         assert self.shared is not None
         weights, choices = self.router(self.router_norm(residual) * x.shape[-1] ** -0.5, batch)
         weights = weights * self.scales.float().expand(len(choices), -1).gather(1, choices)
-        routed = self.dispatcher.start(self.norm(residual).flatten(0, 1), weights, choices, self.experts)
+        rows = recomputable(Recompute.ELEMENTWISE, self.norm, residual).flatten(0, 1)
+        routed = self.dispatcher.start(rows, weights, choices, self.experts)
         shared = self.shared(x, batch)
         return self.post_norm(routed().view_as(x)) + self.shared_post_norm(shared)
 

@@ -24,7 +24,7 @@ class HiddenDecodingModel(nn.Module):
         super().__init__()
         plan = self.plan = builder.plan
         self.span = range(len(plan.layers)) if layers is None else layers
-        self.tp, self.recompute = builder.tp, builder.execution.recompute
+        self.tp = builder.tp
         # Megatron's schedules and its gradient reduction read these by name.
         self.config, self.model_type, self.vp_stage = builder.config, ModelType.encoder_or_decoder, vp_stage
         self.pre_process, self.post_process = self.span.start == 0, self.span.stop == len(plan.layers)
@@ -43,9 +43,9 @@ class HiddenDecodingModel(nn.Module):
         x, waiting = (self.embedding(batch.tokens), {}) if self.pre_process else self._unpack(batch)
         if torch.is_grad_enabled():
             x.requires_grad_()  # behind frozen embeddings, recomputed layers would else get no gradient
+            x.register_hook(lambda _, tables=batch.rotations: tables.clear())  # which recomputation has made anew
         for index, layer in zip(self.span, self.layers, strict=True):
-            run = layer.recomputed if self.recompute and torch.is_grad_enabled() else layer
-            x, keys_values = run(x, batch, {index: waiting.pop(index)} if index in waiting else {})  # type: ignore[operator]
+            x, keys_values = layer.run(x, batch, {index: waiting.pop(index)} if index in waiting else {})  # type: ignore[operator]
             waiting |= keys_values
         return at_head(self.head(x, batch)) if self.post_process else self._pack(x, waiting)
 

@@ -11,15 +11,19 @@ from megatron.core.transformer.moe.experts import TEGroupedMLP
 from megatron.core.transformer.moe.moe_utils import get_default_pg_collection
 from torch import Tensor, nn
 
+from hdkernels.activations import Activation
 from hdkernels.grouped import Groups, has_grouped_kernel
 from hdtrain.config.lora import NO_LORA, LoRAConfig
 from hdtrain.distributed import world
 from hdtrain.distributed.settings import FP8_MULTIPLE, Execution
 from hdtrain.distributed.versions import grouped_linears
 from hdtrain.method.plan import Plan
+from hdtrain.model.activation import ActivateWeighted
 from hdtrain.model.batch import Batch
 from hdtrain.model.builder import Builder
+from hdtrain.model.recompute import recomputable
 from hdtrain.model.rope import Rope
+from hdtrain.spec.recompute import Recompute
 
 
 class FusedRope(Rope):
@@ -59,7 +63,7 @@ class TEBuilder(Builder):
         able = model.activation == "silu" and not model.moe.linear_bias and not with_adapters
         wanted = execution.transformer_engine == "on" or execution.fp8 or execution.parallel.ep > 1
         if able and (wanted or not has_grouped_kernel(world.device(), execution.dtype, shape)):
-            return TEExperts(count, self.config)
+            return TEExperts(count, self.config, execution.fuse)
         return super().experts(count)
 
     def _linear(self, kind: Any, keys: Sequence[str], outputs: int, **options: bool) -> nn.Module:
@@ -80,17 +84,29 @@ class _InFp8(nn.Module):
 
 
 class TEExperts(nn.Module):
-    """As `Experts`."""
+    """As `Experts`. It calls the two linears itself, so that what lies between them can be recomputed."""
 
-    def __init__(self, count: int, config: Any) -> None:
+    def __init__(self, count: int, config: Any, fuse: bool) -> None:
         super().__init__()
-        self.count, self.config = count, config
+        self.count, self.config, self.fuse = count, config, fuse
         linears = grouped_linears(te.TEColumnParallelGroupedLinear, te.TERowParallelGroupedLinear)
         self.mlp = TEGroupedMLP(count, config, linears, pg_collection=get_default_pg_collection())
 
     def forward(self, rows: Tensor, weights: Tensor, groups: Groups) -> Tensor:
+        inner = recomputable(Recompute.GATE_UP, self._inner, rows, groups.sizes)
+        weights, padded_sizes = self._padded(weights, groups.sizes)
+        hidden = recomputable(Recompute.ELEMENTWISE, ActivateWeighted.apply, inner, weights, Activation(), self.fuse)
         with fp8_utils.get_fp8_context(self.config):
-            return self.mlp(rows, torch.tensor(groups.sizes), weights.flatten())[0]
+            out = self.mlp.linear_fc2(hidden, padded_sizes)[0]
+            return self.mlp.quantization_unpadding(out, groups.sizes) if self.config.fp8 else out
+
+    def _inner(self, rows: Tensor, sizes: list[int]) -> Tensor:
+        with fp8_utils.get_fp8_context(self.config):
+            return self.mlp.linear_fc1(*self._padded(rows, sizes))[0]
+
+    def _padded(self, rows: Tensor, sizes: list[int]) -> tuple[Tensor, list[int]]:
+        with fp8_utils.get_fp8_context(self.config):
+            return self.mlp.quantization_padding(rows, sizes) if self.config.fp8 else (rows, sizes)
 
     def matrices(self) -> list[tuple[Tensor, Tensor]]:
         first, second = self.mlp.linear_fc1, self.mlp.linear_fc2

@@ -1,12 +1,13 @@
 """Floating-point operations of the matmuls, from the rows that a plan really computes."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import starmap
 
 from hdtrain.method.plan import LayerPlan, Plan
 from hdtrain.partition.parameters import layer_specs
 from hdtrain.spec.lora import is_adapter
-from hdtrain.spec.part import TensorSpec
+from hdtrain.spec.part import Part, Side, TensorSpec
+from hdtrain.spec.recompute import Recompute
 from hdtrain.spec.trainable import Trainable
 
 TRAINING_PASSES = 3  # forward, and twice that backward; recomputation is not counted
@@ -27,13 +28,15 @@ def attended_pairs(layer: LayerPlan, length: int) -> int:
     return (layer.key_streams if layer.cross_stream else layer.query_streams) * _causal_pairs(length, layer.window)
 
 
-def row_flops(plan: Plan, layer: LayerPlan) -> int:
+def row_flops(
+    plan: Plan, layer: LayerPlan, flops: Callable[[Part, Side], int] = lambda part, side: part.flops(side)
+) -> int:
     """Forward, of one token's rows, without attention. A mirror layer's K and V count where they are projected."""
     mixer, feed_forward = plan.parts[layer.index].mixer, plan.parts[layer.index].feed_forward
     return (
-        layer.query_streams * (mixer.flops("query") + feed_forward.flops("query"))
-        + layer.key_streams * mixer.flops("key")
-        + sum(reader.key_streams for reader in plan.fed_by(layer.index)) * mixer.flops("source")
+        layer.query_streams * (flops(mixer, "query") + flops(feed_forward, "query"))
+        + layer.key_streams * flops(mixer, "key")
+        + sum(reader.key_streams for reader in plan.fed_by(layer.index)) * flops(mixer, "source")
     )
 
 
@@ -41,6 +44,13 @@ def layer_flops(plan: Plan, layer: LayerPlan, lengths: Sequence[int]) -> int:
     """Forward, over documents of these lengths."""
     pairs = sum(attended_pairs(layer, length) for length in lengths)
     return row_flops(plan, layer) * sum(lengths) + plan.parts[layer.index].mixer.pair_flops * pairs
+
+
+def repeated_flops(plan: Plan, layer: LayerPlan, level: Recompute, lengths: Sequence[int]) -> int:
+    """What of `layer_flops` the backward pass computes again."""
+    if level == Recompute.LAYER:
+        return layer_flops(plan, layer, lengths)
+    return row_flops(plan, layer, lambda part, side: part.repeated_flops(level, side)) * sum(lengths)
 
 
 def head_flops(plan: Plan, tokens: int) -> int:

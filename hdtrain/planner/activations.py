@@ -10,6 +10,7 @@ from hdtrain.config.schema import ParallelConfig
 from hdtrain.method.plan import LayerPlan, Plan
 from hdtrain.partition.parameters import layer_parameters, vocab_per_rank
 from hdtrain.spec.part import FLOAT32, Side
+from hdtrain.spec.recompute import Recompute
 from hdtrain.spec.trainable import Trainable
 
 LOGITS_AT_ONCE = 2**28  # as the head takes them on CUDA
@@ -60,18 +61,23 @@ def fetched_bytes(batch: MicroBatch, layer: LayerPlan) -> float:
     return (cp > 1) * tokens * streams * mixer.exchanged_bytes(batch.parallel.tp, batch.width)
 
 
-def layer_inputs(batch: MicroBatch, layer: LayerPlan) -> float:
-    """All that a recomputed layer keeps."""
-    return batch.residual_bytes(layer.input_streams) + layer.mirrored * batch.kv_bytes(layer)
-
-
 def waiting_gradients(batch: MicroBatch, layer: LayerPlan) -> float:
     """Beside a layer that is run again: the gradients of its output and of the K and V in flight."""
     return batch.residual_bytes(layer.query_streams) + sum(map(batch.kv_bytes, batch.plan.in_flight(layer.index + 1)))
 
 
 def layer_activations(batch: MicroBatch, layer: LayerPlan) -> float:
-    return _mixer(batch, layer) + _feed_forward(batch, layer) + _by_transformer_engine(batch, layer)
+    fp8_weights = batch.fp8 * layer_parameters(batch.plan, layer, batch.parallel).total
+    return _mixer(batch, layer) + _feed_forward(batch, layer) + _expert_activations(batch, layer) + fp8_weights
+
+
+def freed_activations(batch: MicroBatch, layer: LayerPlan) -> list[float]:
+    """At each level of recomputation, what of `layer_activations` the layer holds only while it runs."""
+    inputs = batch.residual_bytes(layer.input_streams) + layer.mirrored * batch.kv_bytes(layer)
+    levels = list(Recompute)[Recompute.ELEMENTWISE : Recompute.LAYER]
+    # In FP8, a linear keeps a copy of its input.
+    between = (_freed_outputs(batch, layer, at) + (not batch.fp8) * _freed_inputs(batch, layer, at) for at in levels)
+    return [0, *between, layer_activations(batch, layer) - inputs]
 
 
 def layer_workspace(batch: MicroBatch, layer: LayerPlan) -> float:
@@ -122,27 +128,30 @@ def head_workspace(batch: MicroBatch) -> float:
     return max(logits * (FLOAT32 + batch.width), table_workspace(batch))
 
 
-def _by_transformer_engine(batch: MicroBatch, layer: LayerPlan) -> float:
-    """Its experts keep their activation's output, as ours do under LoRA alone. Its linears keep their weight in FP8."""
+def _expert_activations(batch: MicroBatch, layer: LayerPlan) -> float:
+    """Transformer Engine's experts keep their activation's output, as ours do under LoRA alone."""
     moe, parallel = batch.plan.model.moe, batch.parallel
     rows = batch.tokens // parallel.tp * layer.query_streams
     is_kept = batch.transformer_engine or batch.trainable.lora.rank > 0
-    activated = (is_kept and layer.moe) * rows * moe.top_k * moe.hidden * batch.width
-    return activated + batch.fp8 * layer_parameters(batch.plan, layer, parallel).total
+    return (is_kept and layer.moe) * rows * moe.top_k * moe.hidden * batch.width
 
 
 def _mixer(batch: MicroBatch, layer: LayerPlan) -> float:
-    parts, readers = batch.plan.parts[layer.index], batch.plan.fed_by(layer.index)
-    # The layer's input, and its norm once for each set of streams that is projected from it.
-    projected = sum(each.number for each in {layer.queries, *(reader.keys for reader in readers)})
+    parts, streams = batch.plan.parts[layer.index], _streams(batch, layer)
+    projected = _projected_streams(batch, layer)
     residuals = parts.pre_norm * layer.input_streams + projected + parts.post_norm * layer.query_streams
-    streams: dict[Side, int] = {
-        "query": layer.query_streams,
-        "key": _kernel_key_streams(layer),
-        "source": sum(reader.key_streams for reader in readers),
-    }
     saved = (count * parts.mixer.saved_bytes(side, batch.parallel.tp, batch.width) for side, count in streams.items())
     return batch.residual_bytes(residuals) + batch.tokens * sum(saved) + _copied_values(batch, layer)
+
+
+def _streams(batch: MicroBatch, layer: LayerPlan) -> dict[Side, int]:
+    sources = sum(reader.key_streams for reader in batch.plan.fed_by(layer.index))
+    return {"query": layer.query_streams, "key": _kernel_key_streams(layer), "source": sources}
+
+
+def _projected_streams(batch: MicroBatch, layer: LayerPlan) -> int:
+    """The mixer keeps its input once for each set of streams that is projected from it."""
+    return sum(each.number for each in {layer.queries, *(reader.keys for reader in batch.plan.fed_by(layer.index))})
 
 
 def _kernel_key_streams(layer: LayerPlan) -> int:
@@ -162,3 +171,26 @@ def _feed_forward(batch: MicroBatch, layer: LayerPlan) -> float:
     dense = parts.feed_forward.saved_bytes("query", tp, batch.width)
     routed = parts.feed_forward.routed_bytes(batch.parallel.expert_tp, batch.width) / tp
     return residuals + batch.tokens * layer.query_streams * (dense + routed)
+
+
+def _freed_inputs(batch: MicroBatch, layer: LayerPlan, level: Recompute) -> float:
+    """Of linears."""
+    parts, rows = batch.plan.parts[layer.index], batch.tokens * layer.query_streams / batch.parallel.tp
+    freed = parts.pre_norm * batch.residual_bytes(_projected_streams(batch, layer) + layer.query_streams)
+    copies = (level >= Recompute.DISPATCH) * parts.feed_forward.top_k * batch.parallel.expert_tp
+    values = parts.mixer.last_input + parts.feed_forward.last_input + copies * batch.plan.model.hidden
+    return freed + rows * values * batch.width + _expert_activations(batch, layer)
+
+
+def _freed_outputs(batch: MicroBatch, layer: LayerPlan, level: Recompute) -> float:
+    """Of linears, and what else a part makes of those."""
+    parts, sizes = batch.plan.parts[layer.index], (batch.parallel.tp, batch.width)
+    of_row = {side: parts.mixer.freed_bytes(level, side, *sizes) for side in _streams(batch, layer)}
+    of_row["query"] += parts.feed_forward.freed_bytes(level, "query", *sizes)
+    freed = batch.tokens * sum(count * of_row[side] for side, count in _streams(batch, layer).items())
+    # What passes from a source to its mirror layer stays: K with the one, and V with the other.
+    if parts.mixer.name == "attention":
+        readers = batch.plan.fed_by(layer.index) if level >= Recompute.PROJECTIONS else []
+        passed = [each for each in (layer, *readers) if each.mirrored]
+        freed += _copied_values(batch, layer) - sum(map(batch.kv_bytes, passed)) / 2
+    return freed

@@ -2,13 +2,13 @@
 
 import math
 from bisect import bisect_left
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
 
 from hdtrain.config.schema import Config
 from hdtrain.method.plan import make_plan
-from hdtrain.partition.flops import TRAINING_PASSES, spared_flops
+from hdtrain.partition.flops import TRAINING_PASSES, repeated_flops, spared_flops
 from hdtrain.partition.pipeline import capped_counts, layer_costs, split_layers
 from hdtrain.partition.ranks import (
     clashes,
@@ -23,6 +23,7 @@ from hdtrain.planner import traffic
 from hdtrain.planner.activations import FLOAT32, MicroBatch
 from hdtrain.planner.hardware import GIB, Hardware
 from hdtrain.planner.memory import Memory, MemoryModel
+from hdtrain.spec.recompute import Recomputation, Recompute
 from hdtrain.spec.trainable import Trainable
 
 USABLE_MEMORY = 0.9  # the rest is for the CUDA context, NCCL, fragmentation and unevenly loaded experts
@@ -53,6 +54,8 @@ class Estimate:
     fits: bool
     host_memory: int  # of the fullest node, during a save
     offload_seconds: float  # of `seconds`
+    recomputation: Recomputation
+    repeated: float  # the FLOPs of that, over those of training without it
 
     @property
     def peak_memory(self) -> int:
@@ -75,6 +78,8 @@ class Estimator:
         self.width = FLOAT32 if config.train.precision == "fp32" else 2
         self._on_cuda = self.width < FLOAT32  # which takes no fp32
         self._costs = layer_costs(self.plan, lengths)
+        self._flops = TRAINING_PASSES * sum(self._costs) - self._spared_flops
+        self._repeated = cache(lambda index, level: repeated_flops(self.plan, self.plan.layers[index], level, lengths))
         self._host_seconds = HOST_SECONDS * sum(1 + layer.moe for layer in self.plan.layers)
         self._capped = cache(partial(capped_counts, self._costs))
         self._memory = MemoryModel(config, self.plan, reference, self.width, self._usable)
@@ -91,13 +96,14 @@ class Estimator:
         for parallel in workable_layouts(self.config, gpus, INTERLEAVINGS):
             if self.reference and any(clashes(self.reference.config(replace(self.config, parallel=parallel)), gpus)):
                 continue
-            ways = []
-            for recompute in (False, True):
-                config = replace(self.config, parallel=parallel, train=replace(self.config.train, recompute=recompute))
-                balanced = self.estimate(config, gpus)
-                ways.append(self._relieved(balanced))
-                if balanced.fits:
-                    break
+            config = replace(self.config, parallel=parallel)
+            ways = [self._relieved(self.estimate(config, gpus))]
+            if parallel.pp > 1 and config.train.recompute == "auto" and ways[0].recomputation:
+                # A less balanced split may spare the fullest rank its recomputation.
+                plain = replace(config, train=replace(config.train, recompute=False))
+                ways.append(
+                    self.estimate(replace(self._relieved(self.estimate(plain, gpus)).config, train=config.train), gpus)
+                )
             yield min(ways, key=lambda way: (not way.fits, way.seconds if way.fits else way.peak_memory))
 
     def _relieved(self, balanced: Estimate) -> Estimate:
@@ -124,7 +130,7 @@ class Estimator:
         """
         estimate = self._with_micro_batch(config, gpus, micro_batch_size(config, gpus))
         for size in larger_micro_batches(config, gpus) if self._on_cuda else ():
-            if self._compute_seconds(config, estimate.micro_batch) >= 2 * self._host_seconds:
+            if self._compute_seconds(config, estimate.micro_batch, estimate.repeated) >= 2 * self._host_seconds:
                 break
             larger = self._with_micro_batch(config, gpus, size)
             if larger.peak_memory > GROWN_MEMORY * self.hardware.memory_gib * GIB:
@@ -132,18 +138,19 @@ class Estimator:
             estimate = larger
         return estimate
 
-    def _compute_seconds(self, config: Config, sequences: int) -> float:
-        own = (TRAINING_PASSES + config.train.recompute) * sum(self._costs) - self._spared_flops
-        flops = sequences * (own + self._reference_flops)
+    def _compute_seconds(self, config: Config, sequences: int, repeated: float) -> float:
+        flops = sequences * ((1 + repeated) * self._flops + self._reference_flops)
         return flops / (config.parallel.tp * config.parallel.cp * self.hardware.tflops * 1e12)
 
     def _with_micro_batch(self, config: Config, gpus: int, size: int) -> Estimate:
-        parallel, hardware, recompute = config.parallel, self.hardware, config.train.recompute
+        parallel, hardware = config.parallel, self.hardware
         pp, dp = parallel.pp, data_parallel_size(parallel, gpus)
         expert_dp, count = gpus // (parallel.expert_tp * parallel.ep * pp), config.train.global_batch // (dp * size)
         batch = self._micro_batch(config, size)
         spans = self._split(config)
         footprints = self._memory.footprints(config, gpus, batch, spans, count)
+        levels = tuple(level for _, level in sorted(item for each in footprints for item in each.levels.items()))
+        again = [sum(self._repeated(index, levels[index]) for index in span) for span in spans]
         costs = [sum(self._costs[span.start : span.stop]) for span in spans]
         received = [batch.boundary_bytes(span.start) for span in spans] + [0]
 
@@ -160,16 +167,32 @@ class Estimator:
                 + transfers[-1]
             )
 
-        computing = self._compute_seconds(config, size)
-        sending = self._layers_sending(batch, recompute) + hardware.seconds(2 * sum(received), gpus)
-        busy = self._busy_share(costs, pp, count)
+        repeated = sum(again) / self._flops
+        computing = self._compute_seconds(config, size, repeated)
+        sending = self._layers_sending(batch, levels) + hardware.seconds(2 * sum(received), gpus)
+        busy = self._busy_share(
+            [cost + more // TRAINING_PASSES for cost, more in zip(costs, again, strict=True)], pp, count
+        )
         seconds = count * (computing + sending) / (pp * busy) + max(updates)
         on_node = min(gpus, hardware.node_gpus)
         of_gpus = [each for each in on_hosts for _ in range(gpus // pp)]
         host_memory = max(sum(of_gpus[first : first + on_node]) for first in range(0, gpus, on_node))
         fits = all(rank.memory.total <= self._usable for rank in ranks)
         fits &= host_memory <= (hardware.host_memory_gib or math.inf) * GIB
-        return Estimate(config, gpus, size, count, ranks, busy, seconds, fits, host_memory, max(transfers))
+        return Estimate(
+            config,
+            gpus,
+            size,
+            count,
+            ranks,
+            busy,
+            seconds,
+            fits,
+            host_memory,
+            max(transfers),
+            Recomputation(levels),
+            repeated,
+        )
 
     def _micro_batch(self, config: Config, sequences: int) -> MicroBatch:
         """Under `auto` it allows for Transformer Engine: the planner cannot know what the cluster has."""
@@ -191,11 +214,11 @@ class Estimator:
             self._busy[key] = TRAINING_PASSES * count * sum(costs) / (pp * step_length(costs, pp, count))
         return self._busy[key]
 
-    def _layers_sending(self, batch: MicroBatch, recompute: bool) -> float:
+    def _layers_sending(self, batch: MicroBatch, levels: Sequence[Recompute]) -> float:
         parallel = batch.parallel
-        key = parallel.tp, parallel.cp, parallel.ep, parallel.expert_tp, batch.tokens, recompute
+        key = parallel.tp, parallel.cp, parallel.ep, parallel.expert_tp, batch.tokens, *levels
         if key not in self._sending:
             self._sending[key] = sum(
-                traffic.layer_seconds(batch, layer, self.hardware, recompute) for layer in self.plan.layers
+                traffic.layer_seconds(batch, layer, self.hardware, levels[layer.index]) for layer in self.plan.layers
             )
         return self._sending[key]

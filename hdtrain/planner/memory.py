@@ -5,15 +5,18 @@ from functools import cache
 from typing import NamedTuple
 
 from hdtrain.config.schema import Config
-from hdtrain.method.plan import Plan
+from hdtrain.method.plan import LayerPlan, Plan
 from hdtrain.partition.parameters import Held, Select, end_parameters, layer_parameters, muon_workspace, vocab_per_rank
+from hdtrain.partition.pipeline import layer_costs
 from hdtrain.partition.ranks import data_parallel_size
 from hdtrain.partition.reference import ReferencePlan
 from hdtrain.partition.timeline import most_held
 from hdtrain.planner import activations
 from hdtrain.planner.activations import FLOAT32, MicroBatch
 from hdtrain.planner.hardware import GIB
+from hdtrain.planner.recomputation import Levels, least_recomputation
 from hdtrain.planner.reference import kept_bytes, weight_bytes, workspace_bytes
+from hdtrain.spec.recompute import Recomputation, Recompute
 from hdtrain.spec.trainable import Trainable
 
 PROCESS_BYTES = 4 * GIB  # of the host's memory for a rank's libraries and data
@@ -43,6 +46,7 @@ class Footprint:
     memory: Memory
     offloaded: int  # bytes of optimizer state
     on_host: int  # bytes, during a save
+    levels: Levels  # of recomputation
 
 
 @dataclass(frozen=True)
@@ -50,8 +54,9 @@ class _Layer:
     held: Held
     trained: Held
     received: int  # by a chunk that begins here
-    kept: float  # until the backward pass
-    workspace: float
+    kept: list[float]  # until the backward pass, at each level of recomputation
+    workspace: list[float]
+    price: float  # of repeating it, for each of its streams
 
 
 class _State(NamedTuple):
@@ -69,6 +74,7 @@ class MemoryModel:
         """`width` is the bytes of a weight, and `usable` those of a GPU that a plan may fill."""
         self.config, self.plan, self.reference, self.width, self.usable = config, plan, reference, width, usable
         self.trainable = Trainable.of(config)
+        self._flops = layer_costs(plan, [config.data.seq_len])
         self._in_flight = cache(plan.in_flight)
         self._layers: dict[tuple[int, ...], list[_Layer]] = {}
 
@@ -76,42 +82,57 @@ class MemoryModel:
         self, config: Config, gpus: int, batch: MicroBatch, spans: list[range], count: int
     ) -> list[Footprint]:
         """Of each pipeline rank, in a step of `count` micro-batches through the chunks `spans`."""
-        parallel, pp = config.parallel, config.parallel.pp
-        copies = data_parallel_size(parallel, gpus) * parallel.cp
-        expert_dp = gpus // (parallel.expert_tp * parallel.ep * pp)
-        layers = self._layers_of(batch, config.train.recompute)
-        received = [layers[span.start].received for span in spans] + [0]
-        kept = [self._kept(batch, span, layers) for span in spans]
+        pp, layers = config.parallel.pp, self._layers_of(batch)
         reference_weights = weight_bytes(self.reference, batch, config.data.seq_len) if self.reference else [0] * pp
-        footprints = []
-        for rank in range(pp):
-            own = [layers[index] for span in spans[rank::pp] for index in span]
-            held = sum((layer.held for layer in own), self._ends(spans[rank::pp], parallel.tp, dict))
-            in_layers = sum((layer.trained for layer in own), Held())
-            trained = in_layers + self._ends(spans[rank::pp], parallel.tp, self.trainable.trained)
-            workspace = max(
-                *(layer.workspace for layer in own),
-                (rank == 0) * activations.table_workspace(batch),
-                (rank == pp - 1) * activations.head_workspace(batch),
+        around = [self._around_layers(batch, span, layers) for span in spans]
+
+        def footprint(rank: int) -> Footprint:
+            indices = [index for span in spans[rank::pp] for index in span]
+            held, trained, state = self._lasting(config, gpus, batch, spans[rank::pp])
+            lasting = held.total * self.width + reference_weights[rank], trained.total * FLOAT32, state.on_device
+            at_ends = max(
+                (rank == 0) * activations.table_workspace(batch), (rank == pp - 1) * activations.head_workspace(batch)
             )
-            held_activations = most_held(kept, rank, pp, count)
-            # What runs while no activations are held counts only where it needs more than those.
-            workspace = max(workspace, self._workspace_between_passes(batch) - held_activations)
-            if self.reference and rank == pp - 1:
-                held_activations += kept_bytes(self.reference, batch, count)
-            owned = (each.dense / copies + each.experts / expert_dp for each in (trained, in_layers))
-            state = self._optimizer_bytes(batch, *owned)
+            between_passes = self._workspace_between_passes(batch)
+            of_reference = kept_bytes(self.reference, batch, count) if self.reference and rank == pp - 1 else 0
+            sent = max((layers[span.start].received for span in spans[rank + 1 :: pp]), default=0)
             # Where TE is installed, Megatron's linears too keep a placeholder gradient of each shape for good.
-            libraries = activations.LIBRARY_BYTES + max(layer.trained.dense for layer in own) * self.width
-            memory = Memory(
-                weights=held.total * self.width + reference_weights[rank],
-                gradients=trained.total * FLOAT32,
-                optimizer=state.on_device,
-                activations=round(held_activations),
-                workspace=round(workspace + max(received[rank + 1 :: pp]) + (self.width < FLOAT32) * libraries),
-            )
-            footprints.append(Footprint(held, trained, memory, state.offloaded, state.on_host))
-        return footprints
+            libraries = activations.LIBRARY_BYTES + max(layers[index].trained.dense for index in indices) * self.width
+
+            def memory(levels: Levels) -> Memory:
+                kept = around.copy()
+                for chunk in range(rank, len(spans), pp):
+                    kept[chunk] += sum(layers[index].kept[levels[index]] for index in spans[chunk])
+                in_flight = most_held(kept, rank, pp, count)
+                in_layers = max(layers[index].workspace[level] for index, level in levels.items())
+                # What runs while no activations are held counts only where it needs more than those.
+                workspace = max(in_layers, at_ends, between_passes - in_flight)
+                workspace += sent + (self.width < FLOAT32) * libraries
+                return Memory(*lasting, activations=round(in_flight + of_reference), workspace=round(workspace))
+
+            if config.train.recompute == "auto":
+                levels = least_recomputation(
+                    sorted(indices, key=lambda index: layers[index].price),
+                    freed=lambda index, level: layers[index].kept[0] - layers[index].kept[level],
+                    fits=lambda levels: memory(levels).total <= self.usable,
+                )
+            else:
+                levels = {index: Recomputation.of_setting(config.train.recompute).of(index) for index in indices}
+            return Footprint(held, trained, memory(levels), state.offloaded, state.on_host, levels)
+
+        return list(map(footprint, range(pp)))
+
+    def _lasting(self, config: Config, gpus: int, batch: MicroBatch, spans: list[range]) -> tuple[Held, Held, _State]:
+        """The parameters of the rank with these chunks, those of them that train, and their state."""
+        parallel, layers = config.parallel, self._layers_of(batch)
+        own = [layers[index] for span in spans for index in span]
+        held = sum((layer.held for layer in own), self._ends(spans, parallel.tp, dict))
+        in_layers = sum((layer.trained for layer in own), Held())
+        trained = in_layers + self._ends(spans, parallel.tp, self.trainable.trained)
+        copies = data_parallel_size(parallel, gpus) * parallel.cp
+        expert_dp = gpus // (parallel.expert_tp * parallel.ep * parallel.pp)
+        owned = (each.dense / copies + each.experts / expert_dp for each in (trained, in_layers))
+        return held, trained, self._optimizer_bytes(batch, *owned)
 
     def _ends(self, spans: list[range], tp: int, select: Select) -> Held:
         return sum((end_parameters(self.plan, span, tp, select) for span in spans), Held())
@@ -131,28 +152,31 @@ class MemoryModel:
         muon = muon_workspace(self.plan) if self.config.optim.name == "muon" else 0
         return max(muon, workspace_bytes(self.reference, batch) if self.reference else 0)
 
-    def _kept(self, batch: MicroBatch, span: range, layers: list[_Layer]) -> float:
-        """What one pass through a chunk holds. K and V that only pass through stay too: all arrives as one tensor."""
+    def _around_layers(self, batch: MicroBatch, span: range, layers: list[_Layer]) -> float:
+        """What else a pass through a chunk holds. K and V that only pass through stay: all arrives as one tensor."""
         passing = [reader for reader in self._in_flight(span.start) if reader.index >= span.stop]
         head = activations.head_activations(batch) if span.stop == len(layers) else 0
-        own = sum(layers[index].kept for index in span) + activations.rope_bytes(batch, span)
         # An interleaved schedule keeps what it has sent, unless Megatron is 0.19 or later.
         sent = layers[span.stop].received if batch.parallel.vpp > 1 and span.stop < len(layers) else 0
-        return own + sum(map(batch.kv_bytes, passing)) + head + sent
+        return activations.rope_bytes(batch, span) + sum(map(batch.kv_bytes, passing)) + head + sent
 
-    def _layers_of(self, batch: MicroBatch, recompute: bool) -> list[_Layer]:
+    def _layers_of(self, batch: MicroBatch) -> list[_Layer]:
         parallel = batch.parallel
-        key = parallel.tp, parallel.cp, parallel.ep, parallel.expert_tp, batch.tokens, recompute
+        key = parallel.tp, parallel.cp, parallel.ep, parallel.expert_tp, batch.tokens
         if key not in self._layers:
-            self._layers[key] = []
-            for layer in self.plan.layers:
-                kept = activations.layer_activations(batch, layer)
-                workspace = activations.layer_workspace(batch, layer)
-                if recompute:
-                    workspace += kept + activations.waiting_gradients(batch, layer)
-                    kept = activations.layer_inputs(batch, layer)
-                held = layer_parameters(self.plan, layer, parallel, self.trainable.with_adapters)
-                trained = layer_parameters(self.plan, layer, parallel, self.trainable.trained)
-                received = batch.boundary_bytes(layer.index)
-                self._layers[key].append(_Layer(held, trained, received, kept, workspace))
+            self._layers[key] = [self._layer(batch, layer) for layer in self.plan.layers]
         return self._layers[key]
+
+    def _layer(self, batch: MicroBatch, layer: LayerPlan) -> _Layer:
+        saved, running = activations.layer_activations(batch, layer), activations.layer_workspace(batch, layer)
+        freed = activations.freed_activations(batch, layer)
+        workspace = [running + each for each in freed]
+        workspace[Recompute.LAYER] += activations.waiting_gradients(batch, layer)
+        return _Layer(
+            held=layer_parameters(self.plan, layer, batch.parallel, self.trainable.with_adapters),
+            trained=layer_parameters(self.plan, layer, batch.parallel, self.trainable.trained),
+            received=batch.boundary_bytes(layer.index),
+            kept=[saved - each for each in freed],
+            workspace=workspace,
+            price=self._flops[layer.index] / layer.query_streams,
+        )

@@ -14,7 +14,7 @@ from hdtrain.partition.ranks import as_overrides, check_layout, clashes, data_pa
 from hdtrain.partition.reference import ReferencePlan, step_flops
 from hdtrain.planner.estimate import USABLE_MEMORY, Estimate, Estimator
 from hdtrain.planner.hardware import Hardware
-from hdtrain.planner.remedies import MOST_GPUS, RECOMPUTE, Remedy, find_remedies
+from hdtrain.planner.remedies import MOST_GPUS, Remedy, find_remedies
 from hdtrain.planner.serving import serving_costs
 from hdtrain.spec.tensors import tensor_specs
 from hdtrain.spec.trainable import Trainable
@@ -185,13 +185,14 @@ def _budget(
 
 
 def _layout(estimate: Estimate, asked: ParallelConfig) -> dict[str, Any]:
-    parallel, recompute = estimate.config.parallel, estimate.config.train.recompute
+    parallel = estimate.config.parallel
     return {
         **{name: getattr(parallel, name) for name in ("tp", "cp", "pp", "vpp", "ep")},
         "etp": parallel.expert_tp,
         "dp": data_parallel_size(parallel, estimate.gpus),
         "split": parallel.split,
-        "recompute": recompute,
+        "recompute": bool(estimate.recomputation),
+        "repeated_flops": estimate.repeated,
         "micro_batch": estimate.micro_batch,
         "micro_batches": estimate.micro_batches,
         "fits": estimate.fits,
@@ -200,7 +201,7 @@ def _layout(estimate: Estimate, asked: ParallelConfig) -> dict[str, Any]:
         "busy": estimate.busy,
         "offload_seconds": estimate.offload_seconds,
         "step_seconds": estimate.seconds,
-        "overrides": f"{as_overrides(parallel, asked)} train.recompute={str(recompute).lower()}",
+        "overrides": as_overrides(parallel, asked),
     }
 
 
@@ -209,7 +210,6 @@ def _remedy(remedy: Remedy, asked: ParallelConfig) -> dict[str, Any]:
     words = [change.override for change in remedy.changes]
     if estimate.config.parallel != asked:
         words.append(as_overrides(estimate.config.parallel, asked))
-    words += [RECOMPUTE.override] * estimate.config.train.recompute
     tokens_per_second = estimate.config.step_tokens / estimate.seconds
     return layout | {"gpus": estimate.gpus, "overrides": " ".join(words), "tokens_per_second": tokens_per_second}
 

@@ -21,6 +21,11 @@ class Change(NamedTuple):
 
 
 RECOMPUTE = Change(
+    "train.recompute=auto",
+    "recomputes what the plan has no room for",
+    lambda config: replace(config, train=replace(config.train, recompute=config.train.recompute or "auto")),
+)
+RECOMPUTE_ALL = Change(
     "train.recompute=true",
     "runs each layer again in the backward pass",
     lambda config: replace(config, train=replace(config.train, recompute=True)),
@@ -45,7 +50,7 @@ LORA = Change(
 @dataclass(frozen=True)
 class Remedy:
     changes: Sequence[Change]
-    estimate: Estimate  # its fastest layout, which recomputes if it must
+    estimate: Estimate  # its fastest layout
 
 
 def open_changes(config: Config, changes: Sequence[Change]) -> list[Change]:
@@ -72,7 +77,7 @@ def find_remedies(config: Config, gpus: int, estimator_of: Callable[[Config], Es
         fitting = estimator_of(changed).fitting(gpus)
         return Remedy(changes, fitting[0]) if fitting else None
 
-    switches, found = open_changes(config, (ONE_SEQUENCE, OFFLOAD, LORA)), list[Remedy]()
+    switches, found = open_changes(config, (RECOMPUTE, ONE_SEQUENCE, OFFLOAD, LORA)), list[Remedy]()
     subsets = [each for size in range(len(switches) + 1) for each in combinations(switches, size)]
     for changes in subsets[1:]:
         if not any(set(remedy.changes) <= set(changes) for remedy in found) and (remedy := tried(changes)):

@@ -3,23 +3,25 @@
 from hdtrain.method.plan import LayerPlan
 from hdtrain.planner.activations import FLOAT32, MicroBatch, fetched_bytes, seen_tokens
 from hdtrain.planner.hardware import Hardware
+from hdtrain.spec.recompute import Recompute
 
 
-def layer_seconds(batch: MicroBatch, layer: LayerPlan, hardware: Hardware, recompute: bool) -> float:
+def layer_seconds(batch: MicroBatch, layer: LayerPlan, hardware: Hardware, recompute: Recompute) -> float:
     """Tensor-, context- and expert-parallel collectives of one layer, forward and backward."""
     tp, ep, etp = batch.parallel.tp, batch.parallel.ep, batch.parallel.expert_tp
     mlp = batch.plan.parts[layer.index].feed_forward
-    forwards, inputs = 1 + recompute, batch.residual_bytes(layer.input_streams)
+    forwards, inputs = 1 + (recompute == Recompute.LAYER), batch.residual_bytes(layer.input_streams)
     outputs = batch.residual_bytes(layer.query_streams)
 
-    def around_linears(entering: int) -> int:
+    def around_linears(entering: int, gathered_again: Recompute) -> int:
         # Forward: gather the input, scatter the output. Backward: the same for gradients, and the input again.
-        return (tp - 1) * ((forwards + 2) * entering + (forwards + 1) * outputs)
+        return (tp - 1) * ((3 + (recompute >= gathered_again)) * entering + (forwards + 1) * outputs)
 
     has_dense_mlp = mlp.dense_width > 0
-    seconds = hardware.seconds(around_linears(inputs) + has_dense_mlp * around_linears(outputs), tp)
+    sent = around_linears(inputs, Recompute.PROJECTIONS) + has_dense_mlp * around_linears(outputs, Recompute.GATE_UP)
+    seconds = hardware.seconds(sent, tp)
     seconds += _context_seconds(batch, layer, hardware, forwards)
-    rows = layer.moe * 2 * (forwards + 1) * outputs  # to the experts and back
+    rows = layer.moe * (3 + forwards + (recompute >= Recompute.DISPATCH)) * outputs  # to the experts and back
     routed = mlp.top_k * etp * rows  # ranks that share an expert gather their rows before they copy them
     return seconds + hardware.seconds(routed * (ep - 1) / ep, ep * etp) + hardware.seconds(rows * (etp - 1), etp)
 

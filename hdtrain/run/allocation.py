@@ -1,7 +1,9 @@
-"""Whether a rank has the GPUs that its job asked for, and the micro-batch that suits them."""
+"""Whether a rank has the GPUs that its job asked for, and the micro-batch and recomputation that suit them."""
 
 import logging
 import os
+from collections import Counter
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -14,6 +16,7 @@ from hdtrain.partition.ranks import micro_batch_size
 from hdtrain.partition.reference import ReferencePlan
 from hdtrain.planner.estimate import Estimator
 from hdtrain.planner.hardware import GIB, Hardware
+from hdtrain.spec.recompute import Recomputation
 
 log = logging.getLogger(__name__)
 
@@ -40,11 +43,20 @@ def check_gpus_found(cluster: ClusterConfig) -> None:
         log.warning("Training on the CPU in spite of %s, as %s.", requests[0], problem)
 
 
-def device_micro_batch(config: Config, reference: ReferencePlan | None = None) -> int:
-    """Every rank calls this. It goes by the GPUs' whole memory, not by what is free, so a resume finds the same."""
+class Allocation(NamedTuple):
+    micro_batch: int
+    recomputation: Recomputation
+
+
+def allocate(config: Config, reference: ReferencePlan | None = None) -> Allocation:
+    """Every rank calls this, and gets the same answer. It goes by the GPUs' whole memory, so a resume does too."""
     ranks, device = dist.get_world_size(), world.device()
     if device.type != "cuda":
-        return micro_batch_size(config, ranks)
+        return Allocation(micro_batch_size(config, ranks), Recomputation.of_setting(config.train.recompute))
     memory = min(world.together(lambda: torch.cuda.get_device_properties(device).total_memory))
-    estimator = Estimator(config, Hardware(memory / GIB), [config.data.seq_len], reference)
-    return estimator.estimate(config, ranks).micro_batch
+    estimate = Estimator(config, Hardware(memory / GIB), [config.data.seq_len], reference).estimate(config, ranks)
+    if estimate.recomputation:
+        counts = sorted(Counter(filter(None, estimate.recomputation.levels)).items())
+        levels = ", ".join(f"{level.name.lower()} in {count} layers" for level, count in counts)
+        log.info("%s: recomputes %.1f%% of its FLOPs: %s.", config.stage.name, 100 * estimate.repeated, levels)
+    return Allocation(estimate.micro_batch, estimate.recomputation)

@@ -14,7 +14,7 @@ from hdtrain.distributed.speed import free_host_memory
 from hdtrain.errors import UserError
 from hdtrain.planner.estimate import Estimator
 from hdtrain.planner.hardware import GIB, Hardware
-from hdtrain.planner.remedies import LORA, OFFLOAD, ONE_SEQUENCE, RECOMPUTE, open_changes
+from hdtrain.planner.remedies import LORA, OFFLOAD, ONE_SEQUENCE, RECOMPUTE, RECOMPUTE_ALL, open_changes
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +31,8 @@ def out_of_memory_explained(config: Config, newest_checkpoint: Callable[[], Path
 
 def _explanation(config: Config, error: RuntimeError, newest: Path | None) -> str:
     cause = ". ".join(str(error).strip().splitlines()[0].split(". ")[:3]).removesuffix(".") if str(error) else ""
-    changes = [ONE_SEQUENCE] * (config.train.micro_batch != 1) + open_changes(config, (RECOMPUTE, OFFLOAD, LORA))
+    changes = [ONE_SEQUENCE] * (config.train.micro_batch != 1)
+    changes += open_changes(config, (RECOMPUTE, RECOMPUTE_ALL, OFFLOAD, LORA))
     remedies = [f"{change.override}, which {change.effect}" for change in changes]
     remedies += [f"a data.seq_len below {config.data.seq_len}", "more GPUs"]
     kept = f"Its checkpoints are intact, and it goes on from {newest}." if newest else "It has no checkpoint yet."

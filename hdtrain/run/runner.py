@@ -22,7 +22,7 @@ from hdtrain.errors import require
 from hdtrain.method.plan import make_plan
 from hdtrain.partition.pipeline import split_layers
 from hdtrain.partition.ranks import check_layout
-from hdtrain.run.allocation import check_gpus_found, device_micro_batch
+from hdtrain.run.allocation import allocate, check_gpus_found
 from hdtrain.run.chain import Chain, ChainDraft, draft_chain
 from hdtrain.run.duration import describe_duration
 from hdtrain.run.heartbeat import ranks_joined
@@ -154,8 +154,8 @@ def _run_stages(chain: Chain, to_run: Sequence[Config], stop: StopRequest, plugi
         with plain_torch(), world.layout(config.parallel), out_of_memory_explained(config, lambda: chain.newest):
             warn_of_host_memory(config)
             base = chain.origin.fingerprint if chain.origin else None
-            execution = checked_execution(config)
-            micro_batch = device_micro_batch(config, reference_plan(config, plugins))
+            micro_batch, recomputation = allocate(config, reference_plan(config, plugins))
+            execution = checked_execution(config, recomputation)
             if not Stage(config, execution, _source(chain), data, micro_batch, plugins, base).run(stop):
                 return False
     return True

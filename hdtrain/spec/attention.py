@@ -2,6 +2,7 @@
 
 from hdtrain.config.model import ModelConfig
 from hdtrain.spec.part import FLOAT32, Mixer, Shape, Side, Specs, TensorSpec, linear, norm
+from hdtrain.spec.recompute import Recompute
 
 
 class GroupedQueryAttention(Mixer):
@@ -11,6 +12,7 @@ class GroupedQueryAttention(Mixer):
         super().__init__(model)
         self.q_width, self.kv_width = model.heads * model.head_dim, model.kv_heads * model.head_dim
         self.gate_width = model.output_gate * (self.q_width if model.elementwise_gate else model.heads)
+        self.last_input = model.output_gate * self.q_width
         self.pair_flops = 4 * self.q_width
         self.cached_values = 2 * self.kv_width
         self.projected = "k" if model.global_attention.values_from_keys else "kv"
@@ -67,6 +69,18 @@ class GroupedQueryAttention(Mixer):
         # Q as projected and as rotated; the output, also gated; the gate and its sigmoid; the log-sum-exp.
         values = (3 + model.output_gate) * self.q_width + 2 * model.elementwise_gate * self.gate_width
         return (values * width + (1 + model.q_norm) * model.heads * FLOAT32) / tp
+
+    def freed_bytes(self, level: Recompute, side: Side, tp: int, width: int) -> float:
+        elementwise, projections = level >= Recompute.ELEMENTWISE, level >= Recompute.PROJECTIONS
+        if side == "query":
+            return (
+                (elementwise + projections)
+                * (self.q_width + self.model.elementwise_gate * self.gate_width)
+                * width
+                / tp
+            )
+        copies = elementwise if side == "key" else projections * len(self.projected)
+        return copies * self._kv_heads(tp) * self.model.head_dim * width
 
     def workspace_bytes(self, side: Side, tp: int, width: int) -> float:
         if side == "query":

@@ -5,6 +5,7 @@ from typing import ClassVar
 
 from hdtrain.config.model import ModelConfig
 from hdtrain.spec.part import FLOAT32, Mixer, Side, Specs, TensorSpec, linear
+from hdtrain.spec.recompute import Recompute
 
 CHUNK = 64  # tokens between the states that a kernel's backward pass holds
 
@@ -27,6 +28,7 @@ class GatedDeltaNet(Mixer):
         keys, values = sizes.key_heads * sizes.key_dim, sizes.value_heads * sizes.value_dim
         self.convolved = {"q": keys, "k": keys, "v": values}
         self.projected = self.convolved | {"output_gate": values, "beta": sizes.value_heads, "dt": sizes.value_heads}
+        self.last_input = values
         self.state_size = values * sizes.key_dim
 
     @classmethod
@@ -60,6 +62,11 @@ class GatedDeltaNet(Mixer):
         # What was projected and convolved; the output before its norm, after it, and gated; the gate's SiLU.
         values = sum(self.projected.values()) + sum(self.convolved.values()) + 4 * self.convolved["v"]
         return (side == "query") * (values * width + 5 * self.model.deltanet.value_heads * FLOAT32) / tp
+
+    def freed_bytes(self, level: Recompute, side: Side, tp: int, width: int) -> float:
+        values = (level >= Recompute.ELEMENTWISE) * 2 * self.convolved["v"]
+        values += (level >= Recompute.PROJECTIONS) * sum(self.projected.values())
+        return (side == "query") * values * width / tp
 
     def workspace_bytes(self, side: Side, tp: int, width: int) -> float:
         return (side == "query") * (3 * sum(self.convolved.values()) + 2 * self.state_size / CHUNK) * width / tp

@@ -4,6 +4,7 @@ from functools import cached_property
 
 from hdtrain.config.model import ModelConfig
 from hdtrain.spec.part import FLOAT32, Part, Side, Specs, TensorSpec, linear, norm
+from hdtrain.spec.recompute import Recompute
 
 
 def _gated_mlp(prefix: str, hidden: int, width: int, bias: bool = False) -> Specs:
@@ -27,6 +28,16 @@ class FeedForward(Part):
     def saved_bytes(self, side: Side, tp: int, width: int) -> float:
         return 3 * self.dense_width * width / tp  # gate, up, and their product
 
+    def freed_bytes(self, level: Recompute, side: Side, tp: int, width: int) -> float:
+        return (level >= Recompute.GATE_UP) * 2 * self._active_width * width / tp
+
+    def repeated_flops(self, level: Recompute, side: Side) -> int:
+        return (level >= Recompute.GATE_UP and side == "query") * 2 * 2 * self._active_width * self.model.hidden
+
+    @property
+    def _active_width(self) -> int:
+        return self.dense_width + self.top_k * self.model.moe.hidden
+
     def routed_bytes(self, expert_tp: int, width: int) -> float:
         """Saved for each row that this rank routes."""
         return 0
@@ -38,7 +49,7 @@ class FeedForward(Part):
 class DenseMLP(FeedForward):
     def __init__(self, model: ModelConfig) -> None:
         super().__init__(model)
-        self.dense_width = model.ffn_hidden
+        self.dense_width = self.last_input = model.ffn_hidden
 
     def describe(self) -> Specs:
         return _gated_mlp("mlp.", self.model.hidden, self.dense_width)
@@ -51,6 +62,7 @@ class MixtureOfExperts(FeedForward):
     def __init__(self, model: ModelConfig) -> None:
         super().__init__(model)
         self.experts, self.top_k, self.dense_width = model.moe.experts, model.moe.top_k, model.moe.shared_hidden
+        self.last_input = self.dense_width
 
     def describe(self) -> Specs:
         hidden, moe = self.model.hidden, self.model.moe
@@ -85,4 +97,4 @@ class MixtureOfExperts(FeedForward):
         hidden, moe = self.model.hidden, self.model.moe
         # For each choice: a copy of the row, the expert's gate and up, and its weight and indices.
         choices = moe.top_k * ((expert_tp * hidden + 2 * moe.hidden) * width + 10 * FLOAT32)
-        return moe.experts * FLOAT32 + choices + (moe.shared_gate + 4 * moe.own_norms) * hidden * width
+        return moe.experts * FLOAT32 + choices + (moe.shared_gate + 3 * moe.own_norms) * hidden * width

@@ -2,6 +2,7 @@
 
 from hdtrain.config.model import ModelConfig
 from hdtrain.spec.part import FLOAT32, Mixer, Shape, Side, Specs, linear, norm
+from hdtrain.spec.recompute import Recompute
 
 NORM_EPS = 1e-6  # of the latents, whatever the model's other norms have
 
@@ -56,6 +57,9 @@ class LatentAttention(Mixer):
             return 2 * self.q_width * width / tp
         # The latent before and after its norm; Q; the output with and without padding; the log-sum-exp.
         return ((2 * latent.q_rank + 2 * self.q_width + self.v_width) * width + self.model.heads * FLOAT32) / tp
+
+    def freed_bytes(self, level: Recompute, side: Side, tp: int, width: int) -> float:
+        return (level >= Recompute.PROJECTIONS) * {"query": 1, "key": 2, "source": 0}[side] * self.q_width * width / tp
 
     def workspace_bytes(self, side: Side, tp: int, width: int) -> float:
         return (3 * self.q_width if side == "query" else 2 * self.q_width + self.up_width) * width / tp

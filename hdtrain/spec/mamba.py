@@ -5,6 +5,7 @@ from typing import ClassVar
 
 from hdtrain.config.model import ModelConfig
 from hdtrain.spec.part import FLOAT32, Mixer, Side, Specs, TensorSpec, linear
+from hdtrain.spec.recompute import Recompute
 
 CHUNK = 64  # tokens between the states that a kernel's backward pass holds
 _VECTORS = ("A_log", "dt_bias", "D", *(f"{name}_conv{kind}" for name in "xbc" for kind in ("", "_bias")))
@@ -25,7 +26,7 @@ class Mamba2(Mixer):
     def __init__(self, model: ModelConfig) -> None:
         super().__init__(model)
         self.sizes = model.mamba
-        self.width = self.sizes.heads * self.sizes.head_dim
+        self.width = self.last_input = self.sizes.heads * self.sizes.head_dim
         self.state_size = self.width * self.sizes.state_dim
 
     @classmethod
@@ -59,6 +60,11 @@ class Mamba2(Mixer):
         # x as projected and as convolved, the gate and its SiLU, and the output before the gate, after it and normed.
         by_head = (7 * self.width + self.sizes.heads) * width + 4 * self.sizes.heads * FLOAT32
         return (side == "query") * (by_head / tp + 4 * self.sizes.state_dim * width)
+
+    def freed_bytes(self, level: Recompute, side: Side, tp: int, width: int) -> float:
+        values = (level >= Recompute.ELEMENTWISE) * 2 * self.width
+        values += (level >= Recompute.PROJECTIONS) * (2 * self.width + self.sizes.heads)
+        return (side == "query") * values * width / tp
 
     def workspace_bytes(self, side: Side, tp: int, width: int) -> float:
         """The kernel takes a copy of B and of C for each head, and gives as many gradients."""

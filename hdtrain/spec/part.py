@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import ClassVar, Literal
 
 from hdtrain.config.model import ModelConfig
+from hdtrain.spec.recompute import Recompute
 
 FLOAT32 = 4  # bytes
 
@@ -56,6 +57,8 @@ def norm(model: ModelConfig, width: int, *, split: int | None = None, side: Side
 class Part(ABC):
     """Bytes are those of one row on one of `tp` ranks, where an activation takes `width` bytes."""
 
+    last_input = 0  # values that its last linear reads, on all ranks, if an element-wise function makes those
+
     def __init__(self, model: ModelConfig) -> None:
         self.model = model
 
@@ -79,6 +82,14 @@ class Part(ABC):
     def workspace_bytes(self, side: Side, tp: int, width: int) -> float:
         """What exists only while its backward pass runs."""
 
+    @abstractmethod
+    def freed_bytes(self, level: Recompute, side: Side, tp: int, width: int) -> float:
+        """What a level below the whole layer gives up of all that the part keeps, but for its linears' inputs."""
+
+    @abstractmethod
+    def repeated_flops(self, level: Recompute, side: Side) -> int:
+        """What of `flops` such a level repeats."""
+
     def flops(self, side: Side) -> int:
         """Of a row's forward pass."""
         return 2 * sum(spec.size for spec in self.tensors.values() if spec.is_matrix and spec.side == side)
@@ -94,6 +105,11 @@ class Mixer(Part):
     pair_flops = 0  # for each query and each key that it sees, forward
     cached_values = 0  # that generation keeps of each earlier row
     state_size = 0  # float32 values that it keeps of each stream, in their place
+
+    def repeated_flops(self, level: Recompute, side: Side) -> int:
+        """Of the linears whose outputs are shared out among the ranks."""
+        own = (spec for spec in self.tensors.values() if spec.is_linear and spec.split == 0 and spec.side == side)
+        return (level >= Recompute.PROJECTIONS) * 2 * sum(spec.size for spec in own)
 
     @property
     def decoding_pair_flops(self) -> int:

@@ -135,7 +135,7 @@ def test_each_remedy_fits_and_has_no_change_to_spare(options, expected):
     for remedy in remedies:
         words = shlex.split(remedy["overrides"])
         assert plan(*EIGHT_B, *words, "--gpus", remedy["gpus"], *options)["layout"]["shown_as"] == "configured"
-        changes = [word for word in words if not word.startswith(("parallel.", "train.recompute"))]
+        changes = [word for word in words if not word.startswith("parallel.")]
         for spared in changes:
             assert not plan(*EIGHT_B, *set(changes) - {spared}, "--gpus", remedy["gpus"], *options)["layouts"]
         assert remedy["fits"]
@@ -168,4 +168,4 @@ def test_a_card_and_its_price():
     assert "Choose from: h100" in refusal("plan", *EIGHT_B, "--gpu", "h10")
     assert "--price is -1" in refusal("plan", *EIGHT_B, "--price", -1)
     out = hdtrain("plan", *EIGHT_B, "--gpus", 1, "--price", 2).out
-    assert "cost at 2" in out and "The least changes" in out and "optim.offload=true train.recompute=true" in out
+    assert "cost at 2" in out and "The least changes" in out and "optim.offload=true" in out

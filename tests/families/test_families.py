@@ -22,6 +22,7 @@ from hdtrain.method.plan import make_plan
 from hdtrain.model.batch import Batch
 from hdtrain.model.initial_weights import Replicated
 from hdtrain.partition.parameters import backbone_parameters, vocabulary_parameters
+from hdtrain.spec.recompute import Recomputation
 from hdtrain.spec.tensors import is_trained
 from hdtrain.step.pipeline import build_chunks
 from hdtrain.stored import open_model
@@ -150,7 +151,7 @@ def test_right_after_expansion_an_intra_model_equals_its_base(family, base, one_
 def assert_packed_equals_alone(family, fuse):
     model, hd = model_and_method(family)
     weights = weights_for(model)
-    together, gradients = packed_pass(build(model, hd, 3, weights, recompute=True, fuse=fuse))
+    together, gradients = packed_pass(build(model, hd, 3, weights, recompute=Recomputation.of_setting(True), fuse=fuse))
     plain = build(model, replace(hd, skip=False), 3, weights)
     alone = [packed_pass(plain, [document]) for document in DOCUMENTS]
     assert_close(together, [found[0] for found, _ in alone])

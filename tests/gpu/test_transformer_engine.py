@@ -27,7 +27,7 @@ def results(two_ranks):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("case", [*LAYOUTS, *FAMILIES, "bf16", "fp8", "idle rank", "idle rank, fp8"])
+@pytest.mark.parametrize("case", [*LAYOUTS, *FAMILIES, "bf16", "fp8", "recomputed", "idle rank", "idle rank, fp8"])
 def test_loss_gradients_and_update_are_those_without_it(results, case):
     result = results[case]
     step, adam = result["findings"]

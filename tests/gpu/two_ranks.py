@@ -42,6 +42,7 @@ def main(source, version, folder, corpus):
     from hdtrain.config.schema import ParallelConfig
     from hdtrain.distributed import libraries, settings, world
     from hdtrain.doctor.training import check_training
+    from hdtrain.spec.recompute import Recomputation, Recompute
     from tests.families.cases import model_and_method
     from tests.support.commands import hdtrain, small_run
 
@@ -57,7 +58,9 @@ def main(source, version, folder, corpus):
     with_te = partial(settings.Execution, transformer_engine="on")
     results = {name: check(with_te("fp32", ParallelConfig(**layout))) for name, layout in LAYOUTS.items()}
     bf16 = with_te("bf16", ParallelConfig(tp=2, ep=2))
-    results |= {"bf16": check(bf16), "fp8": check(replace(bf16, fp8=True, recompute=True))}
+    recomputed = Recomputation((Recompute.LAYER, Recompute.PROJECTIONS))
+    results |= {"bf16": check(bf16), "fp8": check(replace(bf16, fp8=True, recompute=recomputed))}
+    results["recomputed"] = check(with_te("fp32", bf16.parallel, Recomputation((Recompute.PROJECTIONS,))))
     for family in FAMILIES:
         results[family] = check(with_te("fp32", ParallelConfig(tp=2, ep=2)), model_and_method(family)[0])
     with one_rank_without_rows():

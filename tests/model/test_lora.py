@@ -14,6 +14,7 @@ from hdtrain.families import families
 from hdtrain.hf.names import hf_tensors
 from hdtrain.method.plan import make_plan
 from hdtrain.spec.lora import A, B, adapter_specs
+from hdtrain.spec.recompute import Recomputation
 from hdtrain.spec.tensors import tensor_specs
 from hdtrain.spec.trainable import Trainable
 from hdtrain.step.pipeline import build_chunks
@@ -97,7 +98,7 @@ def test_gradients_at_four_streams_match_the_definition(seed):
 
     frozen = ["embeddings"] * (seed % 4 == 3)
     plan = make_plan(model, replace(hd, skip=seed % 5 > 0), 4)
-    _, gradients = step(plan, weights, samples, lora, frozen, recompute=seed % 2 == 1)
+    _, gradients = step(plan, weights, samples, lora, frozen, recompute=Recomputation.of_setting(seed % 2 == 1))
     trained = [key for key in exact if key.endswith((A, B)) or (key.startswith(ENDS) and not frozen)]
     expected = {key: torch.zeros_like(exact[key]) if exact[key].grad is None else exact[key].grad for key in trained}
     assert_same_tensors(gradients, expected, 1e-4)

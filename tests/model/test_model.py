@@ -10,6 +10,7 @@ from hdtrain.method.plan import make_plan
 from hdtrain.model import loss as loss_module
 from hdtrain.model.batch import Batch
 from hdtrain.model.moe.router import Router
+from hdtrain.spec.recompute import Recomputation
 from hdtrain.step.pipeline import build_chunks
 from tests.support import reference
 from tests.support.models import assert_same_tensors, gradients_of, random_case, random_samples, random_weights
@@ -48,7 +49,7 @@ def test_outputs_and_every_gradient_match_the_definition(seed):
 @pytest.mark.parametrize("seed", range(80, 92))
 def test_recomputation_and_chunked_logits_match_the_definition(seed, monkeypatch):
     monkeypatch.setitem(loss_module.CHUNK_ELEMENTS, "cpu", 300)
-    assert_matches_reference(*random_case(seed), seed, recompute=True)
+    assert_matches_reference(*random_case(seed), seed, recompute=Recomputation.of_setting(True))
 
 
 @pytest.mark.parametrize(
@@ -67,7 +68,7 @@ def test_intra_layers_take_stream_0s_k_and_v_through_the_mirror_and_within_windo
     model = replace(model, layers=6, mirror_layers=3, window=3, windowed=[True, False])
     hd = replace(hd, layout=["intra", "local", "intra", "full", "intra", "intra"], kv="shared_intra")
     assert [layer.key_streams for layer in make_plan(model, hd, 3).layers] == [1, 3, 1, 3, 1, 1]
-    assert_matches_reference(model, hd, 3, 0, recompute=recompute)
+    assert_matches_reference(model, hd, 3, 0, recompute=Recomputation.of_setting(recompute))
 
 
 @pytest.mark.parametrize("seed", range(20))

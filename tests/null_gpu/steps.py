@@ -21,7 +21,7 @@ from hdtrain.distributed import world
 from hdtrain.doctor.startup import _uses, checked_execution
 from hdtrain.planner.estimate import Estimator
 from hdtrain.planner.hardware import GIB, Hardware
-from hdtrain.run.allocation import device_micro_batch
+from hdtrain.run.allocation import allocate
 from hdtrain.training.plugins import reference_plan
 from hdtrain.training.stage import Stage
 from tests.null_gpu import device
@@ -62,9 +62,10 @@ class Rank:
         self.planned_memory = self.estimate.ranks[parallel_state.get_pipeline_model_parallel_rank()].memory.total
         # Enough to fill a pipeline and to overlap a reduction: more would only repeat those.
         self.micro_batches = micro_batches or min(config.parallel.pp + 1, self.estimate.micro_batches)
-        execution = checked_execution(config)
+        micro_batch, recomputation = allocate(config, reference_plan(config))
+        execution = checked_execution(config, recomputation)
         no_text = StageData(replace(config, data=DataConfig(), train=replace(config.train, steps=0)), None)
-        self.stage = Stage(config, execution, None, no_text, device_micro_batch(config, reference_plan(config)))
+        self.stage = Stage(config, execution, None, no_text, micro_batch)
         assert self.stage.trainer.micro_batch == self.estimate.micro_batch
         mixers = dict.fromkeys(
             f"{name} for {form}" for _, name, form in _uses(self.stage.trainer.chunks[0].plan, execution)

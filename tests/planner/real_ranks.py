@@ -17,7 +17,7 @@ from hdtrain.distributed.settings import execution_of
 from hdtrain.model.batch import Batch, ContextBatch
 from hdtrain.planner.estimate import Estimator
 from hdtrain.planner.hardware import Hardware
-from hdtrain.run.allocation import device_micro_batch
+from hdtrain.run.allocation import allocate
 from hdtrain.training.start import build_trainer
 from tests.planner.live_bytes import LiveBytes
 from tests.support.commands import SMALL
@@ -44,7 +44,7 @@ def check(layout):
     estimate = Estimator(config, Hardware(), [32]).estimate(config, gpus=4)
     with world.layout(config.parallel):
         planned = estimate.ranks[parallel_state.get_pipeline_model_parallel_rank()]
-        trainer, sent = build_trainer(config, execution_of(config), device_micro_batch(config)), []
+        trainer, sent = build_trainer(config, execution_of(config), allocate(config).micro_batch), []
         for chunk in trainer.chunks:
             if not chunk.post_process:
                 chunk.register_forward_hook(lambda chunk, inputs, packed: sent.append(packed.nbytes))
@@ -65,7 +65,7 @@ def check_context_memory(settings):
         config = compose(f"+stage=hd4 train.precision=fp32 {sizes} {settings}".split())
         planned = Estimator(config, Hardware(), [512]).estimate(config, gpus=4).ranks[0].memory
         with world.layout(config.parallel):
-            (model,) = build_trainer(config, execution_of(config), device_micro_batch(config)).chunks
+            (model,) = build_trainer(config, execution_of(config), allocate(config).micro_batch).chunks
             batch = (Batch if cp == 1 else ContextBatch)([pack([np.arange(512) % 256], 512)])
             with LiveBytes() as live:
                 loss, _ = model(batch)

@@ -11,10 +11,18 @@ from torch import Tensor, nn
 from hdtrain.method.plan import LayerPlan, Streams
 from hdtrain.model.batch import Batch
 from hdtrain.model.builder import Builder, select_streams
+from hdtrain.model.fused_norms import FusedRotaryHeads
 from hdtrain.model.mixers.core_attention import CoreAttention
+from hdtrain.model.recompute import recomputable
 from hdtrain.model.rope import row_positions
+from hdtrain.spec.recompute import Recompute
 
 KeysValues = dict[int, tuple[Tensor, Tensor]]  # reading layer → what its mixer's `kv_shapes` lists
+
+
+def project(linear: nn.Module, x: Tensor) -> Tensor:
+    """A mixer's first matmul."""
+    return recomputable(Recompute.PROJECTIONS, lambda x: linear(x)[0], x)
 
 
 class Projections(nn.Module):
@@ -32,7 +40,7 @@ class Projections(nn.Module):
         """[tokens / tp, streams, hidden] → [tokens, its streams, its width / tp] for each key."""
         projected: dict[str, Tensor] = {}
         for (streams, keys), linear in zip(self.groups.items(), self.linears, strict=True):
-            joined, _ = linear(select_streams(x, streams))
+            joined = project(linear, recomputable(Recompute.ELEMENTWISE, select_streams, x, streams))
             projected |= zip(keys, joined.split([self.widths[key] for key in keys], dim=-1), strict=True)
         return projected
 
@@ -46,9 +54,13 @@ class Heads(nn.Module):
         self.norm = builder.optional_norm(key) if across else nn.Identity()
         self.rotary = builder.rotary_heads(plan.index, None if across else key)
         self.into_heads, self.positions = into_heads, plan.positions
+        self.has_unfused_norm = key in builder.specs and (across or not isinstance(self.rotary, FusedRotaryHeads))
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
-        return self.rotary(self.into_heads(self.norm(x)), batch, self.positions)
+        if self.has_unfused_norm and x.is_cuda:  # it would keep a copy of its own
+            x = recomputable(Recompute.ELEMENTWISE, Tensor.contiguous, x)
+        heads = recomputable(Recompute.PROJECTIONS, self.into_heads, recomputable(Recompute.ELEMENTWISE, self.norm, x))
+        return recomputable(Recompute.ELEMENTWISE, self.rotary, heads, batch, self.positions)
 
 
 class Attention(nn.Module):
@@ -87,7 +99,8 @@ class Attention(nn.Module):
         k, v = keys_values.pop(self.plan.index)
         out = self.core(self._queries(projected[self.prefix + "q"], batch), k, v, batch)
         if self.gated:
-            out = out * projected[self.prefix + "output_gate"].sigmoid().unflatten(-1, (out.shape[2], -1))
+            gate = recomputable(Recompute.ELEMENTWISE, torch.sigmoid, projected[self.prefix + "output_gate"])
+            out = recomputable(Recompute.ELEMENTWISE, torch.mul, out, gate.unflatten(-1, (out.shape[2], -1)))
         return self.output(out.flatten(2))[0], keys_values
 
     def _queries(self, x: Tensor, batch: Batch) -> Tensor:
@@ -95,10 +108,11 @@ class Attention(nn.Module):
         if not model.query_growth:
             return q
         steps = row_positions(batch, self.plan.positions, self.streams, q.shape[1]) // model.query_growth_length
-        return q * (1 + model.query_growth * steps.log1p()).to(q.dtype)[..., None, None]
+        growth = (1 + model.query_growth * steps.log1p()).to(q.dtype)[..., None, None]
+        return recomputable(Recompute.ELEMENTWISE, torch.mul, q, growth)
 
     def _values(self, x: Tensor) -> Tensor:
-        v = self._kv_heads(x)
+        v = recomputable(Recompute.PROJECTIONS, self._kv_heads, x)
         return F.rms_norm(v, v.shape[-1:], eps=self.model.norm_eps) if self.model.v_norm else v
 
     def _kv_heads(self, x: Tensor) -> Tensor:

@@ -9,6 +9,8 @@ from torch import Tensor
 from hdkernels.delta_rule import convolution_taps, convolve
 from hdtrain.fusion.compiler import fused_if
 from hdtrain.model.batch import Batch, ContextBatch
+from hdtrain.model.recompute import recomputable
+from hdtrain.spec.recompute import Recompute
 
 
 def convolved(x: Tensor, weight: Tensor, bias: Tensor | None, batch: Batch, fuse: bool) -> Tensor:
@@ -16,7 +18,8 @@ def convolved(x: Tensor, weight: Tensor, bias: Tensor | None, batch: Batch, fuse
     if not isinstance(batch, ContextBatch):
         return _Convolution.apply(x, weight, bias, batch.positions, fuse)
     halo = batch.shard.exchange(weight.shape[-1])
-    return _Convolution.apply(halo(x), weight, bias, halo.documents.keys.positions, fuse)[halo.own_keys]
+    x = recomputable(Recompute.PROJECTIONS, halo, x)
+    return _Convolution.apply(x, weight, bias, halo.documents.keys.positions, fuse)[halo.own_keys]
 
 
 def _taps(x: Tensor, size: int, positions: Tensor) -> list[Tensor]:

@@ -17,6 +17,8 @@ from hdtrain.fusion.compiler import fused_if
 from hdtrain.method.plan import LayerPlan, Plan
 from hdtrain.model.batch import Batch, ContextBatch
 from hdtrain.model.builder import Builder
+from hdtrain.model.recompute import recomputable
+from hdtrain.spec.recompute import Recompute
 
 
 def is_staircase(layer: LayerPlan) -> bool:
@@ -47,9 +49,13 @@ class CoreAttention(nn.Module):
         self.own_token = OwnToken(fused_if(fuse, merged_softmax), fused_if(fuse, merged_softmax_backward))
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, batch: Batch) -> Tensor:
-        plan, q = self.plan, q if self.query_factor == 1 else q * self.query_factor
-        if plan.single_kv and plan.query_streams > 1:  # with a copy for each stream, it is any other intra layer
-            k, v = (x.expand(-1, plan.query_streams, -1, -1).contiguous() for x in (k, v))
+        plan = self.plan
+        if self.query_factor != 1:
+            q = recomputable(Recompute.ELEMENTWISE, torch.mul, q, self.query_factor)
+        if not (plan.cross_stream or plan.shared_kv) and plan.query_streams > 1:
+            # Folding streams into heads would copy a slice. With a copy for each stream, a single K and V are as any.
+            expanded = (x.expand(-1, plan.query_streams, -1, -1) for x in (q, k, v))
+            q, k, v = (recomputable(Recompute.ELEMENTWISE, Tensor.contiguous, x) for x in expanded)
         attend: Any = partial(shared_kv_attention, own_token=self.own_token) if plan.shared_kv else stream_attention
         documents, options = batch.documents, {"backend": self.backend, "sinks": self.sinks}
         if isinstance(batch, ContextBatch):

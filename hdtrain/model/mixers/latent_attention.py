@@ -8,9 +8,11 @@ from torch import Tensor, nn
 from hdtrain.method.plan import LayerPlan
 from hdtrain.model.batch import Batch
 from hdtrain.model.builder import Builder, select_streams
-from hdtrain.model.mixers.attention import KeysValues
+from hdtrain.model.mixers.attention import KeysValues, project
 from hdtrain.model.mixers.core_attention import CoreAttention
+from hdtrain.model.recompute import recomputable
 from hdtrain.spec.latent_attention import NORM_EPS
+from hdtrain.spec.recompute import Recompute
 
 
 class Compression(nn.Module):
@@ -46,22 +48,25 @@ class LatentAttention(nn.Module):
         """As `Attention.forward`."""
         model, keys_values = self.model, dict(mirrored)
         for reader, compress, rotary in zip(self.readers, self.kv_down, self.k_rotaries, strict=True):
-            latent, shared = compress(select_streams(x, reader.keys))
+            latent, shared = compress(recomputable(Recompute.ELEMENTWISE, select_streams, x, reader.keys))
             shared = gather_from_sequence_parallel_region(self._in_halves(shared).contiguous(), group=self.tp_group)
             keys_values[reader.index] = latent, rotary(shared[:, :, None], batch, reader.positions)
 
-        plain_dims, value_dim = model.head_dim - model.rotary_dims, model.latent.value_dim
-        x = select_streams(x, self.plan.queries)
-        q = self.q(x if self.q_down is None else self.q_down(x)[0])[0].unflatten(-1, (-1, model.head_dim))
-        plain, rotated = q.split([plain_dims, model.rotary_dims], dim=-1)
-        q = torch.cat([plain, self.q_rotary(self._in_halves(rotated), batch, self.plan.positions)], dim=-1)
-
+        x = recomputable(Recompute.ELEMENTWISE, select_streams, x, self.plan.queries)
+        q = recomputable(Recompute.PROJECTIONS, self._queries, x if self.q_down is None else self.q_down(x)[0], batch)
         latent, shared = keys_values.pop(self.plan.index)
-        plain, v = self.kv_up(latent)[0].unflatten(-1, (q.shape[2], -1)).split([plain_dims, value_dim], dim=-1)
-        k = torch.cat([plain, shared.expand(-1, -1, q.shape[2], -1)], dim=-1)
+        plain_dims, value_dim = model.head_dim - model.rotary_dims, model.latent.value_dim
+        plain, v = project(self.kv_up, latent).unflatten(-1, (q.shape[2], -1)).split([plain_dims, value_dim], dim=-1)
+        k = recomputable(Recompute.PROJECTIONS, torch.cat, [plain, shared.expand(-1, -1, q.shape[2], -1)], -1)
         # Not every kernel takes a V that is narrower than K.
-        out = self.core(q, k, F.pad(v, (0, model.head_dim - value_dim)), batch)
+        v = recomputable(Recompute.PROJECTIONS, F.pad, v, (0, model.head_dim - value_dim))
+        out = self.core(q, k, v, batch)
         return self.output(out[..., :value_dim].flatten(2))[0], keys_values
+
+    def _queries(self, x: Tensor, batch: Batch) -> Tensor:
+        head_dim, rotary_dims = self.model.head_dim, self.model.rotary_dims
+        plain, rotated = self.q(x)[0].unflatten(-1, (-1, head_dim)).split([head_dim - rotary_dims, rotary_dims], dim=-1)
+        return torch.cat([plain, self.q_rotary(self._in_halves(rotated), batch, self.plan.positions)], dim=-1)
 
     def _in_halves(self, x: Tensor) -> Tensor:
         """Our RoPE pairs the two halves. Reordering Q and K alike leaves their product as it is."""

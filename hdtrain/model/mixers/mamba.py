@@ -11,9 +11,11 @@ from hdkernels.stream_state_space import in_fla, in_torch
 from hdtrain.method.plan import LayerPlan
 from hdtrain.model.batch import Batch
 from hdtrain.model.builder import Builder
-from hdtrain.model.mixers.attention import KeysValues
+from hdtrain.model.mixers.attention import KeysValues, project
 from hdtrain.model.mixers.convolution import convolved
 from hdtrain.model.mixers.recurrence import choose_recurrent_backend, recur
+from hdtrain.model.recompute import recomputable
+from hdtrain.spec.recompute import Recompute
 
 BACKENDS = {"fla": in_fla, "torch": in_torch}
 
@@ -47,9 +49,11 @@ class Mamba2(nn.Module):
         bc = convolved(bc, self.bc_conv, self.bc_conv_bias, batch, self.fuse)
         b, c = bc[:, :, None].expand(-1, -1, self.groups, -1).chunk(2, -1)
 
-        x, gate, dt = self.projections(x)[0].split(self.widths, dim=-1)
+        x, gate, dt = project(self.projections, x).split(self.widths, dim=-1)
         x = convolved(x, self.x_conv, self.x_conv_bias, batch, self.fuse).unflatten(-1, (len(self.A_log), -1))
         step_size = F.softplus(dt.float() + self.dt_bias)
         out = recur([c, b, x, -self.A_log.float().exp() * step_size, step_size], batch, self.backend)
         out = torch.addcmul(out, x, self.D.to(x.dtype)[:, None])
-        return self.output(self.norm(out.flatten(2) * F.silu(gate)))[0], {}
+        gate = recomputable(Recompute.ELEMENTWISE, F.silu, gate)
+        out = recomputable(Recompute.ELEMENTWISE, torch.mul, out.flatten(2), gate)
+        return self.output(recomputable(Recompute.ELEMENTWISE, self.norm, out))[0], {}

@@ -5,6 +5,7 @@ parallelism, once, for the sizes of its messages.
 """
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from megatron.core import parallel_state
@@ -20,7 +21,9 @@ from hdtrain.distributed import world
 from hdtrain.distributed.settings import Execution
 from hdtrain.model.moe.exchange import Exchange, RunExperts
 from hdtrain.model.moe.slots import Slots, Sorting
+from hdtrain.model.recompute import recomputable
 from hdtrain.partition.dispatch import chunk_count
+from hdtrain.spec.recompute import Recompute
 
 
 class Dispatcher:
@@ -40,9 +43,8 @@ class Dispatcher:
         """
         if self._tp_group.size() > 1:
             # Each rank holds a slice of every expert. Gathered before they are copied, rows travel only once.
-            rows, weights, choices = (
-                gather_from_sequence_parallel_region(each, group=self._tp_group) for each in (rows, weights, choices)
-            )
+            gather = partial(gather_from_sequence_parallel_region, group=self._tp_group)
+            rows, weights, choices = recomputable(Recompute.DISPATCH, gather, rows), gather(weights), gather(choices)
         if self._exchange is None:
             sums = self._scattered(self._on_this_rank(rows, weights, choices, run_experts))
             return lambda: sums
@@ -59,4 +61,5 @@ class Dispatcher:
         count = len(sorting.order)
         slots = Slots(sorting.row_of_slot(count).clamp_(max=len(rows) - 1), sorting.slots_of_row, self._execution.fuse)
         weights = sorting.weights_of_slots(weights, count)
-        return slots.sum_by_row(run_experts(slots.fill(rows), weights, Groups(sorting.ends)))
+        copies = recomputable(Recompute.DISPATCH, slots.fill, rows)
+        return slots.sum_by_row(run_experts(copies, weights, Groups(sorting.ends)))

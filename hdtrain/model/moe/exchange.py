@@ -8,6 +8,7 @@ chunks at once. The host reads back one table of counts, which gives the size of
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import reduce
 from itertools import accumulate, product
 
 import numpy as np
@@ -20,7 +21,9 @@ from hdkernels.grouped import Groups
 from hdtrain.distributed import nodes, world
 from hdtrain.model.moe.message import Message
 from hdtrain.model.moe.slots import Slots, Sorting
+from hdtrain.model.recompute import with_recipe
 from hdtrain.partition.dispatch import MOST_CHUNKS
+from hdtrain.spec.recompute import Recompute
 
 RunExperts = Callable[[Tensor, Tensor, Groups], Tensor]  # sorted rows and their weights → the experts' outputs
 
@@ -124,7 +127,11 @@ class Exchange:
             choices = routing.detach()[:, top_k:].long()
             if following:
                 ahead = following.send_routing(routing, self._second.sort(choices, chunk_rows), chunk_rows, self._fuse)
-        compute = self._on_this_rank(routing[:, :top_k], choices, chunk_rows, expert_rows, run_experts)
+
+        def sent_again(chunk: int) -> Tensor:
+            return reduce(lambda part, hop: hop.send(chunk, part).wait(), hops, rows.split(size)[chunk])
+
+        compute = self._on_this_rank(routing[:, :top_k], choices, chunk_rows, expert_rows, run_experts, sent_again)
         return lambda: _pipelined(messages, hops, compute)
 
     def _counts(self, choices: Tensor, first: Sorting, chunk_rows: list[int]) -> np.ndarray:
@@ -151,7 +158,13 @@ class Exchange:
         return hops, (for_expert[:, :, self._local].sum(0) + 1).tolist()
 
     def _on_this_rank(
-        self, weights: Tensor, choices: Tensor, chunk_rows: list[int], sizes: list[list[int]], run_experts: RunExperts
+        self,
+        weights: Tensor,
+        choices: Tensor,
+        chunk_rows: list[int],
+        sizes: list[list[int]],
+        run_experts: RunExperts,
+        sent_again: Callable[[int], Tensor],
     ) -> Callable[[int, Tensor], Tensor]:
         """What takes a chunk of the rows that have arrived to the sums of this rank's experts."""
         sorting, chunk_slots = self._to_experts.sort(choices, chunk_rows), list(map(sum, sizes))
@@ -161,7 +174,9 @@ class Exchange:
 
         def compute(chunk: int, rows: Tensor) -> Tensor:
             groups = Groups(ends[chunk], sizes[chunk], is_first=chunk == 0)
-            return slots[chunk].sum_by_row(run_experts(slots[chunk].fill(rows), of_slots[chunk], groups))
+            fill = slots[chunk].fill
+            copies = with_recipe(Recompute.DISPATCH, fill(rows), lambda: fill(sent_again(chunk)))
+            return slots[chunk].sum_by_row(run_experts(copies, of_slots[chunk], groups))
 
         return compute
 

@@ -13,6 +13,8 @@ from hdtrain.distributed.accumulation import WeightGradient
 from hdtrain.distributed.settings import Execution
 from hdtrain.fusion.compiler import fused_if
 from hdtrain.model.activation import activate_weighted, activate_weighted_backward, activation_of
+from hdtrain.model.recompute import recomputable
+from hdtrain.spec.recompute import Recompute
 
 
 class Experts(nn.Module):
@@ -34,6 +36,13 @@ class Experts(nn.Module):
         """`rows`, [rows, hidden], are sorted by expert; `weights`, [rows, 1], are the router's."""
         return _GroupedMLP.apply(rows, weights, self.gate_up, self.down, self.gate_up_bias, groups, self)
 
+    def inner(self, rows: Tensor, groups: Groups) -> Tensor:
+        """Gate and up, side by side. It has no gradient."""
+        inner = self.matmuls.multiply(rows, self.gate_up.mT, groups)
+        if self.gate_up_bias is not None:
+            inner.addmm_(groups.one_hot(rows), self.gate_up_bias.view(len(self.gate_up), -1))
+        return inner
+
     def matrices(self) -> list[tuple[Tensor, Tensor]]:
         """Gate with up, and down. Each pair holds an equal share of the experts, in their order."""
         return [(self.gate_up, self.down)]
@@ -51,9 +60,7 @@ class _GroupedMLP(torch.autograd.Function):
         groups: Groups,
         experts: Experts,
     ) -> Tensor:
-        inner = experts.matmuls.multiply(rows, gate_up.mT, groups)
-        if bias is not None:
-            inner.addmm_(groups.one_hot(rows), bias.view(len(gate_up), -1))
+        inner = recomputable(Recompute.GATE_UP, experts.inner, rows, groups)
         ctx.save_for_backward(rows if gate_up.requires_grad else None, weights, inner)
         ctx.call = gate_up, down, bias, groups, experts
         hidden = fused_if(experts.fuse, activate_weighted)(inner, weights, experts.activation)
