@@ -11,8 +11,17 @@ ON_ONE_GPU = {
     "Qwen3-8B, hd4, offloaded, LoRA": (42, ("model=qwen3-8b", *ALONE, *LORA)),
     "Qwen3-1.7B, hd4, offloaded, LoRA": (22, ("model=qwen3-1.7b", *ALONE, *LORA)),
 }
+AT_4K = ("data.seq_len=4096", "train.global_batch=1024")
+# These fit only with some recomputation.
+SHORT_OF_MEMORY = {
+    "Qwen3-8B, hd4, tp=2, 4K": (16, ("+stage=hd4", "model=qwen3-8b", *AT_4K, "parallel.tp=2")),
+    "Qwen3-8B, hd4, tp=2, 8K": (16, ("+stage=hd4", "model=qwen3-8b", *AT_4K, "parallel.tp=2", "data.seq_len=8192")),
+    "Qwen3-30B-A3B, hd4, ep=8, 4K": (64, ("+stage=hd4", "model=qwen3-30b-a3b", *AT_4K, "parallel.ep=8")),
+    "Qwen3-8B, hd1, data-parallel, 4K": (16, ("+stage=hd1", "model=qwen3-8b", *AT_4K)),
+}
 
 SHAPES = {
+    **SHORT_OF_MEMORY,
     **{name: (1, overrides) for name, (_, overrides) in ON_ONE_GPU.items()},
     "Qwen3-8B, hd4, tables alone": (1, ("model=qwen3-8b", *ALONE, "optim.frozen=[backbone,head]")),
     "Qwen3-30B-A3B, hd4, LoRA": (8, ("+stage=hd4", *MOE, RECOMPUTED, *LORA)),
