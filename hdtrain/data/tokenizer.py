@@ -17,6 +17,7 @@ from hdtrain.errors import UserError, require
 from hdtrain.hub import TOKENIZER_FILES, local_folder
 
 BYTES, NO_TOKENIZER = "bytes", "none"
+GENERATION_CONFIG = "generation_config.json"
 _CHAT_TEMPLATE = "chat_template.jinja"
 _TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"  # Transformers takes it when there are tools
 
@@ -67,6 +68,14 @@ class Tokenizer:
     def special_tokens(self) -> dict[str, int]:
         added = self._backend.get_added_tokens_decoder()
         return {token.content: index for index, token in added.items() if token.special}
+
+    @property
+    def stop_tokens(self) -> dict[str, int]:
+        """The end token, and the added tokens at which the model's own settings stop generation."""
+        ends = json.loads(self.files.get(GENERATION_CONFIG, b"{}")).get("eos_token_id")
+        added = self._backend.get_added_tokens_decoder()
+        ids = [self.eos_id, *(ends if isinstance(ends, list) else [ends])]
+        return {self._backend.id_to_token(each): each for each in ids if each is not None and each in (*added, ids[0])}
 
     def encode(self, texts: Sequence[str], *, end: bool = False) -> list[list[int]]:
         """Adds what the tokenizer adds by itself, such as a start token; `end` also closes each document."""

@@ -15,14 +15,14 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from hdtrain.config.model import HDConfig, ModelConfig
-from hdtrain.data.tokenizer import Tokenizer
+from hdtrain.data.tokenizer import GENERATION_CONFIG, Tokenizer
 from hdtrain.distributed.placement import SliceIndex, TensorSource, slice_of
 from hdtrain.errors import UserError
 from hdtrain.families import families
 from hdtrain.hf.bundle import bundled
 from hdtrain.hf.export_config import MODULE, inference_plan, naming_family, plain_config, stream_config
 from hdtrain.hf.names import HFTensor, hf_tensors
-from hdtrain.hf.tokens import GENERATION_CONFIG, SPECIAL_IDS, generation_settings, with_context
+from hdtrain.hf.tokens import SPECIAL_IDS, generation_settings, with_context
 from hdtrain.spec.layer import layer_parts
 from hdtrain.spec.tensors import is_trained, pattern_of
 

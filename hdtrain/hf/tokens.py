@@ -7,10 +7,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from hdtrain.data.tokenizer import Tokenizer, auto_tokenizer
+from hdtrain.data.chat.template import stop_ids
+from hdtrain.data.tokenizer import GENERATION_CONFIG, Tokenizer, auto_tokenizer
 from hdtrain.hf.config import read_json, text_config
 
-GENERATION_CONFIG = "generation_config.json"
 _SETTINGS = "tokenizer_config.json"
 _UNLIMITED = 1e20  # above it, Transformers takes model_max_length as not stated
 SPECIAL_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
@@ -87,20 +87,5 @@ def generation_settings(tokenizer: Tokenizer | None) -> dict[str, Any]:
     carried = json.loads(tokenizer.files.get(GENERATION_CONFIG, b"{}"))
     values = {name: getattr(hf, name) for name in SPECIAL_IDS}
     values |= {name: value for name, value in carried.items() if value is not None}
-    ends = _end_tokens(values["eos_token_id"], tokenizer.eos_id, _end_of_reply(hf))
+    ends = _end_tokens(values["eos_token_id"], tokenizer.eos_id, *stop_ids(tokenizer))
     return values | {"eos_token_id": ends[0] if len(ends) == 1 else ends or None}
-
-
-def _end_of_reply(hf: Any) -> int | None:
-    """The special token with which the chat template closes a reply. A base model's end token is often another."""
-    from jinja2 import TemplateError
-
-    if not hf.chat_template:
-        return None
-    messages = [{"role": "user", "content": "Question"}, {"role": "assistant", "content": "Reply"}]
-    try:
-        after = hf.apply_chat_template(messages, tokenize=False).rpartition("Reply")[2].strip()
-    except (TemplateError, ValueError):  # a template for other conversations says nothing about this
-        return None
-    first = next(iter(hf.encode(after, add_special_tokens=False)), None)
-    return first if first in hf.added_tokens_decoder and hf.added_tokens_decoder[first].special else None

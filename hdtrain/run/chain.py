@@ -26,7 +26,7 @@ from hdtrain.run.origin import Origin, recorded_origin
 from hdtrain.spec.lora import check_lora
 from hdtrain.stored import StoredModel, open_checkpoint, open_finished
 from hdtrain.training.changes import branch_notes, check_same_backbone
-from hdtrain.training.data_loading import stage_tokenizer
+from hdtrain.training.data_loading import read_earlier, stage_tokenizer
 
 # How to learn the text's size, where a default depends on it. Only the last writes anything: the run's cache.
 Reading = Literal["unread", "estimated", "prepared"]
@@ -58,7 +58,8 @@ class Chain:
         """An estimate, made once for all stages that read their text alike."""
         reading = repr((replace(config.data, seq_len=0, valid_sequences=0), config.train.seed))
         if reading not in self.estimates:
-            self.estimates[reading] = TextSize(config, stage_tokenizer(config, self.source), prepare=False)
+            tokenizer = stage_tokenizer(config, self.source)
+            self.estimates[reading] = TextSize(config, tokenizer, read_earlier(config), prepare=False)
         return self.estimates[reading]
 
     def notes(self) -> list[str]:
@@ -107,7 +108,7 @@ class ChainDraft:
         def measure(config: Config) -> TextSize | None:
             if text == "prepared":
                 require(config.data.train, NO_TEXT)
-                return TextSize(config, stage_tokenizer(config, unsized.source), prepare=True)
+                return TextSize(config, stage_tokenizer(config, unsized.source), read_earlier(config), prepare=True)
             return unsized.text_size(config) if text == "estimated" and _has_text(config) else None
 
         filled, choices = fill_open_keys(self.drafts, self.origin.context if self.origin else None, measure)

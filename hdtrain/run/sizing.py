@@ -5,7 +5,8 @@ import math
 from hdtrain.config.schema import Config
 
 MOST_STEP_TOKENS = 2**22
-LONGEST_TEXT, LONGEST_EXAMPLE = 4096, 32768  # tokens in a sequence
+LONGEST_TEXT = 4096  # tokens in a sequence
+LONGEST_EXAMPLE = 32768  # for a model that states no context
 UNSTATED_CONTEXT = 256
 VALIDATION_TOKENS = 2**20
 
@@ -29,11 +30,11 @@ def budget_of_steps(steps: int) -> int:
 
 
 def seq_len(config: Config, budget: float, context: int | None, longest_example: int) -> int:
-    """`context` is what the base was made for or trained at. Conversations and pairs should not lose their ends."""
+    """`context` is what the base was made for or trained at. Conversations and pairs must fit whole."""
     limit = config.model.max_length
     length = min(max(step_tokens(budget) // 8, 32), _power_below(context or limit or UNSTATED_CONTEXT), LONGEST_TEXT)
-    whole = min(_power_below(2 * longest_example - 1), max(limit, context or 0) if limit else math.inf, LONGEST_EXAMPLE)
-    return max(length, int(whole)) if longest_example else length
+    whole = min(_power_below(2 * longest_example - 1), max(limit, context or 0) if limit else LONGEST_EXAMPLE)
+    return max(length, whole) if longest_example else length
 
 
 def global_batch(budget: float, length: int) -> int:

@@ -12,7 +12,7 @@ from hdtrain.errors import UserError, require
 from hdtrain.run.chain import Chain
 from hdtrain.run.resume_plan import ResumePlan
 from hdtrain.stored import open_checkpoint, open_model
-from hdtrain.training.data_loading import stage_tokenizer
+from hdtrain.training.data_loading import read_earlier, stage_tokenizer
 from hdtrain.training.plugins import BY_KEYS, Plugins
 
 
@@ -39,6 +39,8 @@ def check_finished_work(chain: Chain, resume_plan: ResumePlan, plugins: Plugins 
 def _changed_text(config: Config, saved: Manifest) -> str | None:
     # The demo text is that of whichever Python runs.
     if not saved.progress.step or config.data.train != saved.config.data.train or config.data.train == BUILTIN:
+        return None
+    if read_earlier(saved.config):  # today's reading of the same records may give other tokens
         return None
     try:
         sources = stage_sources(saved.config)[0]

@@ -2,10 +2,12 @@
 
 import logging
 from collections.abc import Iterator
+from contextlib import suppress
 
-from hdtrain.checkpoint.manifest import stage_folder
+from hdtrain.checkpoint.manifest import DamagedCheckpoint, checkpoints, newest_manifest, stage_folder
 from hdtrain.config.schema import Config
 from hdtrain.data.indexed.foreign_ids import beyond_tokenizer, foreign_end
+from hdtrain.data.indexed.migrations import WHOLE_RECORDS
 from hdtrain.data.loader.custom import POSITION, CustomData, DataSource, needs_tokenizer
 from hdtrain.data.loader.stage import StageData, stage_sources
 from hdtrain.data.read.data_warnings import too_doubtful
@@ -31,7 +33,9 @@ def stage_data(config: Config, source: StoredModel | None, plugins: Plugins = BY
         )
     if reference := plugins.reference_model(config):
         reference.check_tokenizer(tokenizer)
-    data = StageData(config, tokenizer) if custom is None else CustomData(config, tokenizer, custom)
+    data = (
+        StageData(config, tokenizer, read_earlier(config)) if custom is None else CustomData(config, tokenizer, custom)
+    )
     data.check_size()
     if custom is not None:
         UnusedKeys(config, plugins.typed_keys).refuse_beside_source(custom)
@@ -40,6 +44,17 @@ def stage_data(config: Config, source: StoredModel | None, plugins: Plugins = BY
             require(_has_read(config, source, fingerprint), problem)
             log.warning("%s", problem)
     return data
+
+
+def read_earlier(config: Config) -> list[str]:
+    """The fingerprints of the conversations or pairs with which a release up to 8af08a6 began this stage."""
+    if (config.data.chat or config.data.pairs) and checkpoints(stage_folder(config)):
+        with suppress(DamagedCheckpoint):
+            saved = newest_manifest(stage_folder(config))
+            position, is_same_text = saved.progress.data, saved.config.data.train == config.data.train
+            if saved.progress.step and is_same_text and not position.get(WHOLE_RECORDS):
+                return list(position.get("sources", ()))
+    return []
 
 
 def _problems(config: Config, data: StageData, source: StoredModel | None) -> Iterator[tuple[str, str | None]]:

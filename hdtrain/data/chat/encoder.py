@@ -3,21 +3,20 @@
 import json
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from itertools import accumulate, chain, pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import tokenizers
 
 from hdtrain.data import long_text
 from hdtrain.data.chat.dropped import dropped_content, dropped_in_prompt
-from hdtrain.data.chat.loss_masks import is_rejected, loss_mask_fields, masked_documents
-from hdtrain.data.chat.schemas import FIELDS, Message, conversation, message
-from hdtrain.data.chat.template import LITERAL, ChatTemplate, any_of
+from hdtrain.data.chat.loss_masks import Marked, is_rejected, loss_mask_fields, masked_documents
+from hdtrain.data.chat.schemas import FIELDS, Conversation, Message, conversation, message
+from hdtrain.data.chat.template import LITERAL, THOUGHT_TAGS, ChatTemplate, any_of
 from hdtrain.data.indexed.conversations import CONTINUED
 from hdtrain.data.indexed.foreign_ids import IdsBesideText
 from hdtrain.data.indexed.writer import Tokens
@@ -32,17 +31,22 @@ from hdtrain.data.tokenizer import Tokenizer
 # for such internal use.
 _ALIAS = "\ufdd1{}\ufdd2"
 _RESERVED = re.compile("[\ufdd0-\ufdd3]")
+_THOUGHT_TAG = re.compile(f"{LITERAL}(?={any_of([*THOUGHT_TAGS, *THOUGHT_TAGS.values()])})")
+READING = 2  # raise it when the same record gives other tokens
+
+Warn = Callable[[str], None]  # is shown each text that is read
 
 
 @dataclass(frozen=True)
-class _Example:
+class Example:
     content: str | np.ndarray  # text, or ids
     bounds: list[int]  # where each answer starts and ends
+    start_tokens: Sequence[int] = ()  # go before it, unless it has them
 
 
 @dataclass(frozen=True)
 class _Record:
-    examples: list[_Example]
+    examples: list[Example]
 
     def __len__(self) -> int:
         return sum(len(example.content) for example in self.examples)
@@ -50,25 +54,39 @@ class _Record:
 
 def _text_beside(record: dict[str, Any]) -> str | None:
     try:
-        return "\n".join(each["content"] for each in conversation(record, Counter()).messages)
+        return "\n".join(each["content"] for each in conversation(record).messages)
     except BadRecord:
         return record.get("text")
 
 
 class ChatEncoder:
+    _kind: ClassVar[tuple[str, ...]] = ("chat",)
+    _fields: ClassVar[tuple[str, ...]] = FIELDS
+
     def __init__(self, tokenizer: Tokenizer, vocab: int) -> None:
         self.tokenizer, self.vocab = tokenizer, vocab
         sources = tokenizer.chat_template or "", tokenizer.tool_template or ""
-        self.recipe: list[Any] = ["chat", *sources, tokenizer.named_tokens, vocab]
+        self.first_recipe = [*self._kind, *sources, tokenizer.named_tokens, vocab]  # as up to 8af08a6
+        self.recipe: list[Any] = [*self.first_recipe, READING, sorted(tokenizer.stop_tokens)]
         self._template, self._tool_template = (ChatTemplate(source, tokenizer) for source in sources)
         self._special = re.compile(f"({LITERAL}?)({any_of(tokenizer.special_tokens)})")
         self._backend, self._real_ids = _with_aliases(tokenizer)
-        self._text_checks = TextChecks(tokenizer.special_tokens)
+        self._text_checks = TextChecks(tokenizer.special_tokens.keys() - {*THOUGHT_TAGS, *THOUGHT_TAGS.values()})
 
     def read(self, path: Path, reader: Reader) -> Iterator[_Record]:
         beside = IdsBesideText(path, self.tokenizer)
-        parse = partial(self._parse, reader, path, beside)
-        yield from chain.from_iterable(reader.read(path, FIELDS, parse, plain_text=False))
+
+        def warn(text: str) -> None:
+            for warning, times in self._text_checks.of_markers(text, "Only the chat template writes such tokens."):
+                reader.count(warning, str(path), times)
+
+        def parse(record: Any) -> list[_Record]:
+            if isinstance(record, dict) and is_rejected(record):
+                reader.dropped["records left out, as they are labelled false or weigh 0"] += 1
+                return []
+            return [_Record(examples) for examples in self._examples(record, reader.dropped, warn, beside)]
+
+        yield from chain.from_iterable(reader.read(path, self._fields, parse, plain_text=False))
         beside.check()
 
     def template(self, tools: Any, variables: dict[str, Any] | None = None) -> ChatTemplate:
@@ -79,15 +97,9 @@ class ChatEncoder:
         self, messages: Sequence[Any], tools: Any = None, variables: dict[str, Any] | None = None
     ) -> list[int]:
         """The tokens that ask for the next answer, as fine-tuning has them. Raises BadRecord."""
-        checked = self._marked([message(number, each) for number, each in enumerate(messages, 1)])
+        checked = self._marked_messages([message(number, each) for number, each in enumerate(messages, 1)])
         template, tools = self.template(tools, variables), self._marked(tools)
-        if "developer text" in (lost := dropped_in_prompt(template, checked, tools)):
-            # OpenAI's newer name for the system's role.
-            checked = [each | {"role": "system"} if each["role"] == "developer" else each for each in checked]
-            lost = dropped_in_prompt(template, checked, tools)
-            lost = {kind.replace("system", "developer or system") for kind in lost}
-        if lost:
-            raise BadRecord(f"the chat template drops the {' and the '.join(sorted(lost))}.")
+        checked = _as_it_writes(checked, lambda messages: dropped_in_prompt(template, messages, tools))
         return self.ids_of(self._aliased(template.prompt(checked, tools)))
 
     def rendered(self, messages: Sequence[Message], tools: Any, variables: dict[str, Any]) -> str:
@@ -100,46 +112,44 @@ class ChatEncoder:
     def ids_of(self, rendered: str) -> list[int]:
         return self._real_ids[self._backend.encode(rendered, add_special_tokens=False).ids].tolist()
 
-    def _parse(self, reader: Reader, path: Path, beside: IdsBesideText, record: Any) -> list[_Record]:
-        dropped = reader.dropped
-        if isinstance(record, dict) and is_rejected(record):
-            dropped["records left out, as they are labelled false or weigh 0"] += 1
-            return []
+    def _examples(self, record: Any, dropped: Counter[str], warn: Warn, beside: IdsBesideText) -> list[list[Example]]:
+        """Of each conversation in a record."""
         if isinstance(record, dict) and record.get("input_ids") is not None and loss_mask_fields(record):
             given_ids = checked_ids(record["input_ids"], self.vocab)
             beside.add(given_ids, _text_beside(record))
             documents = masked_documents(record, given_ids, dropped)
             edges = (np.flatnonzero(np.diff(learnt, prepend=False, append=False)).tolist() for _, learnt in documents)
-            return [_Record([_Example(ids, bounds)]) for (ids, _), bounds in zip(documents, edges, strict=True)]
+            return [[Example(ids, bounds)] for (ids, _), bounds in zip(documents, edges, strict=True)]
+        chat = conversation(record)
+        dropped["answers marked as not learnt"] += chat.unlearnt
+        dropped["conversations left out, as no answer is learnt"] += not chat.learnt
+        return [self._of_conversation(chat, warn)] if chat.learnt else []
 
-        given = conversation(record, dropped)
-        dropped["answers marked as not learnt"] += given.unlearnt
-        if not given.learnt:
-            dropped["conversations left out, as no answer is learnt"] += 1
-            return []
+    def _of_conversation(self, given: Conversation, warn: Warn) -> list[Example]:
+        template = self.template(given.tools, given.variables)
+        chat = replace(given, tools=self._marked(given.tools), variables=self._marked(given.variables))
+        transcripts = []
+
+        def dropped(messages: list[Message]) -> set[str]:
+            transcripts[:] = template.transcripts(tried := replace(chat, messages=messages))
+            return dropped_content(template, tried, [each.last_answer for each in transcripts])
+
+        _as_it_writes(self._marked_messages(given.messages), dropped)
         for each in given.messages:
-            for warning, times in self._text_checks.of_markers(
-                each["content"], "Only the chat template writes such tokens."
-            ):
-                reader.count(warning, str(path), times)
-        chat = replace(given, messages=self._marked(given.messages), tools=self._marked(given.tools))
-        template = self._tool_template if chat.tools else self._template
-        rendered, examples = template.examples(chat), []
-        for text, spans, _ in rendered:
-            if not any(start < end for start, end in spans):
-                raise BadRecord("the chat template marks none of it as the assistant's.")
-            befores = (text[end:start] for (_, end), (start, _) in pairwise([(0, 0), *spans]))
-            opened = (
-                before.rstrip().endswith("<think>") and "</think>" not in text[start:end]
-                for before, (start, end) in zip(befores, spans, strict=True)
-            )
-            dropped["answers that never close the <think> which the chat template opens"] += sum(opened)
+            warn(each["content"])
+        examples = []
+        for text, spans, _ in transcripts:
             cuts = accumulate((bound for span in spans for bound in span), max, initial=0)  # spans may overlap
-            parts = [self._aliased(text[start:end]) for start, end in pairwise([*cuts, len(text)])]
-            examples.append(_Example("".join(parts), np.cumsum([len(part) for part in parts[:-1]]).tolist()))
-        for kind in sorted(dropped_content(template, chat, [example.last_answer for example in rendered])):
-            dropped[f"conversations whose {kind} the chat template drops"] += 1
-        return [_Record(examples)]
+            parts = [self._aliased(text[start:end]) for start, end in pairwise(cuts)]
+            examples.append(Example("".join(parts), list(accumulate(map(len, parts)))))
+        return examples
+
+    def _marked_messages(self, messages: list[Message]) -> list[Message]:
+        """The tags around an answer's reasoning are the model's to write, also where they are special tokens."""
+        return [
+            each | {"content": _THOUGHT_TAG.sub("", each["content"])} if each["role"] == "assistant" else each
+            for each in self._marked(messages)
+        ]
 
     def _marked(self, value: Any) -> Any:
         if isinstance(value, list):
@@ -161,18 +171,21 @@ class ChatEncoder:
         short = [each.content for record in batch for each in record.examples if _is_short_text(each.content)]
         encodings, documents = iter(self._backend.encode_batch(short, add_special_tokens=False)), []
         for record in batch:
-            found = []
+            examples = []
             for example in record.examples:
                 ids, answer = self._tokens(example, encodings)
+                if (start := list(example.start_tokens)) != ids[: len(start)].tolist():
+                    ids, answer = np.append(start, ids), np.pad(answer, (len(start), 0))
                 answer[:1] = False  # nothing predicts the first token
-                if answer.any():
-                    length = len(answer) - answer[::-1].argmax()  # what follows the last answer teaches nothing
-                    turns = np.flatnonzero(np.diff(answer[:length])) + 1
-                    found.append(Tokens(ids[:length], np.diff([0, *turns, length]).tolist()))
-            documents += [Tokens(ids, [*parts, *CONTINUED]) for ids, parts in found[:-1]] + found[-1:]
+                examples.append((ids, answer))
+            documents += self._documents(examples)
         return documents
 
-    def _tokens(self, example: _Example, encodings: Iterator[tokenizers.Encoding]) -> tuple[np.ndarray, np.ndarray]:
+    def _documents(self, examples: Sequence[Marked]) -> list[Tokens]:
+        found = [Tokens(ids, parts_of(learnt)) for ids, learnt in examples if learnt.any()]
+        return [Tokens(ids, [*parts, *CONTINUED]) for ids, parts in found[:-1]] + found[-1:]
+
+    def _tokens(self, example: Example, encodings: Iterator[tokenizers.Encoding]) -> tuple[np.ndarray, np.ndarray]:
         """Its ids, and whether each is of an answer. A short text takes the next of `encodings`."""
         content, bounds = example.content, np.array(example.bounds, np.int64).reshape(-1, 2)
         if not isinstance(content, str):
@@ -188,6 +201,23 @@ class ChatEncoder:
 
     def _marked_ids(self, encoding: tokenizers.Encoding, bounds: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return self._real_ids[encoding.ids], _overlaps(np.array(encoding.offsets).reshape(-1, 2), bounds)
+
+
+def _as_it_writes(messages: list[Message], dropped: Callable[[list[Message]], set[str]]) -> list[Message]:
+    """The messages in a form of which the template drops nothing. Raises BadRecord if there is none."""
+    if "developer text" in (lost := dropped(messages)):  # OpenAI's newer name for the system's role
+        messages = [each | {"role": "system"} if each["role"] == "developer" else each for each in messages]
+        lost = {kind.replace("system", "developer or system") for kind in dropped(messages)}
+    if lost:
+        raise BadRecord(
+            f"the chat template drops the {' and the '.join(sorted(lost))}. Leave that out, or use another template."
+        )
+    return messages
+
+
+def parts_of(learnt: np.ndarray) -> list[int]:
+    """The lengths of an example's contexts and answers. It ends with an answer."""
+    return np.diff([0, *np.flatnonzero(np.diff(learnt)) + 1, len(learnt)]).tolist()
 
 
 def _is_short_text(content: str | np.ndarray) -> bool:

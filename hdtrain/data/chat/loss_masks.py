@@ -41,26 +41,26 @@ def turn_mark(message: dict[str, Any], where: str) -> bool | None:
 
 def _flag(value: Any, name: str, where: str) -> bool:
     if (flag := _FLAGS.get(str(value).lower())) is None:
-        raise BadRecord(f'{where} has "{name}": {excerpt(value)}, but a turn is learnt or not. Use 0 or 1.')
+        raise BadRecord(f'{where} has "{name}": {excerpt(value)}, but an answer is learnt or not. Use 0 or 1.')
     return flag
 
 
-def turn_masks(record: dict[str, Any], turns: int) -> list[bool]:
+def turn_masks(record: dict[str, Any], turns: int) -> list[bool | None]:
     """Masks beside the messages must have an entry for each."""
-    learnt = [True] * turns
+    learnt: list[bool | None] = [None] * turns
     for name in ("mask", *LOSS_MASKS):
         if (mask := decoded(record.get(name))) in (None, "", "User"):  # NeMo names the role that has no loss
             continue
         if name == "mask" or not isinstance(mask, list) or len(mask) != turns:
             raise BadRecord(f'"{name}" cannot be matched to its {turns} messages. Put "weight": 0 or 1 on each.')
-        learnt = [before and _flag(entry, name, "it") for before, entry in zip(learnt, mask, strict=True)]
+        learnt = [_flag(entry, name, "it") and before is not False for before, entry in zip(learnt, mask, strict=True)]
     return learnt
 
 
 def is_rejected(record: dict[str, Any]) -> bool:
     """KTO's data has bad answers, labelled false."""
     labelled = any(str(record.get(name)).lower() == "false" for name in ("label", "kto_tag"))
-    return labelled or _FLAGS.get(str(record.get("weight")).lower()) is False
+    return labelled or (record.get("weight") not in (None, "") and not _flag(record["weight"], "weight", "it"))
 
 
 def loss_mask_fields(record: dict[str, Any]) -> list[str]:

@@ -1,7 +1,8 @@
 """From the common schemas of conversations to one: OpenAI's messages, as chat templates read them."""
 
-from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Any
 
 from hdtrain.data.chat.loss_masks import RECORD_MARKS, TOKEN_FIELDS, turn_mark, turn_masks
@@ -22,14 +23,25 @@ _TURNS = ("messages", "conversations", "conversation")
 _QUESTIONS = ("instruction", "prompt", "question", "query", "problem", "input", "inputs")
 _ANSWERS = ("output", "response", "completion", "solution", "answer", "target", "targets")
 _SYSTEM = ("system", "system_prompt")
-_FURTHER = ("context", "history", "tools", "functions")
-FIELDS = (*_TURNS, *_QUESTIONS, *_ANSWERS, *_SYSTEM, *REASONING, *_FURTHER, *TOKEN_FIELDS, *RECORD_MARKS)
+_DETAILS = ("input", "context")
+_TOOLS = ("tools", "functions")
+_VARIABLES = ("chat_template_kwargs", "documents")
+_MEDIA = ("image", "images", "image_url", "audio", "audios", "video", "videos")
+# What these say must be in the conversation. Any other field is taken for a note about the record.
+_CONTENT = (
+    *(*_TURNS, *_QUESTIONS, *_ANSWERS, *_SYSTEM, *REASONING, *_DETAILS, *_TOOLS, *_VARIABLES),
+    *("history", "passage", "choices", "options", "rationale"),
+)
+FIELDS = (*_CONTENT, *_MEDIA, *TOKEN_FIELDS, *RECORD_MARKS)
+SIDES = ("chosen", "rejected")
+_TEXT_PARTS = (None, "text", "input_text", "output_text", *REASONING)
 
 
 @dataclass(frozen=True)
 class Conversation:
     messages: list[Message]
     tools: list[dict[str, Any]] | None
+    variables: dict[str, Any]  # for the template
     learnt: list[int]  # the answers that have a loss, by their place in `messages`
     unlearnt: int  # how many others are marked so
 
@@ -45,32 +57,107 @@ def _first(record: dict[str, Any], names: tuple[str, ...]) -> str | None:
     return next((name for name in present if record[name] != ""), present[0] if present else None)
 
 
-def conversation(record: Any, dropped: Counter[str]) -> Conversation:
+def prompt_field(record: dict[str, Any]) -> str | None:
+    return next((name for name in (*_TURNS, *_QUESTIONS) if record.get(name) not in (None, "", [])), None)
+
+
+def conversation(record: Any) -> Conversation:
     if not isinstance(record, dict) or not (field := conversation_field(record)):
         found = excerpt(list(record) if isinstance(record, dict) else record)
         raise BadRecord(
             f'no "messages" field (found {found}); a conversation is {{"messages": [{{"role": "user", "content": '
             '"…"}, {"role": "assistant", "content": "…"}]}, or has a form such as ShareGPT or Alpaca.'
         )
-    if _is_from_a_table(record):
-        record = without_union(record)
-    turns, given = (_turns(record, field), 0) if field in _TURNS else _pair(record, field)
-    messages = [message(number, turn) for number, turn in enumerate(turns, 1)]
+    rest = _copy(record)
+    history, prompt = _take_prompt(rest, prompt_field(rest) or field)
+    messages, given = _messages([*history, *prompt]), 0
+    is_answered = field in _TURNS and messages and messages[-1]["role"] == "assistant"
+    if not is_answered and (name := _first(rest, _ANSWERS)):
+        given = 0 if history else len(messages)
+        answer = as_turns(rest.pop(name), {"role": "assistant"})
+        if len(answer) == 1 and not _first(answer[0], REASONING):
+            answer = [answer[0] | {name: rest.pop(name) for name in REASONING if rest.get(name)}]
+        messages += _messages(answer, len(messages))
+    return _completed(rest, [messages], given)[0]
+
+
+def sides(record: dict[str, Any]) -> list[Conversation]:
+    """The chosen and the rejected conversation of a preference pair."""
+    rest = _copy(record)
+    chosen, rejected = (_messages(as_turns(rest[side], {"role": "assistant"})) for side in SIDES)
+    if (field := prompt_field(rest)) and chosen[0]["role"] == "assistant":
+        history, turns = _take_prompt(rest, field)
+        prompt = _messages([*history, *turns])
+        chosen, rejected, given = prompt + chosen, prompt + rejected, len(prompt)
+    else:  # each has the prompt
+        given = len(list(takewhile(lambda both: both[0] == both[1], zip(chosen[:-1], rejected[:-1], strict=False))))
+    if not given:
+        raise BadRecord(f'it has no "prompt", and the two sides do not begin with one (found {excerpt(list(rest))}).')
+    if chosen[given]["role"] != "assistant" or rejected[given]["role"] != "assistant":
+        raise BadRecord('"chosen" and "rejected" must each go on from the same prompt with an answer.')
+    return _completed(rest, [chosen, rejected], given)
+
+
+def _copy(record: dict[str, Any]) -> dict[str, Any]:
+    """Fields are taken out of it as they are read."""
+    return without_union(record) if _is_from_a_table(record) else dict(record)
+
+
+def _messages(turns: list[Any], before: int = 0) -> list[Message]:
+    return [message(number, turn) for number, turn in enumerate(turns, before + 1)]
+
+
+def _completed(rest: dict[str, Any], chats: list[list[Message]], given: int) -> list[Conversation]:
+    """With the rest of their record. The first `given` messages are only the prompt."""
+    system = []
+    if (name := _first(rest, _SYSTEM)) and rest[name] != "" and not any(m["role"] == "system" for m in chats[0][:1]):
+        system = _messages(as_turns(rest.pop(name), {"role": "system"}), -1)
+    tools, variables, found = _take_tools(rest), _take_variables(rest), []
+    for messages in chats:
+        learnt = [len(system) + at for at in _learnt(rest, messages) if at >= given]
+        unlearnt = sum(each["role"] == "assistant" for each in messages[given:]) - len(learnt)
+        found.append(Conversation(system + messages, tools, variables, learnt, unlearnt))
+    if name := unread_field(rest, [system, chats, tools, variables]):
+        raise BadRecord(f'"{name}" would not reach the model. Put what it says into a message, or remove the field.')
+    return found
+
+
+def _learnt(record: dict[str, Any], messages: list[Message]) -> Iterator[int]:
     if all(each["role"] != "assistant" for each in messages):
         raise BadRecord('no message has the role "assistant", so there is nothing to learn.')
+    if messages[-1]["role"] != "assistant":
+        raise BadRecord(f"no answer follows its last message, of the {messages[-1]['role']}. Add one, or remove that.")
+    for at, (each, mask) in enumerate(zip(messages, turn_masks(record, len(messages)), strict=True)):
+        marks = mask, turn_mark(each, f"message {at + 1}")
+        if each["role"] == "assistant" and False not in marks:
+            yield at
+        elif True in marks and False not in marks:
+            raise BadRecord(f"message {at + 1} is marked to be learnt, but only the assistant's are. Remove the mark.")
 
-    wanted = []
-    for at, (each, unmasked) in enumerate(zip(messages, turn_masks(record, len(messages)), strict=True)):
-        mark = turn_mark(each, f"message {at + 1}")
-        wanted.append(each["role"] == "assistant" and at >= given and unmasked and mark is not False)
-        dropped["marks to learn another role than the assistant, ignored"] += bool(mark) and each["role"] != "assistant"
-    unlearnt = sum(each["role"] == "assistant" for each in messages[given:]) - sum(wanted)
-    if (name := _first(record, _SYSTEM)) and record[name] != "":
-        if messages[0]["role"] != "system":
-            messages, wanted = [message(0, {"role": "system", "content": record[name]}), *messages], [False, *wanted]
-        else:
-            dropped[f'"{name}" fields left out for a system message'] += record[name] != messages[0]["content"]
-    return Conversation(messages, tools_of(record), [at for at, learnt in enumerate(wanted) if learnt], unlearnt)
+
+def unread_field(record: dict[str, Any], read: Any) -> str | None:
+    """One that says what `read` does not. Many records repeat their prompt or their answer in another field."""
+    if further := [name for name in _CONTENT if record.get(name) not in (None, "")]:
+        known = {text.strip() for text in texts_in(read)}
+        whole = "\n".join(known)
+        for name in further:
+            texts = (text.strip() for text in texts_in(objects(record[name])))
+            if str(record[name]).strip() not in known and any(
+                each not in known and each not in whole for each in texts
+            ):
+                return name
+    return next((name for name in _MEDIA if record.get(name)), None)
+
+
+def texts_in(value: Any) -> Iterator[str]:
+    """Its texts and numbers, without the names of roles and types."""
+    if isinstance(value, dict):
+        value = [item for key, item in value.items() if key not in ("role", "from", "type")]
+    if isinstance(value, list):
+        for item in value:
+            yield from texts_in(item)
+    elif value not in (None, "") and not isinstance(value, bool):
+        yield str(value)
 
 
 def _is_from_a_table(record: dict[str, Any]) -> bool:
@@ -81,40 +168,39 @@ def _is_from_a_table(record: dict[str, Any]) -> bool:
             value = value.get(key) if isinstance(value, dict) else None
         return list(value.values()) if isinstance(value, dict) else value if isinstance(value, list) else []
 
-    asked = (each for each in inside(record, "messages") if isinstance(each, dict) and each.get("role") == "user")
+    turns = (each for name in ("messages", "prompt", *SIDES) for each in inside(record, name))
+    asked = (each for each in turns if isinstance(each, dict) and each.get("role") == "user")
     schemas = (inside(tool, "function", "parameters", "properties") for tool in inside(record, "tools"))
     return any(each.get("tool_calls", ()) is None for each in asked) or any(None in each for each in schemas)
 
 
-def _turns(record: dict[str, Any], field: str) -> list[Any]:
-    if not isinstance(turns := objects(record[field]), list):
-        raise BadRecord(f'"{field}" is {excerpt(turns)}, not a list.')
-    return turns
-
-
-def _pair(record: dict[str, Any], field: str) -> tuple[list[Any], int]:
-    """The turns of a question and its answer, and how many of them are only the prompt."""
-    question, answer = record[field], record[_first(record, _ANSWERS) or ""]
-    if (detail := _first(record, ("input", "context"))) not in (None, field) and record[detail] != "":
-        if not isinstance(question, str) or not isinstance(record[detail], str):
-            raise BadRecord(f'"{field}" and "{detail}" are joined, so both must be text.')
-        question = f"{question}\n\n{record[detail]}"
-    history = decoded(record.get("history")) or []
+def _take_prompt(rest: dict[str, Any], field: str) -> tuple[list[Any], list[Any]]:
+    """The turns of Alpaca's history, and those of `field`."""
+    question = rest.pop(field)
+    if field in _TURNS:
+        if not isinstance(turns := objects(question), list):
+            raise BadRecord(f'"{field}" is {excerpt(turns)}, not a list.')
+        return [], turns
+    for name in (name for name in _DETAILS if rest.get(name) not in (None, "", [])):
+        if not isinstance(question, str) or not isinstance(rest[name], str):
+            raise BadRecord(f'"{field}" and "{name}" are joined, so both must be text.')
+        question = f"{question}\n\n{rest.pop(name)}"
+    history = decoded(rest.pop("history", None)) or []
     if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
         raise BadRecord(f'"history" is {excerpt(history)}, not a list of [question, answer].')
     earlier = [{"role": role, "content": text} for pair in history for role, text in zip(ROLES[2:], pair, strict=False)]
-    reasoning = {name: record[name] for name in REASONING if record.get(name)}
-    prompt = as_turns(question, {"role": "user"})
-    turns = [*earlier, *prompt, *as_turns(answer, {"role": "assistant", **reasoning})]
-    return turns, 0 if earlier else len(prompt)
+    return earlier, as_turns(question, {"role": "user"})
 
 
 def as_turns(value: Any, turn: Message) -> list[Any]:
-    """TRL's prompts and completions may be lists of messages."""
-    turns = objects(value)
-    if isinstance(turns, list) and turns and all(isinstance(each, dict) and "role" in each for each in turns):
-        return turns
-    return [turn | {"content": value}]
+    """A prompt or an answer may be a message, or a list of them."""
+    turns = found if isinstance(found := objects(value), list) else [found]
+    return turns if turns and all(map(_is_message, turns)) else [turn | {"content": value}]
+
+
+def _is_message(value: Any) -> bool:
+    keys = value.keys() if isinstance(value, dict) else set()
+    return {"from", "value"} <= keys or ("role" in keys and not keys.isdisjoint(("content", "value", "tool_calls")))
 
 
 def message(number: int, value: Any) -> Message:
@@ -125,8 +211,11 @@ def message(number: int, value: Any) -> Message:
     name = str(speaker).strip().lower()
     if (role := _OTHER_NAMES.get(name, name)) not in ROLES:
         raise BadRecord(f"message {number} has the role {excerpt(speaker)}. Use: {', '.join(ROLES)}.")
+    if media := next((name for name in _MEDIA if fields.get(name)), None):
+        raise BadRecord(f'message {number} has "{media}", but the model reads only text.')
     content = fields.pop(_first(fields, ("content", "value", "text")) or "", None)
-    bare, content = (content, "") if name in _CALLERS else (fields.get("function_call"), content)
+    bare = None if fields.get("tool_calls") else fields.pop("function_call", None)
+    bare, content = (content, "") if name in _CALLERS else (bare, content)
     wrapped = [call if "function" in call else {"type": "function", "function": call} for call in _calls(bare, number)]
     if calls := _calls(fields.pop("tool_calls", None), number) or wrapped:
         fields["tool_calls"] = calls
@@ -146,14 +235,14 @@ def _joined_parts(parts: list[Any], role: str, fields: Message, number: int) -> 
     for part in parts:
         part = {"text": part} if isinstance(part, str) else part
         name = isinstance(part, dict) and _first(part, ("text", "content", *REASONING))
-        if not name or not isinstance(part[name], str) or (name == "content" and part.get("type") != "text"):
+        if not name or not isinstance(part[name], str) or part.get("type") not in _TEXT_PARTS:
             return parts
         marks = {key: item for key, item in part.items() if item is not None}
         if role == "assistant" and turn_mark(marks, f"a part of message {number}") is False:
             raise BadRecord(f'a part of message {number} is marked as not learnt. Put "weight": 0 on whole messages.')
         (thoughts if part.get("type") in REASONING else texts).append(part[name])
-    if thoughts:
-        fields[REASONING[0]] = "".join(thoughts)
+    if thoughts and fields.setdefault(REASONING[0], "".join(thoughts)) != "".join(thoughts):
+        raise BadRecord(f'message {number} has one reasoning in its parts, and another in "{REASONING[0]}".')
     return "".join(texts)
 
 
@@ -173,8 +262,16 @@ def _with_decoded(entry: dict[str, Any], name: str) -> dict[str, Any]:
     return entry | {name: decoded(entry[name])} if name in entry else entry
 
 
-def tools_of(record: dict[str, Any]) -> list[dict[str, Any]] | None:
-    tools = objects(record.get("tools") or record.get("functions")) or []
+def _take_variables(rest: dict[str, Any]) -> dict[str, Any]:
+    if not isinstance(variables := decoded(rest.pop("chat_template_kwargs", None)) or {}, dict):
+        raise BadRecord(f'"chat_template_kwargs" is {excerpt(variables)}, not an object.')
+    if "documents" not in variables:
+        variables = variables | {"documents": objects(rest.pop("documents", None)) or None}
+    return {name: value for name, value in variables.items() if value is not None}
+
+
+def _take_tools(rest: dict[str, Any]) -> list[dict[str, Any]] | None:
+    tools = objects(rest.pop("tools", None) or rest.pop("functions", None)) or []
     if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
         raise BadRecord(f'"tools" is {excerpt(tools)}, not a list of objects.')
     return [_with_decoded(tool, "parameters") for tool in tools] or None

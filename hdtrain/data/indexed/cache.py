@@ -4,7 +4,9 @@ import hashlib
 import json
 import logging
 import os
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock, Timeout
 
@@ -21,10 +23,7 @@ log = logging.getLogger(__name__)
 def cached_prefix(source: Source, encoder: Encoder, cache: Path, *, skip_bad_records: bool = False) -> str:
     """Where the tokens of `source` are. The first process to find them missing makes them, and the others wait."""
     files = source.files(report=True)
-    tokenizer = encoder.tokenizer and encoder.tokenizer.fingerprint
-    reading = [FORMAT_VERSION, READER_VERSION, skip_bad_records, source.training]
-    recipe = [reading, [_stamp(file) for file in files], tokenizer, encoder.recipe]
-    prefix = str(cache / hashlib.sha256(json.dumps(recipe).encode()).hexdigest()[:16])
+    prefix = _prefix(source, files, encoder, encoder.recipe, cache, skip_bad_records)
     if _is_whole(prefix):
         return prefix
     cache.mkdir(parents=True, exist_ok=True)
@@ -39,6 +38,18 @@ def cached_prefix(source: Source, encoder: Encoder, cache: Path, *, skip_bad_rec
             reader = Reader(skip_bad_records, "data.skip_bad_records=true", training=source.training)
             prepare(source.name, None if source.name == BUILTIN else files, encoder, reader, prefix)
     return prefix
+
+
+def earlier_prefix(source: Source, encoder: Encoder, recipe: list[Any], cache: Path, *, skip: bool) -> str | None:
+    """Where an earlier release has left the tokens of `source`, if they are still there."""
+    prefix = _prefix(source, source.files(), encoder, recipe, cache, skip)
+    return prefix if _is_whole(prefix) else None
+
+
+def _prefix(source: Source, files: Sequence[Path], encoder: Encoder, recipe: list[Any], cache: Path, skip: bool) -> str:
+    tokenizer = encoder.tokenizer and encoder.tokenizer.fingerprint
+    key = [[FORMAT_VERSION, READER_VERSION, skip, source.training], list(map(_stamp, files)), tokenizer, recipe]
+    return str(cache / hashlib.sha256(json.dumps(key).encode()).hexdigest()[:16])
 
 
 def _stamp(file: Path) -> tuple[str, int, int, int]:

@@ -16,6 +16,7 @@ class Conversations(Corpus):
     """What `ChatEncoder` wrote: every document has an even number of parts, so the odd ones are the answers."""
 
     unit = "conversations"
+    _unseen = 1  # a last token is a target only, and needs no place in the sequence
 
     def _parts(self, tokens: np.ndarray) -> list[int]:
         """The parts that hold these tokens. NumPy's own search would copy the index, which is not aligned."""
@@ -34,19 +35,25 @@ class Conversations(Corpus):
         last_parts = self._index.mapped("lengths")[self._index.mapped("documents")[1:] - 1]
         return np.append(0, np.flatnonzero(last_parts) + 1)
 
-    def is_answered(self, spans: np.ndarray, length: int) -> np.ndarray:
-        """[spans]: whether an answer begins within a sequence."""
-        return self._index.mapped("lengths")[self._parts(spans[:, 0])] <= length
+    @cached_property
+    def needs(self) -> np.ndarray:
+        """[conversations]: the shortest sequence that holds each one's examples."""
+        sizes = np.diff(self.spans(np.arange(self.documents))).ravel()
+        return np.maximum.reduceat(sizes, self.bounds[:-1]) - self._unseen
+
+    def overlong(self, length: int) -> np.ndarray:
+        """The conversations that do not fit."""
+        return np.flatnonzero(self.needs > length)
+
+    def is_kept(self, spans: np.ndarray, length: int) -> np.ndarray:
+        """[spans]. A conversation that is too long is left out with all its examples."""
+        overlong = self.overlong(length)
+        documents = np.concatenate([overlong[:0], *map(np.arange, self.bounds[overlong], self.bounds[overlong + 1])])
+        return ~np.isin(spans[:, 0], self.spans(documents)[:, 0])
 
     def as_packed(self, spans: np.ndarray, length: int) -> np.ndarray:
         """The spans of the documents that these make in a sequence."""
         return spans
-
-    def overlong(self, length: int) -> tuple[int, int]:
-        """How many lose their end in sequences of `length`, and how many are left with no answer at all."""
-        index, spans = self._index, self.spans(np.arange(self.documents))
-        unanswered = int((index.mapped("lengths")[index.mapped("documents")[:-1]] > length).sum())
-        return int((spans[:, 1] - spans[:, 0] > length + 1).sum()) - unanswered, unanswered
 
 
 def best_fit(sizes: list[int], length: int) -> list[list[int]]:
@@ -66,12 +73,12 @@ def best_fit(sizes: list[int], length: int) -> list[list[int]]:
 
 
 class PackedConversations:
-    """Taken in a random order, and packed by best fit. One that is longer than a sequence loses its end."""
+    """Taken in a random order, and packed by best fit."""
 
     def __init__(self, corpus: Conversations, spans: np.ndarray, length: int, seed: list[int]) -> None:
         random = np.random.RandomState(seed)
         spans = spans[spans[:, 1] > spans[:, 0]]
-        spans = spans[corpus.is_answered(spans, length)]
+        spans = spans[corpus.is_kept(spans, length)]
         self._corpus, self._length, self._spans = corpus, length, spans[random.permutation(len(spans))]
         self._members = best_fit(np.minimum(self._spans[:, 1] - self._spans[:, 0], length).tolist(), length)
         self._order = random.permutation(len(self._members))
@@ -87,35 +94,23 @@ class PackedConversations:
 
 
 class Pairs(Conversations):
-    """What `PairEncoder` wrote: a document's four parts are the prompt, the chosen, the prompt and the rejected."""
+    """What `PairEncoder` wrote: a document is the chosen side and then the rejected, each with the prompt.
+
+    A side has two parts. Where one has more, two empty parts stand between the sides.
+    """
 
     unit = "pairs"
-
-    def _part_lengths(self, spans: np.ndarray) -> np.ndarray:
-        """[spans, 4]."""
-        return self._index.mapped("lengths")[np.array(self._parts(spans[:, 0]), np.int64)[:, None] + np.arange(4)]
+    _unseen = 0
 
     def as_packed(self, spans: np.ndarray, length: int) -> np.ndarray:
         """Two documents for each pair."""
-        parts = self._part_lengths(spans)
-        starts = np.stack([spans[:, 0], spans[:, 0] + parts[:, 0] + parts[:, 1]], 1)
-        return np.stack([starts, starts + _kept_of_sides(parts, length)], 2).reshape(-1, 2)
-
-    def is_answered(self, spans: np.ndarray, length: int) -> np.ndarray:
-        parts = self._part_lengths(spans)
-        return np.all(_kept_of_sides(parts, length) > parts[:, 0::2], axis=1)
-
-    def overlong(self, length: int) -> tuple[int, int]:
-        parts = self._index.mapped("lengths").reshape(-1, 4).astype(np.int64)
-        unanswered = int((_kept_of_sides(parts, length) <= parts[:, 0::2]).any(1).sum())
-        return int((parts.sum(1) > length).sum()) - unanswered, unanswered
-
-
-def _kept_of_sides(parts: np.ndarray, length: int) -> np.ndarray:
-    """[pairs, 2]. Each side may have half of a sequence, and also what the other leaves of its half."""
-    chosen, rejected = parts[:, :2].sum(1), parts[:, 2:].sum(1)
-    kept = np.minimum(chosen, np.maximum(length // 2, length - rejected))
-    return np.stack([kept, np.minimum(rejected, length - kept)], 1)
+        sides = []
+        for start, end in spans:
+            first, last = self._parts(np.array([start, end - 1]))
+            parts = self._index.mapped("lengths")[first : last + 1]
+            middle = start + parts[: 2 if len(parts) == 4 else parts.argmin()].sum()
+            sides += [(start, middle), (middle, end)]
+        return np.array(sides)
 
 
 def without_rejected(sample: Sample) -> Sample:

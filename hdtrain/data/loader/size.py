@@ -2,10 +2,10 @@
 
 import shutil
 import weakref
+from collections.abc import Collection
+from itertools import chain
 from pathlib import Path
 from tempfile import mkdtemp
-
-import numpy as np
 
 from hdtrain.config.schema import Config
 from hdtrain.data.indexed.conversations import Conversations
@@ -29,14 +29,17 @@ def _estimated_tokens(source: Source) -> int:
 class TextSize:
     """With `prepare`, raw text is tokenised into the run's cache. Else nothing is kept, and much text is estimated."""
 
-    def __init__(self, config: Config, tokenizer: Tokenizer | None, *, prepare: bool) -> None:
-        self._seed, self.sources = config.train.seed, stage_sources(config)[0]
+    def __init__(
+        self, config: Config, tokenizer: Tokenizer | None, earlier: Collection[str] = (), *, prepare: bool
+    ) -> None:
+        self.sources, valid, named = stage_sources(config)
+        self._seed, self._held_out = config.train.seed, list(chain(valid, *named.values()))
         raw = {source: _estimated_tokens(source) for source in self.sources if not source.indexed_prefix}
         self.is_exact = prepare or sum(raw.values()) <= QUICKLY_TOKENISED
         cache = cache_folder(config) if prepare else Path(mkdtemp())
         if not prepare:
             weakref.finalize(self, shutil.rmtree, cache)
-        reader = SourceReader(config, tokenizer, cache)
+        self._reader = reader = SourceReader(config, tokenizer, cache, earlier)
         fraction = 0 if config.data.valid else config.data.valid_fraction
         opened = (source for source in self.sources if self.is_exact or source not in raw)
         self._splits = {source: Split(reader.open(source), fraction) for source in opened}
@@ -50,9 +53,10 @@ class TextSize:
 
     @property
     def longest_example(self) -> int:
-        """Of conversations or pairs."""
-        corpora = [split.corpus for split in self._splits.values() if isinstance(split.corpus, Conversations)]
-        return max((int(np.diff(each.spans(np.arange(each.documents))).max()) for each in corpora), default=0)
+        """Of conversations or pairs, also of those that are held out."""
+        held_out = map(self._reader.open, self._held_out if self.is_exact else ())
+        corpora = [*(split.corpus for split in self._splits.values()), *held_out]
+        return max((int(each.needs.max()) for each in corpora if isinstance(each, Conversations)), default=0)
 
     def epochs(self, seq_len: int) -> list[int]:
         """What one pass over each source takes of the budget."""

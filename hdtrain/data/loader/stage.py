@@ -3,30 +3,30 @@
 import heapq
 import logging
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from hdtrain.config.schema import Config
 from hdtrain.data.chat.encoder import ChatEncoder
 from hdtrain.data.chat.preferences import PairEncoder
 from hdtrain.data.chat.template import with_template
-from hdtrain.data.indexed.cache import cached_prefix
+from hdtrain.data.indexed.cache import cached_prefix, earlier_prefix
 from hdtrain.data.indexed.conversations import Conversations, Pairs, without_rejected
 from hdtrain.data.indexed.corpus import Corpus
+from hdtrain.data.indexed.migrations import WHOLE_RECORDS, CutConversations, CutPairs
 from hdtrain.data.indexed.prepare import Encoder, TextEncoder
 from hdtrain.data.loader.blend import Blend, SampleStream
 from hdtrain.data.loader.packing import HeldOut, Sequences, Split, sequences
+from hdtrain.data.read.data_warnings import FEWEST_SKIPPED
 from hdtrain.data.read.records import BUILTIN, DocumentParser
 from hdtrain.data.read.sources import Source, parse_sources
 from hdtrain.data.sample import NO_TARGET, Sample
 from hdtrain.data.tokenizer import Tokenizer
 from hdtrain.distributed import world
-from hdtrain.errors import require
+from hdtrain.errors import UserError, require
 
 log = logging.getLogger(__name__)
 
@@ -120,18 +120,45 @@ def repetition(config: Config, source: str, passes: float) -> str | None:
 
 
 class SourceReader:
-    """Opens sources as the stage reads them. Raw ones are tokenised into `cache`, unless they are there."""
+    """Opens sources as the stage reads them. Raw ones are tokenised into `cache`, unless they are there.
 
-    def __init__(self, config: Config, tokenizer: Tokenizer | None, cache: Path) -> None:
-        self._config, self._cache = config, cache
+    `earlier` has the fingerprints of the conversations or pairs with which a release up to 8af08a6 began the stage.
+    """
+
+    def __init__(self, config: Config, tokenizer: Tokenizer | None, cache: Path, earlier: Collection[str] = ()) -> None:
+        self._config, self._cache, self.earlier = config, cache, earlier
         self.encoder, self._corpus_type = _reading(config, tokenizer)
 
     def open(self, source: Source) -> Corpus:
-        data, vocab = self._config.data, self._config.model.vocab
+        config, skip = self._config, self._config.data.skip_bad_records
         if prefix := source.indexed_prefix:
-            return Corpus(prefix, source.name, vocab)
-        prefix = cached_prefix(source, self.encoder, self._cache, skip_bad_records=data.skip_bad_records)
-        return self._corpus_type(prefix, source.name, vocab)
+            return Corpus(prefix, source.name, config.model.vocab)
+        kind = self._corpus_type
+        if self.earlier and isinstance(self.encoder, ChatEncoder):
+            kind = CutPairs if config.data.pairs else CutConversations
+            prefix = earlier_prefix(source, self.encoder, self.encoder.first_recipe, cache_folder(config), skip=skip)
+        prefix = prefix or cached_prefix(source, self.encoder, self._cache, skip_bad_records=skip)
+        corpus = kind(prefix, source.name, config.model.vocab)
+        require(
+            not (self.earlier and source.training) or corpus.fingerprint in self.earlier,
+            f"An earlier release began {config.stage.name}, and {source.name} now gives other tokens than it did then. "
+            f"Put back the file and {cache_folder(config)}, or go on in a new run.dir with init.checkpoint set to the "
+            "stage's last step_… folder.",
+        )
+        return corpus
+
+
+def _check_lengths(corpus: Conversations, config: Config) -> None:
+    """A record that is too long is a bad one. Its length is known only once data.seq_len has been chosen."""
+    length, skip = config.data.seq_len, config.data.skip_bad_records
+    overlong, total = corpus.overlong(length), len(corpus.bounds) - 1
+    is_most = len(overlong) >= FEWEST_SKIPPED and 2 * len(overlong) > total
+    if len(overlong) and (is_most or not skip):
+        raise UserError(
+            f"{corpus.name}: {len(overlong):,} of {total:,} {corpus.unit} are longer than data.seq_len={length}. The "
+            f"first is number {overlong[0] + 1:,}, and the longest needs {corpus.needs.max():,} tokens. Raise "
+            "data.seq_len, or shorten them." + " To skip bad records, add data.skip_bad_records=true." * (not is_most)
+        )
 
 
 def epoch_tokens(split: Split, length: int, seed: int) -> int:
@@ -141,17 +168,17 @@ def epoch_tokens(split: Split, length: int, seed: int) -> int:
     if not isinstance(split.corpus, Conversations):
         return split.training_tokens
     count = len(split.shard(0, length, seed))
-    require(count, f"No answer in {name} begins within data.seq_len={length} tokens. Raise it.")
+    require(count, f"The {split.corpus.unit} of {name} are longer than data.seq_len={length}. Raise it.")
     return count * split.shards * length
 
 
 class StageData:
     """Tokenises what is not yet cached. `tokenizer` is the one to save with the model: it has the chat template."""
 
-    def __init__(self, config: Config, tokenizer: Tokenizer | None) -> None:
+    def __init__(self, config: Config, tokenizer: Tokenizer | None, earlier: Collection[str] = ()) -> None:
         data = config.data
         train, valid, named = stage_sources(config)
-        self._reader = SourceReader(config, tokenizer, cache_folder(config))
+        self._reader = SourceReader(config, tokenizer, cache_folder(config), earlier)
         self._config, self.sources, self.tokenizer = config, train, self._reader.encoder.tokenizer
         self._splits = self._surveyed(train, 0 if valid else data.valid_fraction)
         self._epochs = [epoch_tokens(split, data.seq_len, config.train.seed) for split in self._splits]
@@ -176,6 +203,11 @@ class StageData:
         found = world.shared_out(lambda split: (split.corpus.survey, split.held_tokens), splits)
         for source, split, (survey, held_tokens) in zip(sources, splits, found, strict=True):
             split.corpus.survey, split.held_tokens = survey, held_tokens
+            if isinstance(split.corpus, Conversations):
+                _check_lengths(split.corpus, self._config)
+                if count := len(split.corpus.overlong(length := self._config.data.seq_len)):
+                    what = f"{count:,} {split.corpus.unit} of {source.name}"
+                    log.warning("Skipped %s, which are longer than data.seq_len=%d.", what, length)
             if source.indexed_prefix:
                 split.corpus.check_tokenizer(self.tokenizer)
                 if Path(source.indexed_prefix).is_dir():
@@ -206,6 +238,8 @@ class StageData:
         return list(map(without_rejected, samples)) if self._config.data.pairs else samples
 
     def blend(self, position: dict[str, Any]) -> SampleStream:
+        if self._config.data.chat or self._config.data.pairs:
+            position = position | {WHOLE_RECORDS: not self._reader.earlier}
         return Blend(self._splits, self._shares, self._config.data.seq_len, self._config.train.seed, position)
 
     def check_size(self) -> None:
@@ -232,10 +266,6 @@ class StageData:
                 config.stage.name,
                 "data.valid has no target" if data.valid else "data.train is too small to spare data.valid_fraction",
             )
-        for split in self._splits:
-            dropped = split.corpus.metadata.dropped if split.corpus.metadata else {}
-            for what in (what for what in dropped if "chat template" in what):
-                log.warning("%s: %s: %s.", split.corpus.name, what, f"{dropped[what]:,}")
 
     def describe(self, most: int | None = MOST_DESCRIBED) -> Iterator[str]:
         sources = list(zip(self._splits, self._shares, self._epochs, self._passes, strict=True))
@@ -256,22 +286,8 @@ class StageData:
                 f"{share:.1%} of the stage, {passes:.3g} epochs" + (corpus.metadata.losses() if corpus.metadata else "")
             )
             if isinstance(corpus, Conversations):
-                yield from self._describe_conversations(corpus, epoch)
+                yield f"{corpus.name}: packed and padded, an epoch is about {epoch:,} tokens"
         wanted = self._config.data.valid_sequences
         for name, samples in {"validation": self.validation, **self.validation_sets}.items():
             if 0 < len(samples) < wanted:
                 yield f"{name}: the held-out text makes {len(samples):,} sequences, not data.valid_sequences={wanted:,}"
-
-    def _describe_conversations(self, corpus: Conversations, epoch: int) -> Iterator[str]:
-        length = self._config.data.seq_len
-        yield f"{corpus.name}: packed and padded, an epoch is about {epoch:,} tokens"
-        cut, unanswered = corpus.overlong(length)
-        if cut or unanswered:
-            yield (
-                f"{corpus.name}: longer than data.seq_len={length}, {cut:,} {corpus.unit} lose their end, "
-                f"and {unanswered:,} are left out as no answer begins by then"
-            )
-        end = int(corpus.spans(np.array([0]))[0, 1])
-        last, eos = corpus.read([(end - 1, end)])[0].item(), self.tokenizer and self.tokenizer.eos_id
-        if last != eos and self._config.data.chat:
-            yield f"{corpus.name}: answers end with the id {last}, so stop generation there: eos_token is {eos}"
