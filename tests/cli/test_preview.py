@@ -27,13 +27,13 @@ def test_it_shows_what_training_reads_next(tmp_path, monkeypatch):
         assert learnt == "".join(chr(target) for sample in taken[-1] for target in sample.targets if target >= 0)
 
 
-def test_it_shows_answers_padding_and_what_is_cut(tmp_path):
-    chats = write_chats(tmp_path, [("Hi", "Hello"), ("Long", "x" * 600)])
+def test_it_shows_answers_padding_and_the_ends_of_long_runs(tmp_path):
+    chats = write_chats(tmp_path, [("Hi", "Hello"), ("Long", "x" * 291)])
     keys = ("+stage=hd1", f"run.dir={tmp_path}/run", "data.chat=true", "data.valid_fraction=0", "data.seq_len=300")
     shown = hdtrain("preview", *keys, *chats).out
     assert "u:Hi<|endoftext|>a:⟦Hello<|endoftext|>⟧\n" in shown and "287 tokens of padding" in shown
-    assert "1 conversations lose their end" in shown and "x [… 92 tokens …] x" in shown
-    assert "x" * 292 + "⟧" in hdtrain("preview", *keys, *chats, "--full").out
+    assert "x [… 92 tokens …] x" in shown
+    assert "x" * 291 + "<|endoftext|>⟧" in hdtrain("preview", *keys, *chats, "--full").out
 
 
 def test_a_corpus_that_is_too_small_is_named_before_any_step(tmp_path):

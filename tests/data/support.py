@@ -1,6 +1,7 @@
 """Indexed data, written by us and read by Megatron, and the data of a stage."""
 
 import numpy as np
+import tokenizers
 
 import hdtrain.distributed  # noqa: F401  (must precede Megatron)
 from hdtrain.config.compose import compose
@@ -9,7 +10,7 @@ from hdtrain.data.indexed.writer import Tokens, writing
 from hdtrain.data.loader.stage import StageData
 from hdtrain.data.read.listing import Listing
 from hdtrain.data.read.records import Reader
-from hdtrain.data.tokenizer import load_tokenizer
+from hdtrain.data.tokenizer import Tokenizer, load_tokenizer
 
 
 def write_indexed(prefix, documents, vocab):
@@ -44,10 +45,18 @@ def stage_data(folder, *overrides, tokenizer=None):
     return StageData(config, tokenizer or load_tokenizer("bytes"))
 
 
-def read_chats(path, template):
+def with_semicolon(template):
+    """The byte tokenizer, with `;` as one more special token: a short one to end a turn."""
+    files = load_tokenizer("bytes").with_chat_template(template).files
+    backend = tokenizers.Tokenizer.from_buffer(files["tokenizer.json"])
+    backend.add_special_tokens([";"])
+    return Tokenizer(files | {"tokenizer.json": backend.to_str().encode()})
+
+
+def read_chats(path, template, kind=ChatEncoder):
     """Each example as text with ⟦what is learnt⟧, and the counts of what was dropped. `template` may be a tokenizer."""
-    tokenizer = load_tokenizer("bytes").with_chat_template(template) if isinstance(template, str) else template
-    encoder, reader, examples = ChatEncoder(tokenizer, tokenizer.size), Reader(), []
+    tokenizer = with_semicolon(template) if isinstance(template, str) else template
+    encoder, reader, examples = kind(tokenizer, tokenizer.size), Reader(), []
     for ids, parts in encoder.encode(
         [each for file in Listing([str(path)]).files for each in encoder.read(file, reader)]
     ):

@@ -1,13 +1,17 @@
 import json
 import math
+import re
 
 import datasets
 import pytest
 import torch
 
+from hdtrain.data.chat.preferences import PairEncoder
 from hdtrain.data.sample import NO_TARGET
-from hdtrain.data.tokenizer import load_tokenizer
-from tests.data.support import stage_data
+from hdtrain.data.tokenizer import Tokenizer, load_tokenizer
+from hdtrain.errors import UserError
+from tests.data.chat.test_pretokenised import as_sentencepiece
+from tests.data.support import read_chats, stage_data
 from tests.objectives.support import gradients_by_our_names, one_step
 from tests.support.chats import BYTE_TEMPLATE, conversation, train_tokenizer
 from tests.support.commands import hdtrain, metrics, refusal, saved_tensors, small_run, write_jsonl
@@ -16,10 +20,10 @@ from tests.support.models import assert_same_tensors
 from tests.support.sabotage import EXPERT_BIAS
 
 TEMPLATE = (
-    "{{ bos_token }}{{ motto }}{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|end|>\n{% endfor %}"
+    "{{ bos_token }}{{ motto }}{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|end|>{% endfor %}"
     "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
 )
-TEXTS = [("the cat", " and then", " more</s>"), ("<|start|>a?", " 中文 😀", " the"), ("assist", "ant more", "s")]
+TEXTS = [("the cat", " and then", " more</s>"), ("<|start|>a?", " 中文 😀", " the"), ("a assist", "ant more", "s")]
 
 
 def turns(prompt, answer):
@@ -73,16 +77,27 @@ def read_pairs(folder, records, *overrides):
     return stage_data(folder / "run", *keys, *overrides, tokenizer=tokenizer)
 
 
-@pytest.mark.parametrize(
-    ("sizes", "kept"), [((3, 4, 5), (8, 9)), ((3, 2, 40), (6, 14)), ((3, 40, 2), (14, 6)), ((3, 40, 30), (10, 10))]
-)
-def test_a_pair_is_cut_only_as_far_as_it_must_be(sizes, kept, tmp_path):
-    record = dict(zip(("prompt", "chosen", "rejected"), map(str.__mul__, "pcr", sizes), strict=True))
-    data = read_pairs(tmp_path, [record, record | {"prompt": "p" * 10}], "data.seq_len=20")
-    (sample,) = data.blend({}).take(1)
-    assert tuple(sample.document_lengths) == kept
-    assert (sample.targets != NO_TARGET).sum() == sum(kept) - 2 * 3
-    assert f"{int(sum(kept) == 20)} pairs lose their end, and 1 are left out" in " ".join(data.describe())
+def test_a_pair_that_is_too_long_is_a_bad_record(tmp_path):
+    records = [{"prompt": "ppp", "chosen": "c" * size, "rejected": "rrrrr"} for size in (7, 8)]
+    with pytest.raises(UserError, match=r"1 of 2 pairs are longer than data.seq_len=20. The first is number 2"):
+        read_pairs(tmp_path, records, "data.seq_len=20")
+    samples = read_pairs(tmp_path, records, "data.seq_len=20", "data.skip_bad_records=true").blend({}).take(3)
+    assert [sample.document_lengths for sample in samples] == [[11, 9]] * 3
+
+
+def test_only_the_assistants_turns_of_a_side_are_scored(tmp_path):
+    record = {"chosen": conversation("q", "A", "next", "B"), "rejected": conversation("q", "C")}
+    (sample,) = read_pairs(tmp_path, [record], "data.seq_len=64").blend({}).take(1)
+    assert sample.document_lengths == [19, 8]
+    assert sample.targets[sample.targets != NO_TARGET].tolist() == [65, 256, 66, 256, 67, 256]
+
+
+def test_a_text_gets_no_second_start_or_end_token(tmp_path):
+    tokenizer = as_sentencepiece("the cat sat\n")
+    tokenizer = Tokenizer(tokenizer.files | {"tokenizer_config.json": b'{"eos_token": "</s>"}'})
+    records = [{"prompt": start + "the", "chosen": " cat</s>\n", "rejected": " sat"} for start in ("", "<s>")]
+    examples, _ = read_chats(write_jsonl(tmp_path / "a.jsonl", records), tokenizer, PairEncoder)
+    assert [re.findall("</?s>", example) for example in examples] == [["<s>", "</s>"] * 2] * 2
 
 
 def test_other_common_forms_give_the_same_tokens(tmp_path):
@@ -129,8 +144,10 @@ def test_streams_learn_a_preference_and_their_expert_bias_stays(tmp_path, base):
     ("record", "override", "message"),
     [
         ({"prompt": "a", "chosen": "b"}, "", 'line 1: a preference pair has "prompt", "chosen" and "rejected"'),
-        ({"question": "a", "chosen": "b", "rejected": "c"}, "", 'it has no "prompt"'),
-        ({"prompt": "a", "chosen": 1, "rejected": 0}, "", '"chosen" is 1, neither text nor a list of messages'),
+        ({"chosen": "The smith", "rejected": "That smith"}, "", 'it has no "prompt"'),
+        ({"task": "Say who", "chosen": "The smith", "rejected": "The cook"}, "", 'it has no "prompt" (found ["task"'),
+        ({"prompt": "a", "chosen": "b", "rejected": "b"}, "", "are the same"),
+        ({"prompt": "a", "chosen": 1, "rejected": 0}, "", '"chosen" is 1, neither text nor messages'),
         (FORMS["messages"][0], "", "Set data.chat_template"),
         (FORMS["text"][0], "train.objective=next_token", "would learn the rejected answers"),
         (FORMS["text"][0], "data.pairs=false", "DPO reads preference pairs"),

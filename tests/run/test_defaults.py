@@ -91,7 +91,9 @@ def test_fine_tuning_makes_three_passes_and_cuts_no_conversation():
     )
     keys = ("+stage=sft", *QUICK, "data.train=chat.jsonl", "data.chat_template=chat.jinja", "run.dir=run")
     said = hdtrain("train", *keys).err
-    assert "lose their end" not in said
+    write_jsonl(Path("valid.jsonl"), [{"messages": conversation("?", "yes " * 100)}])
+    assert "data.seq_len=256" in said
+    assert resolve_chain([*keys, "run.dir=other", "data.valid=valid.jsonl"]).stages[0].data.seq_len == 512
     assert 3 <= float(said.partition("of the stage, ")[2].split()[0]) < 3.5
 
 

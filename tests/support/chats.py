@@ -25,7 +25,7 @@ CONVERSATIONS = [
     conversation("the cat", "the cat"),
     [
         {"role": "system", "content": "assistant"},
-        *conversation("a?", " 中文 😀  \n", "and then", "assistant\n", "more"),
+        *conversation("a?", " 中文 😀  \n", "and then", "assistant\n", "more", "a"),
     ],
     conversation("the", "a", "", "the end", "user\n", "the the"),
 ]

@@ -30,6 +30,8 @@ class PairEncoder(ChatEncoder):
         if not isinstance(record, dict) or any(record.get(side) is None for side in SIDES):
             found = excerpt(list(record) if isinstance(record, dict) else record)
             raise BadRecord(f'a preference pair has "prompt", "chosen" and "rejected" (found {found}).')
+        if side := next((side for side in SIDES if isinstance(record[side], int | float)), None):
+            raise BadRecord(f'"{side}" is {excerpt(record[side])}, neither text nor messages.')  # perhaps an index
         if _is_plain_text(record):
             pair = self._of_text(record)
         else:

@@ -11,6 +11,7 @@ from hdtrain.data.chat.template import with_template
 from hdtrain.data.read.records import Reader
 from hdtrain.data.tokenizer import load_tokenizer
 from hdtrain.errors import UserError
+from hdtrain.hf.tokens import generation_settings
 from hdtrain.run.chain import resolve_chain
 from hdtrain.stored import open_model
 from tests.data.support import stage_data
@@ -44,7 +45,6 @@ TEMPLATES = {
     "always a prompt": template(HEADED, after="<|start|>assistant\n"),
     "closed at the end": template(HEADED, after=PROMPT.replace("{% endif", "{% else %}{{ eos_token }}{% endif")),
     "brackets": template(" ⟦{{ m.content }} {{ eos_token }}⟧", "[INST] {{ m.content }} [/INST]", ""),
-    "no special token": template("Assistant: ⟦{{ m.content }}\n\n⟧", "User: {{ m.content }}\n\n", ""),
 }
 
 
@@ -85,11 +85,23 @@ def test_ids_and_mask_are_transformers_with_or_without_marks(kind, encode, tmp_p
         assert encode(ours, unmarked(source), *CONVERSATIONS) == expected, name
 
 
-@pytest.mark.parametrize("answer", ["⟦{{ m.content }}⟧<|end|>", "⟦{{ m.content }}⟧⟦<|end|>⟧"])
+@pytest.mark.parametrize(
+    "answer", ["⟦{{ m.content }}⟧<|end|>", "⟦{{ m.content }}<|end|> ⟧", "⟦{{ m.content }}⟧⟦<|end|>⟧"]
+)
 def test_the_end_of_turn_is_learnt_once_wherever_the_marks_close(answer, pair, encode):
     source = marked(template(f"<|start|>assistant\n{answer}\n"))
     (example,) = encode(pair[0], source, conversation("a", "b", "c", "d</s>"))
     assert learnt(pair[1], *example) == "b<|end|>d</s><|end|>"
+
+
+@pytest.mark.parametrize("form", [marked, unmarked])
+@pytest.mark.parametrize(("user", "end", "count"), [("<|start|>", "<|start|>", 1), ("User: ", "</s>", 2)])
+def test_an_answer_that_the_template_leaves_open_is_stopped(user, end, count, form, pair, encode):
+    source = form(template("Assistant:⟦{{ m.content }}\n⟧", user + "{{ m.content }}\n", ""))
+    examples = encode(pair[0], source, conversation("a", "b", "c", "d"))
+    assert "".join(learnt(pair[1], *example) for example in examples) == f"b\n{end}d\n{end}" and len(examples) == count
+    stops = generation_settings(pair[0].with_chat_template(source))["eos_token_id"]
+    assert pair[0].special_tokens[end] in np.ravel(stops)
 
 
 def test_a_template_that_drops_earlier_reasoning_gives_an_example_for_each_turn(pair, encode):
@@ -136,6 +148,7 @@ def test_special_names_in_a_message_stay_text(form, pair, encode):
         ({"messages": "hello"}, '"messages" is "hello", not a list'),
         (conversation("a"), 'no message has the role "assistant"'),
         ([{"role": "judge", "content": "a"}], 'message 1 has the role "judge"'),
+        (conversation("a", "b", "c"), "no answer follows its last message, of the user"),
         (conversation("a", None), "the content of message 2 is null"),
         (conversation("a", "\ufdd10\ufdd2"), "it holds U+FDD1"),
         (conversation("refuse", "a"), "the chat template fails on it: Not this one."),
@@ -178,18 +191,19 @@ def test_a_template_is_taken_from_another_model_only_with_its_tokens():
         with_template(load_tokenizer("bytes"), INSTRUCT)
 
 
-def test_packing_keeps_conversations_whole_and_cuts_only_longer_ones(tmp_path):
+def test_packing_keeps_conversations_whole_and_longer_ones_are_bad_records(tmp_path):
     rng, length = random.Random(0), 48
     pairs = [(f"{at:03}" + "q" * rng.randint(0, 12), "A" * rng.randint(1, 12)) for at in range(300)]
-    pairs += [("fits", "A" * 38), ("just", "A" * 39), ("cut", "A" * 60), ("q" * 43, "AA"), ("q" * 44, "A")]
+    pairs += [("fits", "A" * 38), ("just", "A" * 39), ("over", "A" * 40), ("q" * 60, "A")]
     settings = (*write_chats(tmp_path, pairs), "data.chat=true", f"data.seq_len={length}", "data.valid_fraction=0")
-    data = stage_data(tmp_path / "run", *settings)
+    with pytest.raises(UserError, match=r"2 of 304 conversations are longer .* number 303, and the longest needs 66"):
+        stage_data(tmp_path / "run", *settings)
+    data = stage_data(tmp_path / "run", *settings, "data.skip_bad_records=true")
     report = "\n".join(data.describe())
-    assert "2 conversations lose their end, and 1 are left out" in report
     epoch = int(re.search(r"an epoch is about ([\d,]+) tokens", report)[1].replace(",", ""))
 
     expected = []
-    for question, answer in pairs[:-1]:
+    for question, answer in pairs[:-2]:
         prompt, reply = [*f"u:{question}".encode(), 256, *b"a:"], [*answer.encode(), 256]
         expected.append(((prompt + reply)[:length], ([-1] * (len(prompt) - 1) + reply + [-1])[:length]))
     found = []
@@ -200,8 +214,8 @@ def test_packing_keeps_conversations_whole_and_cuts_only_longer_ones(tmp_path):
     assert sorted(found) == sorted(expected)
     assert sum(len(ids) for ids, _ in found) > 0.85 * epoch
 
-    with pytest.raises(UserError, match=r"No answer in .* begins within data.seq_len=4"):
-        stage_data(tmp_path / "run", *settings, "data.seq_len=4")
+    with pytest.raises(UserError, match=r"304 of 304 conversations are longer than data.seq_len=4"):
+        stage_data(tmp_path / "run", *settings, "data.seq_len=4", "data.skip_bad_records=true")
 
 
 def test_a_changed_template_is_noticed(tmp_path):

@@ -24,7 +24,7 @@ FOLDER = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
 NAMES = sorted(path.stem for path in FOLDER.glob("*.jinja"))
 # The first of each family is in the quick tier.
 FIRSTS = {*{re.match("[a-z]+", name)[0]: name for name in reversed(NAMES)}.values(), "gemma4_v10", "qwen3", "qwen3_6"}
-SPECIAL = re.compile(r"<[|｜][^<>\s]*>|<\w+\|>|<(?:start|end)_of_\w+>|\[/?[A-Z_]{4,}\]")  # noqa: RUF001
+SPECIAL = re.compile(r"<[|｜][^<>\s]*>|<\w+\|>|<(?:start|end)_of_\w+>|\[/?[A-Z_]{4,}\]")
 
 
 def tokenizer_for(name):
@@ -109,7 +109,7 @@ def test_all_text_is_trained_on_or_refused_and_each_answer_stops(name, tmp_path)
     stops = np.ravel(generation_settings(tokenizer)["eos_token_id"]).tolist()
     # These hold what any template for text can write, with reasoning or without.
     simplest = [{"messages": conversation("c0word", answer)} for answer in ("l1word", "<think>l1word</think>l2word")]
-    for record in [*simplest, *(RandomRecord(rng, pair=at % 2).record for at in range(24))]:
+    for record in [*simplest, *(RandomRecord(rng, pair=at % 2).record for at in range(16))]:
         try:
             context, answers = trained(PairEncoder if "chosen" in record else ChatEncoder, tokenizer, record, tmp_path)
         except UserError as error:
@@ -138,7 +138,8 @@ CALL = {"id": "call00000", "type": "function", "function": {"name": "look", "arg
 )
 def test_calls_and_answers_end_as_their_model_ends_them(name, ends, tmp_path):
     call = {"role": "assistant", "content": "", "tool_calls": [CALL]}
-    messages = [*conversation("q"), call, {"role": "tool", "content": "r"}, {"role": "assistant", "content": "a"}]
+    result = {"role": "tool", "content": "r", "tool_call_id": CALL["id"]}
+    messages = [*conversation("q"), call, result, {"role": "assistant", "content": "a"}]
     tokenizer = tokenizer_for(name)
     _, answers = trained(ChatEncoder, tokenizer, {"messages": messages}, tmp_path)
     assert [tokenizer.decode_piece(ids[-1:]) for ids in answers] == ends

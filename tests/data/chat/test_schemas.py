@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from hdtrain.data.chat.preferences import PairEncoder
 from hdtrain.errors import UserError
 from tests.data.support import read_chats
 from tests.support.chats import conversation
@@ -17,7 +18,7 @@ from tests.support.commands import write_jsonl
 
 # It writes all that it is given, so that any change of a value shows.
 TEMPLATE = (
-    "{% if tools %}{{ tools | tojson(sort_keys=true) }}{% endif %}"
+    "{{ motto }}{% if tools %}{{ tools | tojson(sort_keys=true) }}{% endif %}"
     "{% for m in messages %}{{ m.role }}:{{ m.reasoning_content }}|{{ m.content }}"
     "{% if m.tool_calls %}{{ m.tool_calls | tojson(sort_keys=true) }}{% endif %}<|endoftext|>{% endfor %}"
     "{% if add_generation_prompt %}assistant:{% endif %}"
@@ -62,6 +63,8 @@ SCHEMAS = {
     "orca": (PLAIN, {"system_prompt": "Be brief", "question": "Add\n\n1 and 2", "response": 3}),
     "prompt": (PLAIN, {"prompt": PLAIN["messages"][:2], "completion": PLAIN["messages"][2:]}),
     "joined tables": (PLAIN, {"messages": None, "system": "Be brief", "prompt": "Add\n\n1 and 2", "completion": "3"}),
+    "repeats": (PLAIN, PLAIN | {"system": "Be brief", "prompt": "1 and 2", "answer": 3, "source": "a book"}),
+    "answer beside": (PLAIN, {"messages": PLAIN["messages"][:2], "response": {"from": "gpt", "value": "3"}}),
     "history": (LONGER, {"instruction": "c", "input": "", "output": "d", "history": [["a", "b"]]}),
     "json text": (LONGER, {"messages": json.dumps(LONGER["messages"])}),
     "json texts": (LONGER, {"messages": [json.dumps(message) for message in LONGER["messages"]]}),
@@ -89,6 +92,50 @@ SCHEMAS = {
 def test_a_schema_gives_what_its_messages_form_does(name, tmp_path):
     expected, found = (read_chats(write_jsonl(tmp_path / "a.jsonl", [each]), TEMPLATE) for each in SCHEMAS[name])
     assert found == expected and len(found[0]) == 1 and not found[1]
+
+
+PROMPTS = [
+    {"system": "Be brief", "prompt": "q"},
+    {"system_prompt": "Be brief", "question": "q"},
+    {"instruction": "Add", "input": "1 and 2", "context": "in words"},
+    {"query": "q", "chat_template_kwargs": json.dumps({"motto": "Go on"})},
+    {"conversations": sharegpt(("human", "a"), ("gpt", "b"), ("human", "c")), "system": "Be brief"},
+    {"messages": CALL["messages"][:3], "functions": CALL["tools"]},
+]
+ANSWERS = ["yes", {"from": "gpt", "value": "yes"}, THOUGHT["messages"][1:], CALL["messages"][1:]]
+
+
+@pytest.mark.parametrize("prompt", PROMPTS)
+def test_each_side_of_a_pair_is_what_fine_tuning_makes_of_it(prompt, tmp_path):
+    def read(records, *kind):
+        return read_chats(write_jsonl(tmp_path / "a.jsonl", records), TEMPLATE, *kind)[0]
+
+    *chosen, rejected = read([prompt | {"output": answer} for answer in [*ANSWERS, "no"]])
+    pairs = read([prompt | {"chosen": answer, "rejected": "no"} for answer in ANSWERS], PairEncoder)
+    assert pairs == [each + rejected for each in chosen]
+
+
+@pytest.mark.parametrize(
+    ("fields", "named"),
+    [
+        ({"question": "another"}, '"question" would not'),
+        ({"choices": ["x", "y"]}, '"choices" would not'),
+        ({"images": ["a.png"]}, '"images" would not'),
+        ({"solution": "long"}, '"solution" would not'),
+        ({"prompt": PLAIN["messages"][:2], "system": "Be long"}, '"system" would not'),
+        ({"prompt": [{"role": "user", "content": "q", "images": ["a.png"]}]}, 'message 1 has "images"'),
+        ({"prompt": conversation([{"type": "image", "text": ""}])}, "the content of message 1"),
+        ({"prompt": [{"role": "user", "content": "q", "weight": 1}]}, "message 1 is marked to be learnt"),
+        ({"weight": 0.5}, 'it has "weight": 0.5'),
+    ],
+)
+def test_what_would_not_reach_the_model_is_refused_in_both_stages(fields, named, tmp_path):
+    path = write_jsonl(
+        tmp_path / "a.jsonl", [{"prompt": conversation("q"), "output": "a", "chosen": "a", "rejected": "b"} | fields]
+    )
+    for kind in ((), (PairEncoder,)):
+        with pytest.raises(UserError, match=f"line 1: {named}"):
+            read_chats(path, TEMPLATE, *kind)
 
 
 CALLS = [
@@ -146,9 +193,10 @@ def test_a_null_that_was_written_on_purpose_stays(tmp_path):
     "written", ["c.function.arguments", "'' + c.function.arguments", "c.function.arguments | tojson"]
 )
 def test_arguments_are_written_as_json_whichever_type_the_template_expects(written, tmp_path):
-    source = "{% for m in messages %}{{ m.content }}{% for c in m.tool_calls or [] %}{{ X }}{% endfor %};{% endfor %}"
-    path = write_jsonl(tmp_path / "a.jsonl", [CALL, with_text_arguments(CALL)])
-    assert read_chats(path, source.replace("X", written))[0] == ['Go;⟦{"degrees": 20};⟧done;⟦Done;⟧'] * 2
+    calls = "{% for c in m.tool_calls or [] %}{{ c.function.name }}{{ X }}{% endfor %}"
+    source = "{% for m in messages %}{{ m.content }}" + calls + ";{% endfor %}"
+    path = write_jsonl(tmp_path / "a.jsonl", [each | {"tools": []} for each in (CALL, with_text_arguments(CALL))])
+    assert read_chats(path, source.replace("X", written))[0] == ['Go;⟦heat{"degrees": 20};⟧done;⟦Done;⟧'] * 2
 
 
 SIMPLE = (

@@ -4,8 +4,9 @@ import pytest
 import transformers
 
 from hdtrain.data.tokenizer import Tokenizer, load_tokenizer
-from tests.data.chat.test_schemas import CALL, SIMPLE, SYSTEM, THOUGHT
-from tests.data.support import read_chats, stage_data
+from hdtrain.errors import UserError
+from tests.data.chat.test_schemas import CALL, SIMPLE, SYSTEM, TEMPLATE, THOUGHT
+from tests.data.support import read_chats, stage_data, with_semicolon
 from tests.support.chats import conversation
 from tests.support.commands import write_jsonl
 
@@ -42,40 +43,59 @@ def test_reasoning_goes_on_from_a_prompt_that_opens_it(read):
         [f"u:a{END}a:<think>⟦b</think>c{END}⟧", f"u:a{END}a:c{END}u:d{END}a:<think>⟦e</think>f{END}⟧"],
         {},
     )
-    assert "never close the <think>" in next(iter(read(OPENS_THE_REASONING, {"messages": conversation("a", "b")})[1]))
+    with pytest.raises(UserError, match="never closes the <think>"):
+        read(OPENS_THE_REASONING, {"messages": conversation("a", "b")})
+
+
+PLAIN = {"prompt": "a", "completion": "b"}
+CUTS = SIMPLE.replace("content", "content.split('</think>')[-1]")
+NAMES_ONLY = TEMPLATE.replace("m.tool_calls | tojson(sort_keys=true)", "m.tool_calls[0].function.name")
+CHECKS_NAMES = "{% if tools and tools[0].function.name != 'heat' %}{{ raise_exception('no') }}{% endif %}"
 
 
 @pytest.mark.parametrize(
     ("source", "record", "kinds"),
     [
-        (SIMPLE, THOUGHT, ["reasoning"]),
+        (SIMPLE, THOUGHT, "reasoning"),
+        (CUTS, PLAIN | {"completion": "b</think>c"}, "reasoning"),
+        (CUTS, PLAIN | {"prompt": "what is </think> for?"}, "user text"),
+        (SIMPLE, CALL, "tool calls and the tools"),
+        (CHECKS_NAMES + SIMPLE, CALL, "tool calls and the tools"),
+        (NAMES_ONLY, CALL, "tool calls"),
+        (SIMPLE.replace("in messages", "in messages if m.role != 'system'"), PLAIN | {"system": "s"}, "system text"),
+        (TEMPLATE.replace("in messages", "in messages if m.role != 'tool'"), CALL, "tool text"),
+        (SIMPLE, PLAIN | {"chat_template_kwargs": {"motto": "onward"}}, 'variable "motto"'),
+        ("{{ motto if tools }}" + SIMPLE, PLAIN | {"chat_template_kwargs": {"motto": "go on"}}, 'variable "motto"'),
+        (SIMPLE, PLAIN | {"documents": [{"text": "d"}]}, 'variable "documents"'),
         (
-            SIMPLE.replace("content", "content.split('</think>')[-1]"),
-            {"prompt": "a", "completion": "b</think>c"},
-            ["reasoning"],
+            SIMPLE,
+            PLAIN | {"completion": {"role": "assistant", "content": "", "refusal": "No"}},
+            '"refusal" of a message',
         ),
-        (SIMPLE, CALL, ["tool calls", "tools"]),
-        (
-            SIMPLE.replace("in messages", "in messages if m.role != 'system'"),
-            {"messages": [SYSTEM, *conversation("a", "b")]},
-            ["system text"],
-        ),
-        (SIMPLE.replace("in messages", "in messages if m.role != 'tool'"), CALL, ["tool calls", "tool text", "tools"]),
-        (SIMPLE.replace("m.content", "m.content | trim | tojson"), {"prompt": ' "a"\n', "completion": "b "}, []),
     ],
 )
-def test_what_a_template_drops_is_counted(source, record, kinds, read):
-    assert read(source, record, record)[1] == {
-        f"conversations whose {kind} the chat template drops": 2 for kind in kinds
-    }
+def test_what_a_template_drops_makes_a_bad_record(source, record, kinds, read):
+    with pytest.raises(UserError, match=f"line 1: the chat template drops the {kinds}[.]"):
+        read(source, record)
+
+
+def test_what_a_template_trims_quotes_or_renames_is_not_dropped(read):
+    source = SIMPLE.replace("m.content", "m.content | trim | tojson").replace(
+        "in messages", "in messages if m.role != 'developer'"
+    )
+    record = {"messages": [{"role": "developer", "content": "s"}, *conversation(' "a"\n', "b ")]}
+    assert read(source, record | {"chat_template_kwargs": {"enable_thinking": False}})[0] == [
+        r's:"s";u:"\"a\"";a:⟦"b";⟧'
+    ]
 
 
 def test_the_template_for_tools_is_taken_where_there_are_tools(tmp_path):
-    files = {"chat_template.jinja": SIMPLE, "additional_chat_templates/tool_use.jinja": "T" + SIMPLE}
-    Tokenizer(load_tokenizer("bytes").files | {name: text.encode() for name, text in files.items()}).save(
-        tmp_path / "t"
+    files = {"chat_template.jinja": SIMPLE, "additional_chat_templates/tool_use.jinja": "T" + TEMPLATE}
+    Tokenizer(with_semicolon("").files | {name: text.encode() for name, text in files.items()}).save(tmp_path / "t")
+    records, theirs = (
+        [CALL, {"messages": conversation("a", "b")}],
+        transformers.AutoTokenizer.from_pretrained(tmp_path / "t"),
     )
-    records, theirs = [CALL, THOUGHT], transformers.AutoTokenizer.from_pretrained(tmp_path / "t")
     examples, _ = read_chats(write_jsonl(tmp_path / "a.jsonl", records), load_tokenizer(str(tmp_path / "t")))
     expected = [theirs.apply_chat_template(each["messages"], each.get("tools"), tokenize=False) for each in records]
     assert [example.replace("⟦", "").replace("⟧", "") for example in examples] == expected and expected[0][0] == "T"
