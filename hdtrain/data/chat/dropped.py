@@ -6,6 +6,7 @@ A template may trim, quote or move what it writes. So a copy with tags is render
 import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from hdtrain.data.chat.schemas import REASONING, Conversation, Message, texts_in
@@ -14,6 +15,8 @@ from hdtrain.data.read.values import BadRecord
 
 # Fields of a message that say something, unlike its id or its date.
 _FURTHER = ("refusal", "value", "text", "tool_plan", "tool_responses", "function_call", "functions", "tools")
+_OF_A_CALL = ("name", "arguments", "parameters", "args", "input")
+_OF_A_TOOL = ("name", "description", "properties", "enum")
 _THOUGHT_SO_FAR = re.compile(f"(?s).*(?:{any_of(THOUGHT_TAGS.values())})|")
 
 
@@ -38,21 +41,25 @@ class _Tags:
                 pieces[at] = words + tag + piece[len(words) :]
         return "".join(pieces)
 
-    def on_function(self, entry: dict[str, Any], kind: str) -> dict[str, Any]:
-        """Of a tool, or of a call."""
-        tagged = entry | {name: self.on(entry[name], kind) for name in ("name", "description") if name in entry}
-        for name in ("function", "parameters"):
-            if isinstance(entry.get(name), dict):
-                tagged[name] = self.on_function(entry[name], kind)
-        for name, on_item in (("arguments", self.on), ("properties", self._on_schema)):
-            if isinstance(entry.get(name), dict):
-                tagged[name] = {self.on(key, kind): on_item(item, kind) for key, item in entry[name].items()}
-            elif name in entry:
-                tagged[name] = self.on(entry[name], kind)
+    def on_fields(self, entry: Any, kind: str, names: Sequence[str]) -> Any:
+        """Of a tool or a call: the fields with these names at any depth, and the keys of its parameters."""
+        if not isinstance(entry, dict):
+            return [self.on_fields(item, kind, names) for item in entry] if isinstance(entry, list) else entry
+        tagged = {}
+        for name, value in entry.items():
+            if name not in names:
+                tagged[name] = self.on_fields(value, kind, names)
+            elif isinstance(value, dict):
+                on_item = partial(self.on_fields, names=names) if name == "properties" else self.on
+                tagged[name] = {self.on(key, kind): on_item(item, kind) for key, item in value.items()}
+            else:
+                tagged[name] = self.on(value, kind)
         return tagged
 
-    def _on_schema(self, schema: Any, kind: str) -> Any:
-        return self.on_function(schema, kind) if isinstance(schema, dict) else schema
+    def on_name(self, tool: dict[str, Any]) -> dict[str, Any]:
+        if isinstance(tool.get("function"), dict):
+            return tool | {"function": self.on_name(tool["function"])}
+        return tool | {"name": self.on(tool["name"], "tools")} if "name" in tool else tool
 
     def on_message(self, message: Message, *, learnt: bool, further: Iterable[str] = ()) -> Message:
         role, content, tagged = message["role"], message["content"], dict(message)
@@ -66,11 +73,8 @@ class _Tags:
             same = next(other for other in REASONING if message.get(other) == message[name])
             tagged[name] = self.on(message[name], "reasoning") if same == name else tagged[same]
         if "tool_calls" in message:
-            tagged["tool_calls"] = [self.on_function(call, "tool calls") for call in message["tool_calls"]]
+            tagged["tool_calls"] = self.on_fields(message["tool_calls"], "tool calls", _OF_A_CALL)
         return tagged | {name: self.on(message[name], f'"{name}" of a message') for name in further if name in message}
-
-    def on_tools(self, tools: Any) -> Any:
-        return tools and [self.on_function(tool, "tools") for tool in tools]
 
     def missing(self, tagged: Callable[[], Iterable[str]], plain: Callable[[], Iterable[str]]) -> set[str]:
         try:
@@ -94,7 +98,7 @@ def dropped_content(template: ChatTemplate, chat: Conversation, last_answers: Se
             unread.add(kind)
         elif any(" " in text for text in texts):  # a single word may only select something
             variables[name] = tags.on(value, kind)
-    tagged = replace(chat, messages=messages, tools=tags.on_tools(chat.tools))
+    tagged = replace(chat, messages=messages, tools=tags.on_fields(chat.tools, "tools", _OF_A_TOOL))
 
     def texts_of(chat: Conversation, template: ChatTemplate) -> Iterable[str]:
         return (template.through_answer(chat.messages[: at + 1], chat.tools)[0] for at in last_answers)
@@ -106,5 +110,7 @@ def dropped_content(template: ChatTemplate, chat: Conversation, last_answers: Se
 
 def dropped_in_prompt(template: ChatTemplate, messages: Sequence[Message], tools: Any = None) -> set[str]:
     tags = _Tags(template)
-    tagged = [tags.on_message(message, learnt=False) for message in messages], tags.on_tools(tools)
-    return tags.missing(lambda: [template.prompt(*tagged)], lambda: [template.prompt(messages, tools)])
+    tagged = [tags.on_message(message, learnt=False) for message in messages]
+    # A client cannot help it if the template sums up a tool's schema.
+    named = tools and [tags.on_name(tool) for tool in tools]
+    return tags.missing(lambda: [template.prompt(tagged, named)], lambda: [template.prompt(messages, tools)])

@@ -19,6 +19,8 @@ from hdtrain.data.indexed.foreign_ids import IdsBesideText
 from hdtrain.data.indexed.writer import Tokens
 from hdtrain.data.read.values import BadRecord, excerpt
 
+_NOTE = re.compile(r"(.*_)?(id|source|split|model|dataset|category)")  # names of fields that hold no prompt
+
 
 class PairEncoder(ChatEncoder):
     """See `conversations.Pairs` for what it writes."""
@@ -62,7 +64,7 @@ class PairEncoder(ChatEncoder):
             self._aliased(prompt + (answer.rstrip() if answer.rstrip().endswith(stops) else answer + stops[0]))
             for answer in (record[side] for side in SIDES)
         ]
-        start = len(self._aliased(prompt) if prompt else _shared_prompt(record, texts))
+        start = len(self._aliased(prompt) if prompt.strip() else _shared_prompt(record, texts))
         return [Example(text, [start, len(text)], self._start_tokens) for text in texts]
 
     @cached_property
@@ -93,13 +95,15 @@ def _is_plain_text(record: dict[str, Any]) -> bool:
 
 def _shared_prompt(record: dict[str, Any], texts: list[str]) -> str:
     """Two answers may begin alike by chance, while their prompt is under a name that is not read."""
-    shared = _shared_start(*texts)
+    shared = _shared_start(*(text[:-1] for text in texts))
     has_word = all(re.search(r"\w\W", text[: len(shared) + 1]) for text in texts)
-    others = (value for name, value in record.items() if name not in SIDES)
-    if not has_word or any(" " in text.strip() and text not in shared for text in schemas.texts_in(list(others))):
+    others = (value for name, value in record.items() if not _NOTE.fullmatch(name) and name not in SIDES)
+    if not has_word or any(
+        isinstance(value, str | list | dict) and value and str(value) not in shared for value in others
+    ):
         raise BadRecord(
             f'it has no "prompt" (found {excerpt(list(record))}). Give it one, or begin both answers with it and '
-            "leave out other text."
+            "leave out the other fields."
         )
     return shared.removesuffix(" ")
 

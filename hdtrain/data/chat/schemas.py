@@ -215,7 +215,7 @@ def message(number: int, value: Any) -> Message:
         raise BadRecord(f'message {number} has "{media}", but the model reads only text.')
     content = fields.pop(_first(fields, ("content", "value", "text")) or "", None)
     bare = None if fields.get("tool_calls") else fields.pop("function_call", None)
-    bare, content = (content, "") if name in _CALLERS else (bare, content)
+    bare, content = (content, "") if name in _CALLERS and not (bare or fields.get("tool_calls")) else (bare, content)
     wrapped = [call if "function" in call else {"type": "function", "function": call} for call in _calls(bare, number)]
     if calls := _calls(fields.pop("tool_calls", None), number) or wrapped:
         fields["tool_calls"] = calls
@@ -225,7 +225,7 @@ def message(number: int, value: Any) -> Message:
         content = str(content)
     if not isinstance(content := "" if content is None and calls else content, str):
         raise BadRecord(f"the content of message {number} is {excerpt(content)}, not text.")
-    return {"role": role, "content": content} | {key: item for key, item in fields.items() if key != "role"}
+    return {"role": role, "content": content} | {key: fields[key] for key in fields if key not in ("role", "content")}
 
 
 def _joined_parts(parts: list[Any], role: str, fields: Message, number: int) -> str | list[Any]:

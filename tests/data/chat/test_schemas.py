@@ -65,6 +65,10 @@ SCHEMAS = {
     "joined tables": (PLAIN, {"messages": None, "system": "Be brief", "prompt": "Add\n\n1 and 2", "completion": "3"}),
     "repeats": (PLAIN, PLAIN | {"system": "Be brief", "prompt": "1 and 2", "answer": 3, "source": "a book"}),
     "answer beside": (PLAIN, {"messages": PLAIN["messages"][:2], "response": {"from": "gpt", "value": "3"}}),
+    "empty content": (
+        {"prompt": "a", "completion": "b"},
+        {"conversations": [turn | {"content": ""} for turn in sharegpt(("human", "a"), ("gpt", "b"))]},
+    ),
     "history": (LONGER, {"instruction": "c", "input": "", "output": "d", "history": [["a", "b"]]}),
     "json text": (LONGER, {"messages": json.dumps(LONGER["messages"])}),
     "json texts": (LONGER, {"messages": [json.dumps(message) for message in LONGER["messages"]]}),
