@@ -58,10 +58,10 @@ class TEBuilder(Builder):
         return norm
 
     def experts(self, count: int, with_adapters: bool = False) -> Any:
-        """Transformer Engine needs each expert's row count on the host. `auto` does not add a wait just for that."""
+        """Transformer Engine needs each expert's row count on the host, and launches its matmuls for each chunk."""
         model, execution, shape = self.model, self.execution, (count, self.model.hidden, self.expert_width)
         able = model.activation == "silu" and not model.moe.linear_bias and not with_adapters
-        wanted = execution.transformer_engine == "on" or execution.fp8 or execution.parallel.ep > 1
+        wanted = execution.transformer_engine == "on" or execution.fp8
         if able and (wanted or not has_grouped_kernel(world.device(), execution.dtype, shape)):
             return TEExperts(count, self.config, execution.fuse)
         return super().experts(count)

@@ -21,3 +21,9 @@ def chance_of_need(model: ModelConfig, places: int) -> float:
     """That a row needs a given one of the ranks or nodes that share the experts, if all choices are as likely."""
     experts, top_k = model.moe.experts, model.moe.top_k
     return 1 - math.comb(experts - experts // places, top_k) / math.comb(experts, top_k)
+
+
+def copies_sent(model: ModelConfig, ep: int, in_a_node: int) -> tuple[float, float]:
+    """Of a row, on average: within nodes, and across them. A node has `in_a_node` of the group's ranks."""
+    nodes = -(-ep // in_a_node)
+    return ep * chance_of_need(model, ep) * (1 - 1 / min(ep, in_a_node)), (nodes - 1) * chance_of_need(model, nodes)

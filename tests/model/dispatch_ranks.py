@@ -4,6 +4,7 @@ import sys
 from functools import partial
 from pathlib import Path
 
+import pytest
 import torch
 import torch.distributed as dist
 
@@ -11,12 +12,14 @@ from hdtrain.config.compose import compose
 from hdtrain.distributed import world
 from hdtrain.distributed.settings import Execution
 from hdtrain.model.moe.dispatch import Dispatcher
+from hdtrain.partition.dispatch import copies_sent
 from tests.support.cases import run_cases
 from tests.support.dispatch import as_on_a_cluster
 from tests.support.recording import Read, of_all_ranks, recording
 from tests.support.replay import Machine, replay
 
-RANKS, EXPERTS, TOP_K, HIDDEN = 4, 16, 5, 24
+RANKS, ROWS, EXPERTS, TOP_K, HIDDEN = 4, 400, 16, 5, 24
+SETTINGS = [f"model.moe.experts={EXPERTS}", f"model.moe.top_k={TOP_K}", f"parallel.ep={RANKS}"]
 SHARE = EXPERTS // RANKS
 
 
@@ -29,7 +32,7 @@ def drawn(rank, count, experts):
 
 def is_as_defined(nodes, counts, folder, experts=EXPERTS):
     """`counts` are each rank's rows. Returns the timeline of the calls, and every rank's choices."""
-    config = compose([f"model.moe.experts={EXPERTS}", f"model.moe.top_k={TOP_K}", f"parallel.ep={RANKS}"])
+    config = compose(SETTINGS)
     matrices = torch.randn(EXPERTS, HIDDEN, HIDDEN, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
     matrices.requires_grad_()
     with as_on_a_cluster(nodes), world.layout(config.parallel):
@@ -65,7 +68,7 @@ def is_as_defined(nodes, counts, folder, experts=EXPERTS):
 
 def a_row_goes_once_to_each(nodes, folder):
     """To each other node that needs it, and from where it enters a node, to each other rank there that does."""
-    timeline, choices = is_as_defined(nodes, [40] * RANKS, folder)
+    timeline, choices = is_as_defined(nodes, [ROWS] * RANKS, folder)
     size, within, across = nodes.count("a"), 0, 0
     for source, owners in enumerate(each // SHARE for each in choices):
         for needing in map(set, owners.tolist()):
@@ -80,6 +83,8 @@ def a_row_goes_once_to_each(nodes, folder):
     padding = 3 * RANKS  # a row in each chunk's message from each rank
     assert rows_sent(True) == across + padding * (RANKS - size)
     assert rows_sent(False) - rows_sent(True) == within + padding * (size - 1) * (1 if size == RANKS else 2)
+    planned = copies_sent(compose(SETTINGS).model, RANKS, size)
+    assert planned == pytest.approx((within / (RANKS * ROWS), across / (RANKS * ROWS)), rel=0.03)
     assert len([read for _, _, read in timeline.events(Read) if "exchange.py" in read.where]) == RANKS
 
 

@@ -28,6 +28,7 @@ GEMMA_4 = (
     *("model.attention_scale=1", "model.layer_scalars=true", "model.logit_cap=30", "model.moe.own_norms=true"),
     *("model.moe.shared_hidden=2112", "data.seq_len=2048"),
 )
+TE_ON = "train.transformer_engine=on"  # its experts too
 WINDOWED = ("hd.layout=[intra,local,full,local]", "hd.window=512")
 # In a step: for its loss and gradient norm, and at its end. Megatron 0.16 also reads the count of targets.
 WAITS = 3 if VERSION == (0, 16) else 2
@@ -153,16 +154,16 @@ WITH_THE_LIBRARIES = {
     "TE, FP8": steady(8, *SHALLOW, *DENSE, "train.precision=fp8", uses="in fp8"),
     "TE, unfused": steady(8, *SHALLOW, *DENSE, "train.fuse=off", uses="Transformer Engine's linears in bf16;"),
     "TE, cp4": steady(16, *SHALLOW, *DENSE, "parallel.cp=4", "data.seq_len=32768", rank=4, uses="flash4"),
-    "TE, experts": steady(8, *SHALLOW, *MOE, waits=WAITS + 4 * 2, uses="flash4"),
+    "TE, experts": steady(8, *SHALLOW, *MOE, TE_ON, waits=WAITS + 4 * 2, uses="flash4"),
     "TE, LoRA in FP8": steady(8, *SHALLOW, *DENSE, "train.precision=fp8", "lora.rank=16", uses="in fp8"),
-    "TE, frozen experts": steady(8, *SHALLOW, *MOE, "lora.rank=16", "lora.targets=[attention]", waits=WAITS + 4 * 2),
+    "TE, frozen experts": steady(8, *SHALLOW, *MOE, TE_ON, "lora.rank=16", "lora.targets=[attention]", waits=WAITS + 4 * 2),
     "TE, experts in FP8": steady(8, *SHALLOW, *MOE, "train.precision=fp8", RECOMPUTED, waits=WAITS + 4 * 2 * 2),
 }
 MEMORY = {
     f"{shape}, TE {switch}": partial(the_plan_covers_the_peak, shape, [f"train.transformer_engine={switch}"])
     for shape in SHAPES
-    for switch in ("auto", "off")
-    if switch == "auto" or "FP8" not in shape
+    for switch in ("on", "off")
+    if switch == "on" or "FP8" not in shape
 }
 
 if __name__ == "__main__":
