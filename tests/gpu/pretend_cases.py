@@ -30,6 +30,7 @@ from tests.pretend_gpu.memory import DeviceMistake
 from tests.support import reference
 from tests.support.cases import run_cases
 from tests.support.commands import ROOT, hdtrain, metrics, refusal, scores, small_run, write_jsonl
+from tests.support.dispatch import as_on_a_cluster
 from tests.support.hf import save_stream_model
 from tests.support.models import assert_same_tensors, owned_gradients, whole_tensors
 from tests.support.sabotage import assert_same_run
@@ -285,7 +286,7 @@ def extensions_follow_data_parallelism(folder, corpus):
 
 TWO_RANKS = {
     "extensions": extensions_follow_data_parallelism,
-    "tp2-ep2": partial(follows_data_parallelism, "parallel.tp=2 parallel.ep=2"),
+    "tp2-ep2": as_on_a_cluster("aa")(partial(follows_data_parallelism, "parallel.tp=2 parallel.ep=2")),
     "cp2": partial(follows_data_parallelism, "parallel.cp=2"),
     "pp2-vpp2": partial(follows_data_parallelism, "parallel.pp=2 parallel.vpp=2"),
 }

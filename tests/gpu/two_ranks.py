@@ -45,6 +45,7 @@ def main(source, version, folder, corpus):
     from hdtrain.spec.recompute import Recomputation, Recompute
     from tests.families.cases import model_and_method
     from tests.support.commands import hdtrain, small_run
+    from tests.support.dispatch import as_on_a_cluster
 
     gc.freeze()  # see `frozen_imports` in conftest.py
     libraries.transformer_engine_unsupported_reason = lambda: None
@@ -59,8 +60,9 @@ def main(source, version, folder, corpus):
     results = {name: check(with_te("fp32", ParallelConfig(**layout))) for name, layout in LAYOUTS.items()}
     bf16 = with_te("bf16", ParallelConfig(tp=2, ep=2))
     recomputed = Recomputation((Recompute.LAYER, Recompute.PROJECTIONS))
-    results |= {"bf16": check(bf16), "fp8": check(replace(bf16, fp8=True, recompute=recomputed))}
-    results["recomputed"] = check(with_te("fp32", bf16.parallel, Recomputation((Recompute.PROJECTIONS,))))
+    with as_on_a_cluster("aa"):
+        results |= {"bf16": check(bf16), "fp8": check(replace(bf16, fp8=True, recompute=recomputed))}
+        results["recomputed"] = check(with_te("fp32", bf16.parallel, Recomputation((Recompute.PROJECTIONS,))))
     for family in FAMILIES:
         results[family] = check(with_te("fp32", ParallelConfig(tp=2, ep=2)), model_and_method(family)[0])
     with one_rank_without_rows():

@@ -156,7 +156,9 @@ WITH_THE_LIBRARIES = {
     "TE, cp4": steady(16, *SHALLOW, *DENSE, "parallel.cp=4", "data.seq_len=32768", rank=4, uses="flash4"),
     "TE, experts": steady(8, *SHALLOW, *MOE, TE_ON, waits=WAITS + 4 * 2, uses="flash4"),
     "TE, LoRA in FP8": steady(8, *SHALLOW, *DENSE, "train.precision=fp8", "lora.rank=16", uses="in fp8"),
-    "TE, frozen experts": steady(8, *SHALLOW, *MOE, TE_ON, "lora.rank=16", "lora.targets=[attention]", waits=WAITS + 4 * 2),
+    "TE, frozen experts": steady(
+        8, *SHALLOW, *MOE, TE_ON, "lora.rank=16", "lora.targets=[attention]", waits=WAITS + 4 * 2
+    ),
     "TE, experts in FP8": steady(8, *SHALLOW, *MOE, "train.precision=fp8", RECOMPUTED, waits=WAITS + 4 * 2 * 2),
 }
 MEMORY = {

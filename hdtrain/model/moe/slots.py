@@ -1,6 +1,7 @@
 """Copies of rows, sorted by where they go. Copying and summing both gather, so neither needs atomic additions."""
 
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any
 
 import torch
@@ -50,6 +51,11 @@ def _summed(slots: Tensor, slots_of_row: Tensor) -> Tensor:
     return slots[slots_of_row].sum(1)
 
 
+def _added_in_turn(slots: Tensor, slots_of_row: Tensor) -> Tensor:
+    """As `_summed`, which would be compiled again when rows and gaps together first pass 2³¹ values."""
+    return reduce(torch.add, [slots[column].float() for column in slots_of_row.unbind(1)]).to(slots.dtype)
+
+
 class _Move(torch.autograd.Function):
     """Each direction is the gradient of the other, as padding has no effect."""
 
@@ -60,9 +66,9 @@ class _Move(torch.autograd.Function):
             return values.index_select(0, slots.row_of_slot)
         if slots.slots_of_row.shape[1] == 1:
             return values.index_select(0, slots.slots_of_row[:, 0])
-        if slots.has_gaps and not slots.fuse:  # `_summed` would store a row for each gap
+        if slots.has_gaps and not slots.fuse:  # unfused, the others would store a row for each gap
             return F.embedding_bag(slots.slots_of_row, values, mode="sum", padding_idx=-1)
-        return fused_if(slots.fuse, _summed)(values, slots.slots_of_row)
+        return fused_if(slots.fuse, _added_in_turn if slots.has_gaps else _summed)(values, slots.slots_of_row)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
