@@ -57,6 +57,8 @@ def allocate(config: Config, reference: ReferencePlan | None = None) -> Allocati
     estimate = Estimator(config, Hardware(memory / GIB), [config.data.seq_len], reference).estimate(config, ranks)
     if estimate.recomputation:
         counts = sorted(Counter(filter(None, estimate.recomputation.levels)).items())
-        levels = ", ".join(f"{level.name.lower()} in {count} layers" for level, count in counts)
-        log.info("%s: recomputes %.1f%% of its FLOPs: %s.", config.stage.name, 100 * estimate.repeated, levels)
+        levels = ", ".join(f"{count} at `{level.name.lower()}`" for level, count in counts)
+        log.info(
+            "%s: recomputes, for %.1f%% more FLOPs. Layers: %s.", config.stage.name, 100 * estimate.repeated, levels
+        )
     return Allocation(estimate.micro_batch, estimate.recomputation)

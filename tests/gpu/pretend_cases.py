@@ -23,6 +23,7 @@ from hdtrain.distributed.settings import Execution
 from hdtrain.doctor.small_model import SteadyWeights, small_plan, small_samples
 from hdtrain.model.initial_weights import RandomWeights, Replicated
 from hdtrain.model.moe.router import Router
+from hdtrain.spec.recompute import Recompute
 from hdtrain.step.pipeline import build_chunks
 from hdtrain.step.trainer import Trainer
 from tests.families.cases import model_and_method
@@ -81,6 +82,23 @@ def saves_memory(folder, corpus):
     thawing = "optim.frozen=[embeddings]", "optim.frozen_steps=1"
     train("muon", "optim.offload=true", "optim.name=muon", *thawing, "train.startup_check=false")
     assert "differ from the trainer's by" in hdtrain("export", folder / "muon/hd2", folder / "export").err
+
+
+def recomputes_what_has_no_room(folder, corpus):
+    """It resumes with any setting."""
+
+    def train(name, *overrides):
+        return hdtrain("train", *small_run(folder / name, corpus, *QUICK, "train.micro_batch=4", *overrides)).err
+
+    assert "recomputes" not in train("roomy", "train.startup_check=false")
+    levels = {0: Recompute.PROJECTIONS, 1: Recompute.LAYER}
+    with patch("hdtrain.planner.memory.least_recomputation", lambda *arguments, **options: levels):
+        log = train("short")
+    assert "Layers: 1 at `projections`, 1 at `layer`" in log and "the kernels agree" in log
+    assert_same_run(folder / "short", folder / "roomy")
+    shutil.rmtree(folder / "short/hd2/step_0000002")
+    assert "resumes at step 1" in train("short", "train.recompute=true", "train.startup_check=false")
+    assert_same_run(folder / "short", folder / "roomy")
 
 
 def a_step(execution=None):
@@ -245,6 +263,7 @@ FAMILIES = {
 }
 ONE_RANK = {
     "LoRA and offloading": saves_memory,
+    "recomputation": recomputes_what_has_no_room,
     "a whole run": trains_resumes_scores_generates_and_exports,
     "gradients, unfused": partial(gradients_match_the_definition, False),
     "gradients, fused": partial(gradients_match_the_definition, True),

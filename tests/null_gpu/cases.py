@@ -13,6 +13,7 @@ from hdtrain.config.compose import compose
 from hdtrain.distributed.versions import VERSION
 from hdtrain.model.moe.router import Router
 from hdtrain.planner.hardware import GIB
+from hdtrain.spec.recompute import Recompute
 from hdtrain.stored import StoredModel
 from tests.null_gpu import supplies
 from tests.null_gpu.shapes import DENSE, MOE, ON_ONE_GPU, RECOMPUTED, SHAPES
@@ -67,6 +68,19 @@ def the_plan_covers_the_peak(shape, overrides, folder):
     assert step.peak <= own.planned_memory <= 1.08 * step.peak, (own.planned_memory, step.peak)
     assert step.waits == WAITS or own.config.model.moe.experts or own.config.optim.offload
     assert shape not in ON_ONE_GPU or max(step.peak, at_the_start) <= ON_ONE_GPU[shape][0] * GIB
+
+
+def recomputation_adds_no_wait_and_is_planned(overrides, waits, folder):
+    def below_whole_layers(layers, **unused):
+        return dict.fromkeys(layers, Recompute.PROJECTIONS)
+
+    with (
+        patch("hdtrain.planner.memory.least_recomputation", below_whole_layers),
+        one_of(8, [*SHALLOW, *overrides, "train.micro_batch=1"]) as own,
+    ):
+        *_, step = (own.step() for _ in range(3))
+    assert (step.waits, step.compiles) == (waits, 0), step
+    assert step.peak <= own.planned_memory <= 1.08 * step.peak, (own.planned_memory, step.peak)
 
 
 class WithoutFiles(StoredModel):
@@ -142,6 +156,8 @@ WITH_TORCH_ALONE = {
     ),
     "Mamba-2": steady(4, *SHALLOW, *DENSE, *GRANITE_4, uses="fla for Mamba-2"),
     "wide heads": steady(4, *SHALLOW, *MOE, "parallel.ep=1", *GEMMA_4),
+    "dense, recomputed in part": partial(recomputation_adds_no_wait_and_is_planned, DENSE, WAITS),
+    "experts, recomputed in part": partial(recomputation_adds_no_wait_and_is_planned, MOE, WAITS + 4 * 2),
     "a planted wait": a_planted_wait_is_counted,
     "an impossible launch": an_impossible_launch_is_refused,
     **{

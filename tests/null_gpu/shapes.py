@@ -28,7 +28,10 @@ SHAPES = {
     "Qwen3-8B, hd4, recomputed": (8, ("+stage=hd4", *DENSE, RECOMPUTED)),
     "Qwen3-8B, hd8, recomputed": (8, ("+stage=hd8", *DENSE, RECOMPUTED)),
     "Qwen3-8B, hd2": (8, ("+stage=hd2", *DENSE)),
-    "Qwen3-8B, hd2, tp=1, 1K": (8, ("+stage=hd2", *DENSE, "parallel.tp=1", "data.seq_len=1024", "train.micro_batch=1")),
+    "Qwen3-8B, hd2, tp=1, 1K": (
+        8,
+        ("+stage=hd2", *DENSE, "parallel.tp=1", "data.seq_len=1024", "train.micro_batch=1", "train.recompute=false"),
+    ),
     "Qwen3-8B, hd2, FP8": (8, ("+stage=hd2", *DENSE, "train.precision=fp8")),
     "Qwen3-8B, hd4, cp=4, 32K, recomputed": (
         32,
