@@ -32,7 +32,7 @@ def test_it_takes_the_fewest_steps_that_free_enough(missing, expected):
     assert list(least_recomputation([0, 1], lambda layer, level: freed[layer][level], fits).values()) == expected
 
 
-@pytest.mark.parametrize(("shape", "most"), zip(SHORT_OF_MEMORY, (0.02, 0.15, 0.2, 0.02), strict=True))
+@pytest.mark.parametrize(("shape", "most"), list(zip(SHORT_OF_MEMORY, (0.02, 0.15, 0.2, 0.02), strict=True)))
 def test_little_is_repeated_where_little_is_missing(shape, most):
     gpus, overrides = SHORT_OF_MEMORY[shape]
     chosen = estimate(overrides, gpus)
