@@ -4,6 +4,7 @@ import argparse
 import logging
 import os
 import shlex
+import threading
 
 from hdtrain.cli.arguments import add_kernel_arguments, kernel_choice
 from hdtrain.errors import require
@@ -54,6 +55,7 @@ def run(options: argparse.Namespace) -> int:
             from hdtrain.serving.engine import Engine
             from hdtrain.stored import open_finished
 
+            threading.stack_size(2**24)  # whatever `ulimit -s` is, far more than a schema's trial has
             model = Model(open_finished(options.model), dtype=options.dtype, kernels=kernel_choice(options))
             application = Routes(Engine(model, length), name, api_key).application()
             log.info("Serving %s at %s", name, url)

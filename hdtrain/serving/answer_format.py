@@ -1,116 +1,140 @@
 """How a model writes its reasoning, its tool calls and its answer: as its chat template does, since it learnt that.
 
-Transformers' parser reads them by a response template. The one to use is the one that reads sample answers back.
+Sample answers show the marks between the parts. The syntax of calls is the one that reads a sample back.
 """
 
+import json
 import os
-from collections.abc import Iterator
+import re
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import cached_property, partial
 from typing import Any
 
-from transformers.utils.chat_parsing import ResponseParser
-
-from hdtrain.data.chat.schemas import REASONING, Message
-from hdtrain.data.chat.template import ChatTemplate
+from hdtrain.data.chat.schemas import REASONING
+from hdtrain.data.chat.template import ChatTemplate, any_of
 from hdtrain.data.read.values import BadRecord
-from hdtrain.serving.reading import AnswerReader
-
-Json = dict[str, Any]
+from hdtrain.serving.arguments import WORDS
+from hdtrain.serving.calls import SYNTAXES, CallReader, TemplateCallReader
+from hdtrain.serving.reading import AnswerReader, Layout, Mark
+from hdtrain.serving.schemas import Json
 
 # Words that no template has, which mark the places of an answer's parts.
 THOUGHT, CONTENT, NAME, KEY, VALUE = "qzjthought", "qzjcontent", "qzjname", "qzjkey", "qzjvalue"
-_FUNCTION = {"name": NAME, "arguments": {KEY: VALUE}}
-_QUESTION = [{"role": "user", "content": "qzjquestion"}]
-_PLAIN = {"role": "assistant", "content": CONTENT}
-_CALL = _PLAIN | {"content": "", "tool_calls": [{"id": "call00000", "type": "function", "function": _FUNCTION}]}
-_THINKING = {REASONING[0]: THOUGHT}
-
-# The most common form, from Hermes and Qwen.
-_TAGS = {
-    "start_anchor": "assistant\n",
-    "fields": {
-        "content": {"content": "text"},
-        "reasoning": {"open": "<think>", "close": "</think>", "content": "text"},
-        "tool_calls": {
-            **{"open": "<tool_call>", "close": "</tool_call>", "repeats": True, "content": "json"},
-            "transform": {"function": "{content}"},
-        },
-    },
-}
+TAG = r"<[^<>]*>|\[[^][]*\]"
+_ASKED = "qzjquestion"
+_QUESTION = [{"role": "user", "content": _ASKED}]
+_AWKWARD = {KEY: f"{VALUE}'\"\\n\n."}  # tells the syntaxes that escape from those that do not
 
 
-def _response_templates(own: Json | None) -> Iterator[Json]:
-    yield from filter(None, [own, _TAGS])
-    with suppress(ImportError):  # slow to import, and an extra
-        from trl import chat_template_utils
-
-        yield from (each for each in vars(chat_template_utils).values() if isinstance(each, dict) and "fields" in each)
+def _calling(arguments: Json) -> list[Json]:
+    return [{"id": "call00000", "type": "function", "function": {"name": NAME, "arguments": arguments}}]
 
 
 class AnswerFormat:
     """Of one chat template with its variables. `own` is the tokenizer's response template, if it has one."""
 
     def __init__(self, template: ChatTemplate, own: Json | None, ends: list[str]) -> None:
-        self._template, self._ends = template, ends
-        self.opening = self._opening()
-        self.plain, self.call = self._written(_PLAIN), self._written(_CALL)
-        self.thinking_plain, self.thinking_call = (self._written(each | _THINKING) for each in (_PLAIN, _CALL))
-        self.spec, self.reads_calls = self._best(own)
-
-    def _opening(self) -> str:
-        """What the prompt has of the answer, which may open or close the reasoning."""
+        self._template, self._ends, self._prompt = template, re.compile(any_of(ends)), ""
         with suppress(BadRecord):
-            prompt, before = self._template.prompt(_QUESTION), self._template.text(_QUESTION, None)
-            return prompt[len(os.path.commonprefix([prompt, before])) :]  # noqa: RUF071  (text, not paths)
-        return ""
-
-    def _written(self, answer: Message) -> str | None:
-        """What follows the prompt, through the end token. None if the template leaves a part of `answer` out."""
-        with suppress(BadRecord):
-            text, start = self._template.through_answer([*_QUESTION, answer], None)
-            marks = [mark for mark in (THOUGHT, CONTENT, NAME, VALUE) if mark in str(answer)]
-            may_think = THOUGHT not in marks or self._template.text([*_QUESTION, answer], None).startswith(text[:start])
-            if may_think and all(mark in text[start:] for mark in marks):
-                return text[start:]
-        return None
-
-    def without_end(self, written: str) -> str:
-        return next((written.removesuffix(end) for end in self._ends if written.endswith(end)), written)
+            self._prompt = template.prompt(_QUESTION).rpartition(_ASKED)[2]
+        self._thinking = self._written(THOUGHT, content=CONTENT, **{REASONING[0]: THOUGHT})[0]
+        self._plain = self._written(CONTENT, content=CONTENT)[0] or CONTENT
+        self._call, self._end_of_call = self._written(VALUE, tool_calls=_calling({KEY: VALUE}))
+        thinking_call = self._written(THOUGHT, tool_calls=_calling({KEY: VALUE}), **{REASONING[0]: THOUGHT})[0]
+        self._thinks = bool(self._thinking or thinking_call)
+        self.writes_calls = bool(self._call)
+        self._layout, self._calls = self._find_syntax(own)
 
     @property
-    def end_of_call(self) -> str:
-        """The end token, which closes a call in some formats."""
-        return self.call.removeprefix(self.without_end(self.call)) if self.call else ""
+    def reads_calls(self) -> bool:
+        return self._calls is not None
 
-    def _read(self, written: str | None, spec: Json) -> Json:
-        """The parts of a whole answer, as a client would get them."""
-        reader = AnswerReader(ResponseParser(spec, prefix=self.opening), self.end_of_call)
-        reader.add(self.without_end(written or ""), "stop")
-        return {"reasoning": reader.reasoning, "content": reader.content.strip(), "calls": reader.calls}
+    def _written(self, mark: str, **parts: Any) -> tuple[str, str]:
+        """What follows the prompt, and the end token. Nothing if the template leaves `mark` out."""
+        with suppress(BadRecord):
+            whole = self._template.text([*_QUESTION, {"role": "assistant", "content": ""} | parts], None)
+            text, header = whole.rpartition(_ASKED)[2], self._prompt
+            if mark not in text or (mark == THOUGHT and not text.startswith(header)):
+                return "", ""
+            if not text.startswith(header):  # as when the prompt opens the reasoning, and a given answer has none
+                header = re.sub(r"<[^<>\s]*$", "", os.path.commonprefix([text, header]))  # noqa: RUF071  (not paths)
+            end = self._ends.search(text, text.rindex("qzj"))
+            return (text[len(header) : end.start()], end[0]) if end else (text[len(header) :].rstrip(), "")
+        return "", ""
 
-    def _best(self, own: Json | None) -> tuple[Json | None, bool]:
-        """The first that reads all back, else the one that reads most."""
-        best, most, most_possible = None, (False, False), (self.call is not None, self.thinking_plain is not None)
-        for spec in _response_templates(own):
-            plain = self._read(self.plain, spec)
-            if not (plain["reasoning"] + plain["content"]).startswith(CONTENT):  # a prompt may open the reasoning
-                continue
-            reads_calls = self._read(self.call, spec)["calls"] == [_FUNCTION]
-            reads_thoughts = self._read(self.thinking_plain, spec)["reasoning"] == THOUGHT
-            if best is None or (reads_calls, reads_thoughts) > most:
-                best, most = spec, (reads_calls, reads_thoughts)
-            if most == most_possible:
-                break
-        return best, most[0]
+    def _find_syntax(self, own: Json | None) -> tuple[Layout, Callable[[dict[str, Json]], CallReader] | None]:
+        constants = self._written(KEY, tool_calls=_calling({KEY: True, f"{KEY}2": False, f"{KEY}3": None}))[0]
+        words = [word for word in WORDS if re.search(rf'(?<!")\b{word}\b', constants)]
+        found: list[tuple[Layout, Callable[[dict[str, Json]], CallReader], Json]] = [
+            (self._find_layout(*each.thinking, each.headers), partial(CallReader, each, words=words), _AWKWARD)
+            for each in SYNTAXES
+        ]
+        usual = found[0][0]
+        if own:
+            field: Json = next((each for name, each in own["fields"].items() if name in REASONING), {})
+            if all(isinstance(field.get(side), str) for side in ("open", "close")):
+                usual = self._find_layout(field["open"], field["close"])
+            start = re.match(rf"\s*({TAG}|\S?)", self._after_reasoning(self._call, usual.closing))
+            assert start is not None
+            found.append((usual, partial(TemplateCallReader, start[1], self._end_of_call, own), {KEY: VALUE}))
+        awkward = self._written(VALUE, tool_calls=_calling(_AWKWARD))[0]
+        for layout, calls, arguments in found:
+            reader = AnswerReader(layout, calls({}))
+            reader.add(self._after_reasoning(awkward if arguments is _AWKWARD else self._call, layout.closing), "stop")
+            read = [(name, json.loads(given)) for name, given in reader.calls]
+            if read == [(NAME, arguments)] and NAME not in "".join(reader.content):
+                return layout, calls
+        return usual, None
 
-    @property
-    def starts_in_reasoning(self) -> bool:
-        return self.spec is not None and self._read(self.plain, self.spec)["reasoning"] != ""
+    def _find_layout(self, opening: str, closing: str, headers: tuple[str, ...] = ()) -> Layout:
+        """The reasoning's marks are the given ones only if the template writes none."""
+        header, _, ending = self._plain.partition(CONTENT)
+        if sample := re.match(f"(.*){THOUGHT}(.*?\\S.*){CONTENT}", self._thinking, re.DOTALL):
+            opened = re.search(rf"(?:{TAG})[^<>]*$", self._prompt)
+            opening = sample[1] if sample[1].strip() or not opened else opened[0] + sample[1]
+            closing = shorter if header.strip() and (shorter := sample[2].removesuffix(header)).strip() else sample[2]
+        asks_again = re.sub(rf"^\s*(?:{TAG})", "", closing)
+        channels = bool(header.strip() and asks_again.strip()) and self._prompt.endswith(asks_again)
+        spacing = re.search(rf"{CONTENT}(\s*)\S", self._content_and_call)
+        return Layout(
+            Mark.of(opening),
+            Mark.of(closing),
+            tuple(map(Mark.of, (self._after_reasoning(header, Mark.of(closing)), *headers))),
+            spacing[1] if spacing else "",
+            ending,
+            channels,
+        )
 
-    def reader(self, tools: list[Json] | None, most_calls: int | None) -> AnswerReader:
-        """Without `tools`, a call stays text."""
-        if self.spec is None:
-            return AnswerReader(None)
-        fields = {name: field for name, field in self.spec["fields"].items() if tools or name != "tool_calls"}
-        parser = ResponseParser(self.spec | {"fields": fields}, prefix=self.opening, tools=tools)
-        return AnswerReader(parser, self.end_of_call, most_calls)
+    @cached_property
+    def _content_and_call(self) -> str:
+        return self._written(VALUE, content=CONTENT, tool_calls=_calling({KEY: VALUE}))[0]
+
+    @staticmethod
+    def _after_reasoning(sample: str, closing: Mark) -> str:
+        """A template may write an empty one."""
+        _, tag, rest = sample.partition(closing.tag)
+        return rest.removeprefix(closing.after) if tag else sample
+
+    def after(self, prompt: str) -> Layout:
+        """A prompt may open or close the reasoning, and not in every conversation alike. Its end is enough."""
+        layout = self._layout
+        if layout.channels:
+            return layout
+        if prompt.rstrip().endswith(layout.opening.tag or "\0"):
+            spacing = layout.opening.after.removeprefix(prompt[len(prompt.rstrip()) :])
+            return layout._replace(opening=Mark(after=spacing), is_open=True)
+        return layout._replace(opening=Mark()) if prompt.rstrip().endswith(layout.closing.tag) else layout
+
+    def samples(self, layout: Layout, of_call: bool) -> Iterator[str]:
+        """The ways to write content or a call, with the marks in place of the parts."""
+        sample = self._after_reasoning(self._call if of_call else self._plain, layout.closing)
+        if layout.is_open or (layout.opening.tag and self._thinks):
+            yield f"{layout.opening.text}{THOUGHT}{layout.closing.text}{sample}"
+        if not layout.is_open:
+            yield sample
+
+    def reader(self, layout: Layout, tools: list[Json], most_calls: int | None, is_json: bool) -> AnswerReader:
+        """Without `tools`, a call stays text. So does one inside content that `is_json`."""
+        parameters = {tool["function"]["name"]: tool["function"].get("parameters") or {} for tool in tools}
+        return AnswerReader(layout, self._calls(parameters) if tools and self._calls else None, most_calls, is_json)

@@ -14,8 +14,9 @@ from aiohttp.typedefs import Handler
 from hdtrain.errors import UserError
 from hdtrain.serving.engine import Engine
 from hdtrain.serving.generation import Job, Piece
-from hdtrain.serving.replies import ChatReply, CompletionReply, Json, Reply
+from hdtrain.serving.replies import ChatReply, CompletionReply, Reply
 from hdtrain.serving.requests import MOST_BODY_BYTES, ApiError, ChatRequest, CompletionRequest, Request
+from hdtrain.serving.schemas import Json
 
 log = logging.getLogger(__name__)
 
@@ -103,14 +104,20 @@ class Routes:
         try:
             with suppress(ConnectionError):
                 await response.prepare(http)
-                while indexed := await pieces.get():
-                    reply.add(*indexed)
-                    if (piece := indexed[1]).text or piece.scored or piece.finish_reason:
-                        await send(reply.chunk(*indexed))
-                if error := work.exception():
+                try:
+                    while indexed := await pieces.get():
+                        reply.add(*indexed)
+                        if (piece := indexed[1]).finish_reason:  # which checks the answer
+                            await send(await asyncio.to_thread(reply.chunk, *indexed))
+                        elif piece.text or piece.scored:
+                            await send(reply.chunk(*indexed))
+                    work.result()
+                    if usage:
+                        await send(reply.usage_chunk())
+                except ConnectionError:
+                    raise
+                except Exception as error:
                     await send(_as_api_error(error).body)
-                elif usage:
-                    await send(reply.usage_chunk())
                 await response.write(b"data: [DONE]\n\n")
         finally:
             work.cancel()
@@ -122,6 +129,8 @@ def _as_api_error(error: BaseException) -> ApiError:
         return error
     if isinstance(error, UserError | web.RequestPayloadError):
         return ApiError(400, str(error))
+    if isinstance(error, RecursionError):  # from JSON inside a string, which the limit on the body's depth misses
+        return ApiError(400, "The request is nested too deeply.")
     if isinstance(error, web.HTTPException):
         return ApiError(error.status, error.text or error.reason)
     log.error("A request failed.", exc_info=error)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from typing import Any
 
 from hdtrain.data.chat.encoder import ChatEncoder
@@ -21,17 +21,24 @@ from hdtrain.inference.prompts import chat_encoder, document_ids, prompt_ids
 from hdtrain.serving.answer_format import AnswerFormat
 from hdtrain.serving.generation import Echo, Job, Piece, steps
 from hdtrain.serving.grammar import Grammar, Grammars
-from hdtrain.serving.requests import ApiError, ChatRequest, CompletionRequest, Request
+from hdtrain.serving.promise import Promise
+from hdtrain.serving.requests import (
+    MOST_SCHEMA_CHARACTERS,
+    ApiError,
+    ChatRequest,
+    CompletionRequest,
+    Request,
+    refuse_stray_schemas,
+)
 from hdtrain.serving.sampling import Sampler, unobeyed
+from hdtrain.serving.schemas import Json, Schema
 
 log = logging.getLogger(__name__)
 
 MOST_RUNNING = 8  # requests; each holds a cache
 MOST_WAITING = 256
-_CALLS_UNKNOWN = (
-    "No known response template reads this model's tool calls. TRL has many: pip install 'hdtrain[post-training]'. "
-    "Or put a response_template into the model's tokenizer_config.json."
-)
+_PROMPT_END = 64  # tokens, which show whether a prompt has opened the reasoning
+_CALLS_UNKNOWN = "This model's tool calls cannot be read. Put a response_template into its tokenizer_config.json."
 
 
 @contextmanager
@@ -69,8 +76,8 @@ class Engine:
         return chat_encoder(self._model.stored)
 
     def completion_jobs(self, request: CompletionRequest) -> list[Job]:
-        jobs, schema = [], request.response_format.wanted
-        lark = None if schema is None else self._grammars.of_text(schema)
+        jobs, promise = [], self._promise(request, [])
+        grammar = self._grammars.of_text(promise.content) if promise.content else None
         for prompt in request.prompts:
             self._refuse_unread(len(prompt), self._most_characters if isinstance(prompt, str) else self.context)
             ids = prompt_ids(prompt, self._model.stored)
@@ -78,7 +85,8 @@ class Engine:
             if "max_tokens" not in request.model_fields_set:
                 asked = self._own_limit(ids) or asked
             echo = self._echo(prompt, ids) if request.echo else None
-            jobs += [replace(job, echo=echo) for job in self._jobs(request, ids, asked, request.logprobs, lark)]
+            own = self._jobs(request, ids, asked, request.logprobs, grammar)
+            jobs += [replace(job, echo=echo, promise=promise) for job in own]
         return jobs
 
     def _echo(self, prompt: str | list[int], ids: list[int]) -> Echo:
@@ -104,23 +112,47 @@ class Engine:
         variables, tools = request.chat_template_kwargs, request.callable_tools
         size = len(json.dumps([request.messages, request.tools, variables], ensure_ascii=False))
         self._refuse_unread(size, 2 * self._most_characters + 2**12)
+        sources = f"{self._tokenizer.chat_template}{self._tokenizer.tool_template}"
+        refuse_stray_schemas(variables, sources, "chat_template_kwargs")  # a template may write one into the prompt
         with _blaming("chat_template_kwargs"):
             form = self._answer_format(bool(request.tools), json.dumps(variables, sort_keys=True))
         with _blaming("messages"):
             ids = self._chat.prompt_ids(request.messages, request.tools or None, variables)
         if tools and not form.reads_calls:
             raise ApiError(
-                400, _CALLS_UNKNOWN if form.call else "The model's chat template has no tool calls.", "tools"
+                400, _CALLS_UNKNOWN if form.writes_calls else "The model's chat template has no tool calls.", "tools"
             )
 
-        schema, lark = None if request.must_call else request.response_format.wanted, None
-        if request.must_call or schema is not None:
-            lark = self._grammars.of_answer(form, schema, [tool["function"] for tool in tools])
+        layout = form.after(self._backend.decode(ids[-_PROMPT_END:], skip_special_tokens=False))
+        promise = self._promise(request, [tool["function"] for tool in tools], request.must_call)
+        grammar = self._grammars.of_answer(form, layout, promise) if promise.has_grammar else None
         alternatives = request.top_logprobs if request.logprobs else None
         asked = request.max_completion_tokens or request.max_tokens
         ids = document_ids(ids, self._model.stored)
-        jobs = self._jobs(request, ids, self._own_limit(ids) if asked is None else asked, alternatives, lark)
-        return [replace(job, reader=form.reader(tools, None if request.parallel_tool_calls else 1)) for job in jobs]
+        jobs = self._jobs(request, ids, self._own_limit(ids) if asked is None else asked, alternatives, grammar)
+        reader = partial(form.reader, layout, tools, None if request.parallel_tool_calls else 1, bool(promise.content))
+        return [replace(job, reader=reader(), promise=promise) for job in jobs]
+
+    def _promise(self, request: Request, functions: list[Json], must_call: bool = False) -> Promise:
+        """A tool's parameters are only advice, unless it is strict or the answer has a grammar."""
+        content = request.response_format.wanted
+        has_grammar = must_call or content is not None
+        parameters = {
+            each["name"]: {"type": "object"} | (each.get("parameters") or {"additionalProperties": False})
+            for each in functions
+            if has_grammar or each.get("strict")
+        }
+        param = "tools" if must_call or content is None else "response_format"
+        if len(json.dumps([content, parameters])) > MOST_SCHEMA_CHARACTERS:
+            raise ApiError(400, f"{param}: schemas may have {MOST_SCHEMA_CHARACTERS:,} characters in all.", param)
+        if has_grammar and request.ignore_eos:
+            raise ApiError(400, f"With {param}, nothing can follow the answer. Leave out ignore_eos.", "ignore_eos")
+        return Promise(
+            None if content is None or must_call else Schema(content, "response_format"),
+            {name: Schema(each, "tools") for name, each in parameters.items()},
+            must_call,
+            bool(request.stops or self._stops),
+        )
 
     def _find_answer_format(self, with_tools: bool, variables: str) -> AnswerFormat:
         template = self._chat.template(with_tools, json.loads(variables))
@@ -136,7 +168,7 @@ class Engine:
         return ApiError(400, message, code="context_length_exceeded")
 
     def _jobs(
-        self, request: Request, ids: list[int], asked: int | None, alternatives: int | None, lark: str | None
+        self, request: Request, ids: list[int], asked: int | None, alternatives: int | None, grammar: Grammar | None
     ) -> list[Job]:
         if not ids:
             raise ApiError(400, "The prompt is empty. The model needs at least one token to continue.", "prompt")
@@ -145,13 +177,7 @@ class Engine:
             raise self._too_long(f"The prompt has {len(ids)}, and the completion may have {max_tokens}")
         if (token := max(map(int, request.logit_bias), default=0)) >= self._model.stored.model.vocab:
             raise ApiError(400, f"logit_bias: the id {token} is outside the vocabulary.", "logit_bias")
-        grammars: Sequence[Grammar | None] = [None] * request.n
-        if lark is not None:
-            param = "tools" if isinstance(request, ChatRequest) and request.must_call else "response_format"
-            if request.ignore_eos:
-                raise ApiError(400, f"With {param}, nothing can follow the answer. Leave out ignore_eos.", "ignore_eos")
-            grammars = self._grammars.compile(lark, request.n, param)
-        samplers = (Sampler(request, self._settings, at, len(ids), grammar) for at, grammar in enumerate(grammars))
+        samplers = (Sampler(request, self._settings, at, len(ids), grammar) for at in range(request.n))
         stops = request.stops + self._stops
         return [Job(ids, max_tokens, each, stops, alternatives, ignore_eos=request.ignore_eos) for each in samplers]
 

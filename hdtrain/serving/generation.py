@@ -1,7 +1,7 @@
 """One completion, in short steps, so that requests can take turns on the model."""
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from hdtrain.hf.modeling.cache import StreamCache
 from hdtrain.inference.detokenizer import Detokenizer
+from hdtrain.serving.promise import Promise
 from hdtrain.serving.reading import AnswerReader
 from hdtrain.serving.sampling import Sampler
 
@@ -38,11 +39,10 @@ class Piece:
     generated: int = 0  # tokens
     finish_reason: str | None = None
 
-    def extend(self, later: "Piece") -> None:
-        self.text += later.text
-        self.scored += later.scored
-        self.generated += later.generated
-        self.finish_reason = later.finish_reason
+    @classmethod
+    def joined(cls, pieces: Sequence["Piece"]) -> "Piece":
+        text, scored = "".join(each.text for each in pieces), [one for each in pieces for one in each.scored]
+        return cls(text, scored, sum(each.generated for each in pieces), pieces[-1].finish_reason)
 
 
 @dataclass(frozen=True)
@@ -55,6 +55,7 @@ class Job:
     echo: Echo | None = None  # the prompt, if the completion starts with it
     ignore_eos: bool = False
     reader: AnswerReader | None = None  # in a chat
+    promise: Promise = field(default_factory=Promise)
 
 
 @torch.inference_mode()

@@ -2,9 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator, Sequence
-from functools import cached_property
-from typing import Any
+from functools import cached_property, lru_cache
 
 import llguidance
 import tokenizers
@@ -12,8 +10,12 @@ import torch
 from torch import Tensor
 
 from hdtrain.data.chat.template import any_of
-from hdtrain.serving.answer_format import CONTENT, KEY, NAME, THOUGHT, VALUE, AnswerFormat, Json
-from hdtrain.serving.requests import MOST_SCHEMA_CHARACTERS, ApiError
+from hdtrain.serving import confined
+from hdtrain.serving.answer_format import CONTENT, KEY, NAME, TAG, THOUGHT, VALUE, AnswerFormat
+from hdtrain.serving.promise import Promise
+from hdtrain.serving.reading import Layout
+from hdtrain.serving.requests import ApiError
+from hdtrain.serving.schemas import Schema
 
 _ARGUMENTS = rf'\{{\s*"{KEY}":\s*"{VALUE}"\s*\}}'
 _ANY_TEXT = r"/(.|\n)*/"
@@ -22,15 +24,18 @@ _SPACING = {"x-guidance": {"whitespace_pattern": r"[ \n]{1,16}"}}
 
 
 class Grammar:
-    """Of one completion."""
+    """Of one request, whose completions come one after the other."""
 
     def __init__(self, matcher: llguidance.LLMatcher) -> None:
-        self._matcher = matcher
+        self._unused = self._matcher = matcher
+
+    def restart(self) -> None:
+        self._matcher = self._unused.deep_copy()
 
     def allowed(self) -> Tensor:
         bias = torch.frombuffer(bytearray(self._matcher.compute_logit_bias()), dtype=torch.uint8)
         if self._matcher.is_error():
-            raise ApiError(400, f"The schema is too complex to follow: {self._matcher.get_error():.200}")
+            raise ApiError(400, f"The schema is too complex: {self._matcher.get_error().splitlines()[0]:.200}")
         return bias > 0
 
     def take(self, token: int) -> None:
@@ -45,31 +50,27 @@ class Grammars:
     def _tokenizer(self) -> llguidance.LLTokenizer:
         return llguidance.LLTokenizer(self._backend.to_str(), n_vocab=self._vocab, eos_token=self._ends)
 
-    def compile(self, lark: str, count: int, param: str) -> list[Grammar]:
-        if len(lark) > MOST_SCHEMA_CHARACTERS:
-            raise ApiError(400, f"{param}: schemas may have {MOST_SCHEMA_CHARACTERS:,} characters in all.", param)
+    def _compile(self, lark: str, param: str) -> Grammar:
         matcher = llguidance.LLMatcher(self._tokenizer, lark, log_level=0)
         if matcher.is_error():
-            reason = re.sub(r"^at \S+ ", "", matcher.get_error().splitlines()[0])
-            raise ApiError(400, f"{param}: the schema cannot be enforced: {reason:.200}", param)
-        return [Grammar(matcher.deep_copy()) for _ in range(count)]
+            raise _refusal(param, matcher.get_error())
+        return Grammar(matcher)
 
-    def of_text(self, schema: Json) -> str:
-        return f"start: {_json(schema)}"
+    def of_text(self, schema: Schema) -> Grammar:
+        (rule,) = _json_rules([schema])
+        return self._compile(f"start: {rule}", schema.param)
 
-    def of_answer(self, form: AnswerFormat, schema: Json | None, functions: Sequence[Json]) -> str:
-        """JSON by `schema`, or a call of one of `functions`. Reasoning may come first."""
-        rules: list[str] = []
-        choices = [(form.plain or CONTENT, form.thinking_plain, "", schema)] * (schema is not None)
-        for function in functions:
-            parameters = {"type": "object"} | (function.get("parameters") or {"additionalProperties": False})
-            choices.append((form.call or "", form.thinking_call, function["name"], parameters))
-        starts = []
-        for index, (plain, thinking, name, own_schema) in enumerate(choices):
-            rules.append(f"json_{index}: {_json(own_schema or {})}")
-            for written in _ways(form, plain, thinking):
-                starts.append(self._sequence(form.without_end(written), name, f"json_{index}", rules))
-        return "\n".join([f"start: {' | '.join(starts)}", f"ANY_TEXT: {_ANY_TEXT}", *rules])
+    def of_answer(self, form: AnswerFormat, layout: Layout, promise: Promise) -> Grammar:
+        """JSON content, or a call of one of the tools. Reasoning may come first."""
+        choices = ({"": promise.content} if promise.content else {}) | promise.arguments
+        rules = [f"json_{index}: {rule}" for index, rule in enumerate(_json_rules(list(choices.values())))]
+        starts = [
+            self._sequence(written, name, f"json_{index}", rules)
+            for index, name in enumerate(choices)
+            for written in form.samples(layout, of_call=bool(name))
+        ]
+        lark = "\n".join([f"start: {' | '.join(starts)}", f"ANY_TEXT: {_ANY_TEXT}", *rules])
+        return self._compile(lark, next(iter(choices.values())).param)
 
     def _sequence(self, written: str, name: str, json_rule: str, rules: list[str]) -> str:
         """A sample answer, with rules in the places of its marks."""
@@ -77,10 +78,10 @@ class Grammars:
         opening, thought, rest = written.rpartition(THOUGHT)
         before, *after = re.split(f"{CONTENT}|{_ARGUMENTS}", rest, maxsplit=1)
         if not after:  # arguments in another form than JSON are left to the model
-            before = before[: before.rindex(NAME) + len(NAME) + 1]
+            before = before[: before.rindex(NAME) + len(NAME) + 1].removesuffix("<")  # not half of a token
         before = before.replace(NAME, name)
         if thought:
-            tag = re.match(r"\s*(<[^<>]*>|\S*)", before)
+            tag = re.match(rf"\s*({TAG}|\S*)", before)
             assert tag is not None
             (closing, *_), following = self._literal(tag[1]), self._literal(before[tag.end() :])
             until_closed = f"ANY_TEXT {closing}"
@@ -112,19 +113,25 @@ class Grammars:
         return re.compile(f"({any_of(each.content for at, each in added if self._tokenizer.is_special_token(at))})")
 
 
-def _ways(form: AnswerFormat, plain: str, thinking: str | None) -> Iterator[str]:
-    if thinking is not None:
-        yield thinking
-    if not form.starts_in_reasoning:
-        yield plain
-    elif thinking is None:  # the template opens it in a prompt, and leaves it out of a given answer
-        yield f"{THOUGHT}</think>\n\n{plain}"
-
-
 def _in_lexemes(text: str) -> str:
     """The lexer never goes back, so a brace that may also begin JSON must stand alone."""
     return " ".join(json.dumps(part) for part in re.split(r"({)", text) if part)
 
 
-def _json(schema: dict[str, Any]) -> str:
-    return f"%json {json.dumps(_SPACING | schema)}"
+def _json_rules(schemas: list[Schema]) -> list[str]:
+    """Only what another process has survived is compiled in this one."""
+    texts = tuple(json.dumps(_SPACING | each.for_grammar) for each in schemas)
+    if reason := _objection(texts):
+        raise _refusal(" or ".join(dict.fromkeys(each.param for each in schemas)), reason)
+    return [f"%json {text}" for text in texts]
+
+
+@lru_cache(32)
+def _objection(schemas: tuple[str, ...]) -> str:
+    return confined.objection(list(map(json.loads, schemas)))
+
+
+def _refusal(param: str, error: str) -> ApiError:
+    first, *details = error.splitlines()
+    reason = " ".join([re.sub(r"^at \S+ ", "", first), *(each for each in details if each.startswith("error: "))])
+    return ApiError(400, f"{param}: the schema cannot be enforced: {reason:.200}", param.split()[0])

@@ -1,16 +1,14 @@
 """Completions in OpenAI's forms, whole or as the chunks of a stream."""
 
-import json
 import time
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any
 
+from hdtrain.serving.calls import Call
 from hdtrain.serving.generation import Job, Piece, Scored
-from hdtrain.serving.reading import AnswerReader
-
-Json = dict[str, Any]
+from hdtrain.serving.reading import AnswerReader, Layout
+from hdtrain.serving.schemas import Json
 
 
 class Reply(ABC):
@@ -22,13 +20,16 @@ class Reply(ABC):
         self._head = {"id": f"{self.id_prefix}-{uuid.uuid4().hex}", "created": int(time.time()), "model": model}
         self._token_bytes, self._with_logprobs = token_bytes, jobs[0].alternatives is not None
         self._prompt_tokens = sum(len(job.prompt) for job in jobs[::n])
-        self._so_far = [Piece() for _ in jobs]
+        self._so_far: list[list[Piece]] = [[] for _ in jobs]
+        self._readers = [job.reader or AnswerReader(Layout()) for job in jobs]
+        self._promise, self._echoes = jobs[0].promise, [len(job.echo.text) if job.echo else 0 for job in jobs]
 
     def add(self, index: int, piece: Piece) -> None:
-        self._so_far[index].extend(piece)
+        self._so_far[index].append(piece)
+        self._readers[index].add(piece.text, piece.finish_reason)
 
     def whole(self) -> Json:
-        choices = [self._choice(index, piece, streamed=False) for index, piece in enumerate(self._so_far)]
+        choices = [self._choice(index, Piece.joined(each), streamed=False) for index, each in enumerate(self._so_far)]
         return self._head | {"object": self.whole_kind, "choices": choices, "usage": self._usage()}
 
     def chunk(self, index: int, piece: Piece) -> Json:
@@ -38,10 +39,13 @@ class Reply(ABC):
         return self._head | {"object": self.chunk_kind, "choices": [], "usage": self._usage()}
 
     def _usage(self) -> Json:
-        prompt, completion = self._prompt_tokens, sum(piece.generated for piece in self._so_far)
+        prompt, completion = self._prompt_tokens, sum(piece.generated for each in self._so_far for piece in each)
         return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
 
     def _choice(self, index: int, piece: Piece, streamed: bool) -> Json:
+        if piece.finish_reason == "stop":
+            reader = self._readers[index]
+            self._promise.check("".join(reader.content)[self._echoes[index] :], reader.calls)
         logprobs = self._logprobs(piece.scored) if self._with_logprobs else None
         content = self._content(index, piece.text, streamed)
         return {"index": index, **content, "logprobs": logprobs, "finish_reason": piece.finish_reason}
@@ -86,10 +90,9 @@ class CompletionReply(Reply):
         return by_name
 
 
-def _tool_call(name: str, arguments: Any) -> Json:
-    text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+def _tool_call(call: Call) -> Json:
     # Mistral's templates take ids of nine letters and digits, and no others.
-    return {"id": uuid.uuid4().hex[:9], "type": "function", "function": {"name": name, "arguments": text}}
+    return {"id": uuid.uuid4().hex[:9], "type": "function", "function": call._asdict()}
 
 
 class ChatReply(Reply):
@@ -97,12 +100,7 @@ class ChatReply(Reply):
 
     def __init__(self, model: str, jobs: Sequence[Job], n: int, token_bytes: Sequence[bytes]) -> None:
         super().__init__(model, jobs, n, token_bytes)
-        self._readers = [job.reader or AnswerReader(None) for job in jobs]
-        self._sent: dict[int, tuple[int, int, int]] = {}  # of the reasoning, the content and the calls
-
-    def add(self, index: int, piece: Piece) -> None:
-        super().add(index, piece)
-        self._readers[index].add(piece.text, piece.finish_reason)
+        self._sent: dict[int, tuple[int, int, int]] = {}  # pieces of reasoning, of content, and calls
 
     def _choice(self, index: int, piece: Piece, streamed: bool) -> Json:
         has_called = piece.finish_reason == "stop" and self._readers[index].calls
@@ -112,11 +110,11 @@ class ChatReply(Reply):
         reader, (thought, said, called) = self._readers[index], self._sent.get(index, (0, 0, 0))
         message: Json = {} if index in self._sent else {"role": "assistant"}
         self._sent[index] = len(reader.reasoning), len(reader.content), len(reader.calls)
-        message["content"] = reader.content[said:] or (None if reader.calls else "")
-        if reasoning := reader.reasoning[thought:]:
+        message["content"] = "".join(reader.content[said:]) or (None if reader.calls else "")
+        if reasoning := "".join(reader.reasoning[thought:]):
             message |= {"reasoning": reasoning, "reasoning_content": reasoning}  # clients know it by either name
         for at, call in enumerate(reader.calls[called:], called):
-            message.setdefault("tool_calls", []).append(_tool_call(**call) | ({"index": at} if streamed else {}))
+            message.setdefault("tool_calls", []).append(_tool_call(call) | ({"index": at} if streamed else {}))
         return {"delta" if streamed else "message": message}
 
     def _logprobs(self, scored: list[Scored]) -> Json:

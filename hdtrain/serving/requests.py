@@ -1,5 +1,6 @@
 """The requests of OpenAI's API, and their limits."""
 
+from collections.abc import Container
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
@@ -34,7 +35,19 @@ class StreamOptions(BaseModel):
 
 
 class JsonSchema(BaseModel):
-    schema_: dict[str, Any] = Field({}, alias="schema")
+    model_config = ConfigDict(extra="forbid")
+
+    schema_: dict[str, Any] = Field(alias="schema")
+    name: str | None = None
+    description: str | None = None
+    strict: bool | None = None  # it is enforced either way
+
+    @model_validator(mode="before")
+    @classmethod
+    def _has_a_schema(cls, given: Any) -> Any:
+        if isinstance(given, dict) and ("schema" not in given or "schema_" in given):
+            raise ApiError(400, 'response_format: json_schema must be {"name": …, "schema": {…}}.', "response_format")
+        return given
 
 
 class ResponseFormat(BaseModel):
@@ -46,16 +59,28 @@ class ResponseFormat(BaseModel):
     @property
     def wanted(self) -> dict[str, Any] | None:
         """The schema of the answer, if it has one."""
-        if self.type != "json_schema":
-            return {"type": "object"} if self.type == "json_object" else None
-        if self.json_schema is None:
-            raise ApiError(400, 'response_format of type "json_schema" needs a json_schema.', "response_format")
-        return self.json_schema.schema_
+        if (self.type == "json_schema") != (self.json_schema is not None):
+            message = 'response_format of type "json_schema" needs a json_schema, and no other takes one.'
+            raise ApiError(400, message, "response_format")
+        if self.json_schema is not None:
+            return self.json_schema.schema_
+        return {"type": "object"} if self.type == "json_object" else None
+
+
+def refuse_stray_schemas(given: dict[str, Any], places: Container[str], param: str) -> None:
+    """In an object that may have any fields, a schema outside its `places` would bind nothing."""
+    for name, value in given.items():
+        fields = value if isinstance(value, dict) else {}
+        is_one = fields.keys() & {"properties", "schema", "$ref", "anyOf"} or name in ("properties", "strict")
+        if name not in places and (is_one or fields.get("type") in ("object", "json_object", "json_schema")):
+            remedy = "A schema goes into response_format, or into a function's parameters, beside its strict."
+            raise ApiError(400, f"{param}: {name!r:.80} has no effect here. {remedy}", param)
 
 
 class Function(BaseModel):
     name: str = Field(pattern=r"^[\w.-]{1,64}$")
     parameters: dict[str, Any] | None = None
+    strict: bool | None = None
 
 
 class Tool(BaseModel):
@@ -138,7 +163,7 @@ class ChatRequest(Request):
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MOST_ALTERNATIVES)
     tools: list[dict[str, Any]] = Field([], max_length=MOST_TOOLS)  # as given, since the template writes all of it
-    tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
+    tool_choice: Literal["none", "auto", "required"] | dict[str, Any] = "auto"
     parallel_tool_calls: bool = True
     chat_template_kwargs: dict[str, Any] = {}
 
@@ -146,13 +171,24 @@ class ChatRequest(Request):
     @classmethod
     def _are_functions(cls, tools: list[dict[str, Any]]) -> list[dict[str, Any]]:
         for tool in tools:
-            Tool.model_validate(tool)
+            Tool.model_validate(tool, strict=True)
+            refuse_stray_schemas(tool, ["function"], "tools")
+            refuse_stray_schemas(tool["function"], ["parameters", "strict", "return"], "tools")
+        if len({tool["function"]["name"] for tool in tools}) < len(tools):
+            raise ApiError(400, "tools: two have the same name.", "tools")
         return tools
+
+    @field_validator("messages")
+    @classmethod
+    def _hold_no_schema(cls, messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        for message in messages:
+            refuse_stray_schemas(message, ["content"], "messages")
+        return messages
 
     @property
     def callable_tools(self) -> list[dict[str, Any]]:
-        if isinstance(self.tool_choice, Tool):
-            return [tool for tool in self.tools if tool["function"]["name"] == self.tool_choice.function.name]
+        if isinstance(self.tool_choice, dict):
+            return [tool for tool in self.tools if tool["function"]["name"] == self.tool_choice["function"]["name"]]
         return [] if self.tool_choice == "none" else self.tools
 
     @property
@@ -161,6 +197,10 @@ class ChatRequest(Request):
 
     @model_validator(mode="after")
     def _a_forced_tool_is_given(self) -> Self:
+        if isinstance(choice := self.tool_choice, dict):
+            Tool.model_validate(choice)
+            if choice not in self.tools:
+                refuse_stray_schemas(choice | choice["function"], ["function"], "tool_choice")
         if self.must_call and not self.callable_tools:
             raise ApiError(400, "tool_choice asks for a tool that is not among the tools.", "tool_choice")
         return self

@@ -89,6 +89,8 @@ class Sampler:
         scores = scores - self._request.frequency_penalty * counts - self._request.presence_penalty * (counts > 0)
         if self._grammar is None:
             return self._drawn(ids, scores)
+        if not generated:
+            self._grammar.restart()
         forbidden = ~self._grammar.allowed()
         is_stuck = scores[0, ~forbidden].isneginf().all()  # then the grammar wins over the model's own bans
         token = self._drawn(ids, (logits[None] if is_stuck else scores).masked_fill(forbidden, -torch.inf))

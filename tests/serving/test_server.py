@@ -185,6 +185,11 @@ BAD = [
     ),
     ("chat/completions", {"messages": [USER | {"content": [{"type": "image_url"}]}]}, 400, "not text"),
     ("chat/completions", {"messages": [USER], "tools": [{"type": "function"}]}, 400, "tools"),
+    ("chat/completions", b'{"messages": [{"role": "user", "content": ' + b"[" * 10**5, 400, "recursion limit"),
+    *(
+        ("chat/completions", {"messages": [{"role": "assistant", "tool_calls": [{"arguments": text}]}, USER]}, 400, "")
+        for text in ("[" * 10**5, "[" * 900 + "]" * 900, "[" + "1+" * 10**5 + "1]")
+    ),
     ("embeddings", {}, 404, "Not Found"),
     ("models", {}, 405, "Not Allowed"),
 ]
@@ -196,6 +201,14 @@ def test_a_bad_request_gets_an_error_in_openais_form(server, route, body, status
     error = response.json()["error"]
     assert (response.status_code, list(error)) == (status, ["message", "type", "param", "code"]), error
     assert cause in error["message"]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_an_answer_that_breaks_its_schema_is_an_error(complete, stream):
+    schema = {"type": "array", "items": {"type": "null"}, "minItems": 2, "maxItems": 2, "uniqueItems": True}
+    asked = {"response_format": {"type": "json_schema", "json_schema": {"schema": schema}}}
+    with pytest.raises(openai.APIError, match="non-unique"):
+        list(complete(max_tokens=200, stream=stream, extra_body=asked))
 
 
 def test_the_key_is_needed(server):

@@ -34,10 +34,7 @@ def engine_with(folder):
 
 def completions(engine, **body):
     for job in engine.completion_jobs(CompletionRequest.parse(json.dumps({"prompt": "A tuple"} | body))):
-        whole = Piece()
-        for piece in steps(engine._module, engine._backend, engine._ends, job):
-            whole.extend(piece)
-        yield whole
+        yield Piece.joined(list(steps(engine._module, engine._backend, engine._ends, job)))
 
 
 def tokens(engine, **body):

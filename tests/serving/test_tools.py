@@ -219,6 +219,21 @@ def test_a_completion_takes_a_schema_and_may_pass_its_end(served):
     assert json.loads(model.reply('{"a": [1]}', response_format={"type": "json_object"}).content) == {"a": [1]}
 
 
+def test_what_no_grammar_holds_is_checked_at_the_end(served):
+    def calling(name, arguments, **body):
+        model, function = served(name), {"name": "weather", "arguments": arguments}
+        return model.reply(model.written({"content": "", "tool_calls": [{"function": function}]}), **body)
+
+    wrong, strict = ARGUMENTS | {"days": 9}, [TOOLS[0] | {"function": TOOLS[0]["function"] | {"strict": True}}]
+    assert calling("qwen3", wrong, tools=TOOLS).calls == [("weather", wrong)]
+    assert calling("qwen3", ARGUMENTS, tools=strict).calls == [("weather", ARGUMENTS)]
+    for name, body in (("qwen3", {"tools": strict}), ("qwen3_6", {"tools": TOOLS, "tool_choice": "required"})):
+        with pytest.raises(ApiError, match=r"\$.days, 9 is greater"):
+            calling(name, wrong, **body)
+    with pytest.raises(ApiError, match="not JSON"):
+        served("smollm2").reply(response_format=AS_JSON, stop=",")
+
+
 @pytest.mark.parametrize(
     ("name", "body", "cause"),
     [
@@ -229,6 +244,29 @@ def test_a_completion_takes_a_schema_and_may_pass_its_end(served):
         ("qwen3", {"response_format": {"type": "json_schema"}}, "needs a json_schema"),
         ("qwen3", {"response_format": AS_JSON | {"json_schema": {"schema": {"type": "town"}}}}, "cannot be enforced"),
         ("qwen3", {"response_format": AS_JSON | {"json_schema": {"schema": {"const": "a" * 2**17}}}}, "131,072 char"),
+        *(
+            ("qwen3", {"response_format": AS_JSON | change}, "schema")
+            for change in (
+                {"json_schema": SCHEMA},
+                {"json_schema": {"name": "place", "parameters": SCHEMA}},
+                {"json_schema": {"schema": AS_JSON["json_schema"]}},
+                {"json_schema": {"schema": {}, "required": ["city"]}},
+                {"type": "json_object"},
+                {"type": "text"},
+                {"schema": SCHEMA},
+            )
+        ),
+        *(
+            ("qwen3", body, "has no effect here")
+            for body in (
+                {"tools": [{"type": "function", "function": {"name": "f", "input_schema": SCHEMA}}]},
+                {"tools": [{"type": "function", "function": {"name": "f"}, "parameters": SCHEMA}]},
+                {"tools": [TOOLS[0] | {"strict": True}]},
+                {"tools": TOOLS, "tool_choice": call() | {"parameters": SCHEMA}},
+                {"messages": [USER | {"response_format": AS_JSON}]},
+                {"chat_template_kwargs": {"response_format": AS_JSON}},
+            )
+        ),
         ("qwen3", {"response_format": AS_JSON, "ignore_eos": True}, "Leave out ignore_eos"),
         ("qwen3", {"chat_template_kwargs": {"chat_template": "a"}}, "chat_template cannot be set"),
     ],
