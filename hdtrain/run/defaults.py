@@ -125,10 +125,12 @@ def _with_batch(choices: _Choices, text: Text, context: int | None) -> _Choices:
     if not (choices.wants("data.seq_len") or choices.wants("train.global_batch")):
         return choices
     target, budget = choices.target, rough_budget(choices.budgets, text)
+    of_examples = target.data.chat or target.data.pairs
     if choices.wants("data.seq_len"):
-        longest = size.longest_example if (target.data.chat or target.data.pairs) and (size := text()) else 0
+        longest = size.longest_example if of_examples and (size := text()) else 0
         choices = choices.adding({"data.seq_len": sizing.seq_len(target, budget, context, longest)})
-    return choices.adding({"train.global_batch": sizing.global_batch(budget, choices.target.data.seq_len)})
+    batch = sizing.global_batch(budget, choices.target.data.seq_len, of_examples=of_examples)
+    return choices.adding({"train.global_batch": batch})
 
 
 def _with_warmup_and_validation(choices: _Choices, chain: ChainConfig, *, is_demo: bool) -> _Choices:

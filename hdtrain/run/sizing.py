@@ -37,9 +37,13 @@ def seq_len(config: Config, budget: float, context: int | None, longest_example:
     return max(length, whole) if longest_example else length
 
 
-def global_batch(budget: float, length: int) -> int:
-    """Long sequences still come eight to a step, if that leaves 32 steps."""
-    return max(_power_below(step_tokens(budget) / length), min(8, _power_below(budget / length / 32)))
+def global_batch(budget: float, length: int, *, of_examples: bool = False) -> int:
+    """Long sequences still come eight to a step, if that leaves 32 steps.
+
+    One that a long conversation or pair has made long may hold little else, so no step should be that alone.
+    """
+    fewest = 2 if of_examples and step_tokens(budget) < length <= budget / 4 else 1
+    return max(_power_below(step_tokens(budget) / length), min(8, _power_below(budget / length / 32)), fewest)
 
 
 def warmup(steps: int) -> float:
