@@ -75,7 +75,8 @@ class Tokenizer:
         ends = json.loads(self.files.get(GENERATION_CONFIG, b"{}")).get("eos_token_id")
         added = self._backend.get_added_tokens_decoder()
         ids = [self.eos_id, *(ends if isinstance(ends, list) else [ends])]
-        return {self._backend.id_to_token(each): each for each in ids if each is not None and each in (*added, ids[0])}
+        known = (each for each in ids if each is not None and (each in added or each == self.eos_id))
+        return {name: each for each in known if (name := self._backend.id_to_token(each))}
 
     def encode(self, texts: Sequence[str], *, end: bool = False) -> list[list[int]]:
         """Adds what the tokenizer adds by itself, such as a start token; `end` also closes each document."""

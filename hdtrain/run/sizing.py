@@ -42,7 +42,7 @@ def global_batch(budget: float, length: int, *, of_examples: bool = False) -> in
 
     One that a long conversation or pair has made long may hold little else, so no step should be that alone.
     """
-    fewest = 2 if of_examples and step_tokens(budget) < length <= budget / 4 else 1
+    fewest = 2 if of_examples and step_tokens(budget) < length <= budget / 2 else 1
     return max(_power_below(step_tokens(budget) / length), min(8, _power_below(budget / length / 32)), fewest)
 
 

@@ -16,7 +16,7 @@ from hdtrain.data import long_text
 from hdtrain.data.chat.dropped import dropped_content, dropped_in_prompt
 from hdtrain.data.chat.loss_masks import Marked, is_rejected, loss_mask_fields, masked_documents
 from hdtrain.data.chat.schemas import FIELDS, Conversation, Message, conversation, message
-from hdtrain.data.chat.template import LITERAL, THOUGHT_TAGS, ChatTemplate, any_of
+from hdtrain.data.chat.template import LITERAL, THOUGHT_TAGS, ChatTemplate, Transcript, any_of
 from hdtrain.data.indexed.conversations import CONTINUED
 from hdtrain.data.indexed.foreign_ids import IdsBesideText
 from hdtrain.data.indexed.writer import Tokens
@@ -128,7 +128,7 @@ class ChatEncoder:
     def _of_conversation(self, given: Conversation, warn: Warn) -> list[Example]:
         template = self.template(given.tools, given.variables)
         chat = replace(given, tools=self._marked(given.tools), variables=self._marked(given.variables))
-        transcripts = []
+        transcripts: list[Transcript] = []
 
         def dropped(messages: list[Message]) -> set[str]:
             transcripts[:] = template.transcripts(tried := replace(chat, messages=messages))
