@@ -11,8 +11,10 @@ import torch.distributed as dist
 from hdtrain.config.compose import compose
 from hdtrain.distributed import world
 from hdtrain.distributed.settings import Execution
+from hdtrain.model import recompute
 from hdtrain.model.moe.dispatch import Dispatcher
 from hdtrain.partition.dispatch import copies_sent
+from hdtrain.spec.recompute import Recompute
 from tests.support.cases import run_cases
 from tests.support.dispatch import as_on_a_cluster
 from tests.support.recording import Read, of_all_ranks, recording
@@ -45,12 +47,17 @@ def is_as_defined(nodes, counts, folder, experts=EXPERTS):
             return torch.cat([(part @ matrix).tanh() for part, matrix in parts]) * weights
 
         rows, weights, choices, grad = drawn(rank, counts[rank], experts)
-        with recording() as record:
+        with recording(compute=True) as record:
             out = dispatcher.start(rows, weights, choices, run_experts)()
             gradients = torch.autograd.grad(out, [rows, weights, matrices], grad)
         with torch.inference_mode():
             assert torch.equal(dispatcher.start(rows, weights, choices, run_experts)(), out)
-        timeline = replay(of_all_ranks(record), Machine(node_gpus=nodes.count("a")), cold=True)
+        with recompute.recording(Recompute.DISPATCH) as recipes:
+            again = dispatcher.start(rows, weights, choices, run_experts)()
+        recipes.free([again])
+        assert all(map(torch.equal, torch.autograd.grad(again, [rows, weights, matrices], grad), gradients))
+        machine = Machine(flops=1e12, network=Machine.node, node_gpus=nodes.count("a"), latency=0)
+        timeline = replay(of_all_ranks(record), machine, cold=True)
 
     assert all(
         min(each.sizes) > 0 and each.ends.tolist() == torch.tensor(each.sizes).cumsum(0).tolist() for each in seen
@@ -85,6 +92,7 @@ def a_row_goes_once_to_each(nodes, folder):
     assert rows_sent(False) - rows_sent(True) == within + padding * (size - 1) * (1 if size == RANKS else 2)
     planned = copies_sent(compose(SETTINGS).model, RANKS, size)
     assert planned == pytest.approx((within / (RANKS * ROWS), across / (RANKS * ROWS)), rel=0.03)
+    assert timeline.hidden(lambda call: call.kind == "all_to_all") > 0.5
     assert len([read for _, _, read in timeline.events(Read) if "exchange.py" in read.where]) == RANKS
 
 

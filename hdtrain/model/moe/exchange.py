@@ -120,8 +120,12 @@ class Exchange:
         hops, expert_rows = self._sizes(counts[:, : len(chunk_rows)])
 
         top_k, first = choices.shape[1], hops[0]
+
+        def sent_off() -> list[Message]:
+            return [first.send(chunk, part) for chunk, part in enumerate(rows.split(size))]
+
         ahead = first.send_routing(routing, sorting, chunk_rows, self._fuse)
-        messages = [first.send(chunk, part) for chunk, part in enumerate(rows.split(size))]
+        messages, again = sent_off(), list[Message]()
         for hop, following in zip(hops, [*hops[1:], None], strict=True):
             routing, chunk_rows = torch.cat([each.wait() for each in ahead]), list(map(sum, hop.received))
             choices = routing.detach()[:, top_k:].long()
@@ -129,7 +133,10 @@ class Exchange:
                 ahead = following.send_routing(routing, self._second.sort(choices, chunk_rows), chunk_rows, self._fuse)
 
         def sent_again(chunk: int) -> Tensor:
-            return reduce(lambda part, hop: hop.send(chunk, part).wait(), hops, rows.split(size)[chunk])
+            """Recomputation asks for the chunks in their order. The later ones travel while it works on the first."""
+            if chunk == 0:
+                again.extend(sent_off())
+            return reduce(lambda part, hop: hop.send(chunk, part).wait(), hops[1:], again.pop(0).wait())
 
         compute = self._on_this_rank(routing[:, :top_k], choices, chunk_rows, expert_rows, run_experts, sent_again)
         return lambda: _pipelined(messages, hops, compute)
