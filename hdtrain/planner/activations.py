@@ -8,11 +8,13 @@ from dataclasses import dataclass
 
 from hdtrain.config.schema import ParallelConfig
 from hdtrain.method.plan import LayerPlan, Plan
+from hdtrain.partition.dispatch import chance_of_need, chunk_count
 from hdtrain.partition.parameters import layer_parameters, vocab_per_rank
 from hdtrain.spec.part import FLOAT32, Side
 from hdtrain.spec.recompute import Recompute
 from hdtrain.spec.trainable import Trainable
 
+INDEX = 8  # bytes
 LOGITS_AT_ONCE = 2**28  # as the head takes them on CUDA
 LIBRARY_BYTES = 2**28  # the workspaces of cuBLAS and Transformer Engine, and the allocator's rounding
 
@@ -61,6 +63,11 @@ def fetched_bytes(batch: MicroBatch, layer: LayerPlan) -> float:
     return (cp > 1) * tokens * streams * mixer.exchanged_bytes(batch.parallel.tp, batch.width)
 
 
+def dispatch_chunks(batch: MicroBatch, layer: LayerPlan) -> int:
+    rows = batch.tokens * layer.query_streams // batch.parallel.tp * batch.parallel.expert_tp
+    return chunk_count(rows, batch.plan.model, batch.parallel.ep, batch.fp8)
+
+
 def waiting_gradients(batch: MicroBatch, layer: LayerPlan) -> float:
     """Beside a layer that is run again: the gradients of its output and of the K and V in flight."""
     return batch.residual_bytes(layer.query_streams) + sum(map(batch.kv_bytes, batch.plan.in_flight(layer.index + 1)))
@@ -91,11 +98,13 @@ def layer_workspace(batch: MicroBatch, layer: LayerPlan) -> float:
     at_once = layer.query_streams / layer.key_streams if layer.cross_stream and not layer.shared_kv else 1
     copies = 4 if parts.mixer.softmax else 2  # flash-attn 2's gradients are summed in float32
     mixer += max(0, copies * at_once * fetched_bytes(batch, layer) - _feed_forward(batch, layer))
-    routed = parts.feed_forward.top_k * parallel.expert_tp * batch.residual_bytes(layer.query_streams)
+    routed: float = parts.feed_forward.top_k * parallel.expert_tp * batch.residual_bytes(layer.query_streams)
+    if routed:  # the messages of all chunks on both sides, and one chunk before and after the experts
+        routed *= 2 + 2 / dispatch_chunks(batch, layer)
     trained = layer_parameters(batch.plan, layer, parallel, batch.trainable.trained)
     experts = trained.experts * batch.width  # a placeholder gradient
     dense = queries * parts.feed_forward.workspace_bytes("query", *sizes)
-    return 2 * gathered + max(mixer, 4 * routed + experts, dense)
+    return 2 * gathered + max(mixer, routed + experts, dense)
 
 
 def rope_bytes(batch: MicroBatch, span: range) -> float:
@@ -169,8 +178,11 @@ def _feed_forward(batch: MicroBatch, layer: LayerPlan) -> float:
     parts, tp = batch.plan.parts[layer.index], batch.parallel.tp
     residuals = batch.residual_bytes((1 + parts.pre_norm + parts.post_norm) * layer.query_streams)
     dense = parts.feed_forward.saved_bytes("query", tp, batch.width)
-    routed = parts.feed_forward.routed_bytes(batch.parallel.expert_tp, batch.width) / tp
-    return residuals + batch.tokens * layer.query_streams * (dense + routed)
+    routed = parts.feed_forward.routed_bytes(batch.parallel.expert_tp, batch.width)
+    if layer.moe and (ep := batch.parallel.ep) > 1:  # two indices for each choice of each row that arrives
+        arriving = batch.parallel.expert_tp * ep * chance_of_need(batch.plan.model, ep)
+        routed += arriving * parts.feed_forward.top_k * 2 * INDEX
+    return residuals + batch.tokens * layer.query_streams * (dense + routed / tp)
 
 
 def _freed_inputs(batch: MicroBatch, layer: LayerPlan, level: Recompute) -> float:
