@@ -9,7 +9,7 @@ from megatron.core.transformer.transformer_config import TransformerConfig
 
 from hdtrain.config.model import ModelConfig
 from hdtrain.config.schema import Config, ParallelConfig
-from hdtrain.distributed import libraries, versions, world
+from hdtrain.distributed import libraries, world
 from hdtrain.errors import require
 from hdtrain.method.plan import Plan
 from hdtrain.spec.recompute import Recomputation
@@ -157,12 +157,14 @@ def transformer_config(plan: Plan, execution: Execution) -> EngineConfig:
         context_parallel_size=parallel.cp,
         expert_model_parallel_size=parallel.ep,
         expert_tensor_parallel_size=parallel.expert_tp,
-        # What crosses a pipeline boundary differs from one boundary to the next.
+        # What crosses a pipeline boundary differs from one boundary to the next: see `PipelineLink`.
         variable_seq_lengths=True,
-        deallocate_pipeline_outputs=parallel.vpp == 1 or versions.WAITS_FOR_SENDS,
+        batch_p2p_sync=False,  # a wait for the whole device, against a race that torch has long mended
+        deallocate_pipeline_outputs=True,
         # Batched sends give wrong gradients when two interleaved ranks are each other's next and previous.
         batch_p2p_comm=parallel.vpp == 1,
         overlap_p2p_comm=parallel.vpp > 1,
+        overlap_p2p_comm_warmup_flush=parallel.vpp > 1,
         overlap_data_parallel=_overlaps(plan, execution),
         fused_accumulation=execution.fused_accumulation,
         normalization="RMSNorm",

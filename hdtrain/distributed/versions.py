@@ -7,8 +7,6 @@ from megatron.core.transformer.mlp import MLPSubmodules
 from megatron.core.transformer.moe import experts, moe_utils
 
 VERSION = tuple(int(part) for part in megatron.core.__version__.split(".")[:2])
-# Earlier interleaved schedules free a pipeline output without waiting for its overlapped send.
-WAITS_FOR_SENDS = VERSION >= (0, 19)
 
 
 def patch() -> None:

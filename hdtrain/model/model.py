@@ -47,22 +47,28 @@ class HiddenDecodingModel(nn.Module):
         for index, layer in zip(self.span, self.layers, strict=True):
             x, keys_values = layer.run(x, batch, {index: waiting.pop(index)} if index in waiting else {})  # type: ignore[operator]
             waiting |= keys_values
-        return at_head(self.head(x, batch)) if self.post_process else self._pack(x, waiting)
+        return at_head(self.head(x, batch)) if self.post_process else self._pack(x, waiting, batch)
 
-    def _pack(self, x: Tensor, waiting: KeysValues) -> Tensor:
-        """One tensor, as the schedules send one, with three dimensions, as they exchange three sizes."""
+    def crossing(self, boundary: int, batch: Batch) -> list[tuple[int, ...]]:
+        """The shapes of what a pipeline hands to layer `boundary`: the residual, then each K and V in flight."""
+        plan, tokens = self.plan, len(batch.tokens)
+        if boundary in (0, len(plan.layers)):
+            return []
+        shapes: list[tuple[int, ...]] = [(tokens // self.tp, plan.layers[boundary].input_streams, plan.model.hidden)]
+        for reader in plan.in_flight(boundary):
+            shapes += plan.parts[reader.index].mixer.kv_shapes(tokens, reader.key_streams, self.tp)
+        return shapes
+
+    def _pack(self, x: Tensor, waiting: KeysValues, batch: Batch) -> Tensor:
+        """One tensor, as the schedules send one. Each part gets the size that its receiver expects, or this fails."""
         tensors = chain([x], *(waiting[layer.index] for layer in self.plan.in_flight(self.span.stop)))
-        return torch.cat([tensor.reshape(-1, 1, 1) for tensor in tensors])
+        sizes = map(math.prod, self.crossing(self.span.stop, batch))
+        return torch.cat([tensor.reshape(size) for tensor, size in zip(tensors, sizes, strict=True)])
 
     def _unpack(self, batch: Batch) -> tuple[Tensor, KeysValues]:
         if self.received is None:
             raise RuntimeError("This pipeline rank was called before it received its input.")
-        model, tokens, readers = self.plan.model, len(batch.tokens), self.plan.in_flight(self.span.start)
-        shapes: list[tuple[int, ...]] = [
-            (tokens // self.tp, self.plan.layers[self.span.start].input_streams, model.hidden)
-        ]
-        for reader in readers:
-            shapes += self.plan.parts[reader.index].mixer.kv_shapes(tokens, reader.key_streams, self.tp)
+        shapes, readers = self.crossing(self.span.start, batch), self.plan.in_flight(self.span.start)
         flat = self.received.split([math.prod(shape) for shape in shapes])
         x, *kv = (tensor.view(shape) for tensor, shape in zip(flat, shapes, strict=True))
         return x, {reader.index: (kv[2 * at], kv[2 * at + 1]) for at, reader in enumerate(readers)}

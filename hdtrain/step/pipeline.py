@@ -1,5 +1,6 @@
 """This rank's chunks of the model, run by Megatron's schedules."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -7,12 +8,14 @@ from typing import Any
 import torch
 from megatron.core import parallel_state
 from megatron.core.pipeline_parallel import get_forward_backward_func
+from megatron.core.process_groups_config import ProcessGroupCollection
 from torch import Tensor, nn
 
 from hdtrain.config.lora import NO_LORA, LoRAConfig
 from hdtrain.data.sample import Sample
 from hdtrain.distributed import world
 from hdtrain.distributed.placement import TensorSource, fill
+from hdtrain.distributed.point_to_point import PipelineLink
 from hdtrain.distributed.settings import Execution
 from hdtrain.method.plan import Plan
 from hdtrain.model.batch import Batch, ContextBatch
@@ -93,6 +96,7 @@ def _schedule(
     """On the last chunk, `forward` returns what Megatron expects of a loss function."""
     for chunk in chunks:
         chunk.train(train)
+    link = _link(chunks, batches)
     with torch.set_grad_enabled(train):
         get_forward_backward_func()(
             forward_step_func=lambda batches, chunk: (forward(chunk, next(batches)), lambda output: output),
@@ -102,4 +106,19 @@ def _schedule(
             seq_length=len(batches[0].samples[0].tokens),
             micro_batch_size=batches[0].sequences,
             forward_only=not train,
+            p2p_communicator=link,
+            pg_collection=ProcessGroupCollection.use_mpu_process_groups(),
         )
+    link.finish_sending()
+
+
+def _link(chunks: Sequence[nn.Module], batches: list[Batch]) -> PipelineLink:
+    models: list[Any] = [getattr(chunk, "module", chunk) for chunk in chunks]  # without DDP
+
+    def elements(end: str, batch: int, chunk: int) -> int:
+        model = models[chunk]
+        return sum(map(math.prod, model.crossing(getattr(model.span, end), batches[batch])))
+
+    return PipelineLink(
+        models[0].config, len(batches), len(models), partial(elements, "start"), partial(elements, "stop")
+    )

@@ -48,31 +48,6 @@ def _supply_routing(dispatch):
     dispatch.Dispatcher._on_this_rank, Exchange._counts = with_ends, with_counts
 
 
-def _supply_pipeline_shapes(pipeline):
-    """A rank asks its neighbours for the size of what they send. Only without interleaving is that always the same."""
-    from megatron.core.pipeline_parallel.p2p_communication import P2PCommunicator
-
-    from hdtrain.config.schema import ParallelConfig
-    from hdtrain.planner.activations import MicroBatch
-
-    run_schedule, exchange, shapes = pipeline.run_schedule, P2PCommunicator._communicate_shapes, []
-
-    def with_shapes(chunks, samples, micro_batch, **options):
-        model = getattr(chunks[0], "module", chunks[0])
-        if not (model.pre_process and model.post_process):
-            assert len(chunks) == 1, "The null GPU runs no interleaved pipeline."
-            parallel = ParallelConfig(tp=model.tp, cp=model.config.context_parallel_size)
-            tokens = micro_batch * parallel.tokens_per_rank(len(samples[0].tokens))
-            elements = MicroBatch(model.plan, parallel, tokens, width=1).boundary_bytes
-            shapes[:] = [
-                [elements(layer % len(model.plan.layers)), 1, 1] for layer in (model.span.start, model.span.stop)
-            ]
-        return run_schedule(chunks, samples, micro_batch, **options)
-
-    pipeline.run_schedule = with_shapes
-    P2PCommunicator._communicate_shapes = lambda *args, **kwargs: (exchange(*args, **kwargs), shapes)[1]
-
-
 def _play_one_of_many(world):
     """Under NULL_GPU_ALONE, the other ranks of WORLD_SIZE do not exist. Each is taken to say what this one says.
 
@@ -119,7 +94,6 @@ def _take_the_first_configuration(autotuner):
 
 AFTER_IMPORT = {
     "hdtrain.model.moe.dispatch": _supply_routing,
-    "hdtrain.step.pipeline": _supply_pipeline_shapes,
     "hdtrain.distributed.world": _play_one_of_many,
     "triton.runtime.autotuner": _take_the_first_configuration,
 }

@@ -279,3 +279,12 @@ class Timeline:
 def replay(records, machine=H100, cold=False):
     """`cold` suits records that begin with the first use of their groups."""
     return Timeline(_Graph(records, machine, cold))
+
+
+def assert_runs_on_nccl(records):
+    """Under the strictest rules. Nor may a rank wait for its whole device, or a pipeline read a value back."""
+    timeline = replay(records, replace(H100, one_queue=True), cold=True)
+    assert timeline.events(Call), "Nothing was recorded."
+    assert not (calls := timeline.never_waited_for()), f"Never waited for: {calls}"
+    reads = [each for each in timeline.events(Read) if each[2].where.startswith("pipeline_parallel/")]
+    assert not (waits := timeline.events(Synchronize) + reads), f"The host waits: {waits}"
