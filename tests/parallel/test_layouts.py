@@ -3,9 +3,12 @@
 Under context parallelism this covers four faults that other trainers have had: a loss scaled by cp (the gradients are
 raw), RoPE positions of packed documents (every batch has several), padding that drops keys, and targets that are
 shifted after the slicing (the `awkward` cases, with one document over all ranks and a length that needs padding).
+
+The ranks overlap their messages as on a GPU, under `poison.py`, and their calls are replayed by NCCL's rules.
 """
 
 import json
+import pickle
 from collections import defaultdict
 from functools import cache
 
@@ -20,6 +23,7 @@ from tests.support.layouts import MODEL, STILL, run_steps, samples_of
 from tests.support.models import Weights, assert_same_tensors
 from tests.support.muon import assert_updated_as_torch_would
 from tests.support.processes import run_module
+from tests.support.replay import assert_runs_on_nccl
 from tests.support.selection import selected_parameters
 
 AWKWARD = ("optim.clip=0", "data.seq_len=23", "train.micro_batch=1", "model.heads=3", "model.kv_heads=1")
@@ -33,7 +37,8 @@ LORA = ("lora.rank=3", "lora.alpha=6")
 MODELS = {
     "softmax": ("optim.clip=0",),
     "sigmoid": SIGMOID,
-    "clipped": ("optim.clip=0.1", "model.tied_head=true"),
+    "clipped": ("optim.clip=0.1", "model.tied_head=true", "parallel.overlap=off"),
+    "uneven": ("optim.clip=0", "train.micro_batch=1"),  # each sequence has another length, and all are scored too
     "bf16": ("optim.clip=0", "train.precision=bf16", "model.moe.top_k=4"),  # all experts: rounding cannot reroute
     "all-shared": ("optim.clip=0", "hd.supervise=all", "hd.kv=shared"),
     "sum": ("optim.clip=0", "hd.supervise=sum"),
@@ -120,6 +125,8 @@ UNFUSED += [(layout, model) for layout in EXTENDED for model in ("distill", "dpo
 SAVING = (*EXTENDED, "pp2-recompute", "tp2-experts-whole", "tp2-ep2-experts-split", "pp4")
 UNFUSED += [(layout, model) for layout in SAVING for model in ("lora", "adapters-alone", "tables-alone")]
 UNFUSED += [(layout, model) for layout in (*EXTENDED, "pp2-recompute") for model in ("shared_intra", "batch")]
+UNEVEN = ("pp2", "pp2-interleaved", "pp4", "cp2-pp2-interleaved", "everything")
+UNFUSED += [(layout, "uneven") for layout in UNEVEN]
 UNFUSED += [("tp2", "bf16-shared_intra"), ("cp2", "awkward-batch")]
 UNFUSED += [("families-tp2", f"{family}-lora") for family in NEW_PARTS]
 UNFUSED += [("families-tp2-cp2", f"{family}-lora") for family in FAMILIES]
@@ -148,6 +155,7 @@ IN_CI = {
     "idle": ("ep2", "tp4-recompute"),
     "awkward": ("cp2", "cp4", "cp2-pp2-interleaved"),
     # The shapes of K and V, which ranks share out, send down the pipeline and exchange
+    "uneven": ("pp2", "pp2-interleaved", "cp2-pp2-interleaved"),
     "shared": ("tp2-pp2-ep2",),
     "all-shared": ("tp2-cp2-ep4", "tp2-pp2-ep2"),
     "awkward-shared": ("cp2", "cp4"),
@@ -226,7 +234,8 @@ def outcome_of(request, tmp_path_factory):
         folder, launched = launch(LAYOUTS[layout][0])
         saved = folder / f"{layout}-{model}-{fuse}.pt"
         assert saved.exists(), launched[-6000:]
-        return torch.load(saved)
+        records = [saved.with_suffix(f".{rank}.record").read_bytes() for rank in range(LAYOUTS[layout][0])]
+        return torch.load(saved) | {"records": list(map(pickle.loads, records))}
 
     return outcome_of
 
@@ -251,6 +260,12 @@ def test_loss_norm_and_every_gradient_match_one_process(layout, model, fuse, out
         assert torch.equal(mine["expert_load"], theirs["expert_load"])
         assert_same_tensors(mine["gradients"], theirs["gradients"], tolerance)
     assert_same_tensors(actual["weights"], expected["weights"], tolerance)
+    assert actual["scores"] == pytest.approx(expected["scores"], rel=tolerance)
+
+
+@pytest.mark.parametrize(("layout", "model", "fuse"), [*CASES, *MUON])
+def test_the_calls_would_run_on_nccl(layout, model, fuse, outcome_of):
+    assert_runs_on_nccl(outcome_of(layout, model, fuse)["records"])
 
 
 @cache

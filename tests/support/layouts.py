@@ -2,8 +2,11 @@
 
 import gc
 import json
+import pickle
 import sys
+from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -18,10 +21,11 @@ from hdtrain.distributed.placement import placed_buffers, slices_of
 from hdtrain.distributed.settings import execution_of
 from hdtrain.method.plan import make_plan
 from hdtrain.objectives import objective_of
+from hdtrain.optim import shards
 from hdtrain.partition.ranks import check_layout, micro_batch_size
 from hdtrain.partition.reference import ReferencePlan
 from hdtrain.spec.trainable import Trainable
-from hdtrain.step.pipeline import build_chunks
+from hdtrain.step.pipeline import build_chunks, run_schedule
 from hdtrain.step.trainer import Trainer
 from tests.families.cases import CASES, model_and_method
 from tests.support.dispatch import as_on_a_cluster
@@ -33,6 +37,8 @@ from tests.support.models import (
     random_weights,
     whole_tensors,
 )
+from tests.support.poison import poisoned
+from tests.support.recording import recording
 
 # n=4, seven layers of all kinds, a mirror, a dense layer among the MoE ones, an odd vocabulary, two KV heads.
 MODEL = [
@@ -88,10 +94,20 @@ def reference_chunks(config, variant):
 def samples_of(config, variant, step):
     draw = awkward_samples if variant in ("awkward", "awkward-shared", "awkward-batch") else random_samples
     samples = draw(step, config.train.global_batch, config.data.seq_len, config.model.vocab)
+    if variant == "uneven":
+        return [draw(step, 1, length, config.model.vocab)[0] for length in (24, 8, 16, 12)]
     return pairs_of(samples) if variant == "dpo" else samples
 
 
-def run_steps(overrides, variant=None):
+def scores(chunks, samples, micro_batch):
+    """The count and the summed loss of a forward pass alone, with a last micro-batch that is smaller."""
+    totals = run_schedule(chunks, samples, micro_batch, train=False)
+    dist.all_reduce(totals)
+    return totals.tolist()
+
+
+def run_steps(overrides, variant=None, watched=nullcontext):
+    """Each step runs inside `watched()`."""
     from megatron.core import parallel_state
 
     balance_loss_alone = variant == "balance"
@@ -99,7 +115,9 @@ def run_steps(overrides, variant=None):
     variant = variant and variant.removesuffix("-lora")
     if variant in CASES:
         config.model, config.hd = model_and_method(variant)
-    with world.layout(config.parallel):
+    # A wait for one bucket would cover a missing wait for its other weights. Between ranks, so many are slow.
+    bucket = 1 if world.size() == config.parallel.tp * config.parallel.pp else 2000
+    with world.layout(config.parallel), mock.patch.object(shards, "BUCKET_ELEMENTS", bucket):
         check_layout(config, dist.get_world_size())
         weights = random_weights(config.model, 4, seed=0)
         # At full size these weights amplify rounding: the order of a sum alone moves a gradient by 6e-6 in fp32,
@@ -122,39 +140,30 @@ def run_steps(overrides, variant=None):
         rank, ranks = parallel_state.get_data_parallel_rank(), parallel_state.get_data_parallel_world_size()
         steps = []
         for step in range(1 if balance_loss_alone else 2 if variant in CASES else STEPS):
-            result = trainer.step(samples_of(config, variant, step)[rank::ranks], lr=0 if variant in STILL else 1e-3)
+            samples = samples_of(config, variant, step)[rank::ranks]
+            with watched():
+                result = trainer.step(samples, lr=0 if variant in STILL else 1e-3)
+            assert result.finite, f"Step {step} is not finite: under poison, something was read too early."
             gradients = from_all_ranks(owned_gradients(trainer.optimizer))
             steps.append({"gradients": gradients, **vars(result)})
+        with watched():
+            scored = scores(chunks, [each for each in samples for _ in range(2)][:-1], 2) if variant == "uneven" else []
+        if chunks[0].config.overlap_data_parallel:
+            trainer.optimizer.publish_masters()  # else they are gathered in the next step
         tensors = [tensor for chunk in chunks for tensor in (*chunk.parameters(), *placed_buffers(chunk))]
         trained = from_all_ranks(piece for tensor in tensors for piece in slices_of(tensor))
-        return {"steps": steps, "initial": dict(weights), "weights": trained}
-
-
-def guard_sends():
-    """Fails if a tensor is freed before its send has been waited for: gloo and NCCL would send whatever is there."""
-    from megatron.core.pipeline_parallel import p2p_communication
-
-    isend, exchange = dist.isend, p2p_communication._p2p_ops
-
-    class Send:
-        def __init__(self, tensor, *arguments, **options):
-            self.tensor, self.address, self.work = tensor, tensor.data_ptr(), isend(tensor, *arguments, **options)
-
-        def wait(self):
-            assert self.tensor is None or self.tensor.data_ptr() == self.address, "freed while it was being sent"
-            self.tensor = None
-            return self.work.wait()
-
-    return mock.patch.object(p2p_communication, "_p2p_ops", mock.patch.object(dist, "isend", Send)(exchange))
+        return {"steps": steps, "initial": dict(weights), "weights": trained, "scores": scored}
 
 
 if __name__ == "__main__":
     gc.freeze()  # see `frozen_imports` in conftest.py
     folder = Path(sys.argv[1])
-    for name, (nodes, *arguments) in json.loads((folder / "cases.json").read_text()).items():
+    for name, (nodes, overrides, variant) in json.loads((folder / "cases.json").read_text()).items():
         print("case", name, file=sys.stderr)
-        with guard_sends(), as_on_a_cluster(nodes):
-            outcome = run_steps(*arguments)
+        record = []
+        with poisoned(empty="train.fuse=on" not in overrides), as_on_a_cluster(nodes):
+            outcome = run_steps(["parallel.overlap=on", *overrides], variant, partial(recording, record))  # as on a GPU
+        (folder / f"{name}.{dist.get_rank()}.record").write_bytes(pickle.dumps(record))
         if dist.get_rank() == 0:
             torch.save(outcome, folder / f"{name}.pt")
     world.stop()
