@@ -8,6 +8,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from hdtrain import work_queues
 from hdtrain.config.kernels import KernelChoice
 from hdtrain.errors import UserError
 
@@ -66,6 +67,7 @@ _NAMES_IN = {
 def __getattr__(name: str) -> Any:
     for module, names in _NAMES_IN.items():
         if name in names:
+            work_queues.choose(tensor_parallel=True)  # the import starts CUDA, before any layout is known
             with import_module("hdtrain.torch_state").plain_torch():  # libraries make tensors as they are imported
                 return getattr(import_module(f"hdtrain.{module}"), name)
     raise AttributeError(f"module 'hdtrain' has no attribute {name!r}")

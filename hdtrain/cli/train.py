@@ -3,6 +3,7 @@
 import argparse
 
 import hdtrain
+from hdtrain import work_queues
 from hdtrain.cli.arguments import add_config_arguments
 from hdtrain.config.compose import compose
 from hdtrain.config.sweep import expand_sweep
@@ -24,9 +25,10 @@ def train(options: argparse.Namespace) -> bool:
     # A mistyped key need not wait for torch.
     if options.multirun:
         commands = expand_sweep(options.overrides, options.config_dir)
+        work_queues.choose(any(compose(each, config_dir=options.config_dir).parallel.tp > 1 for each in commands))
 
         from hdtrain.run.sweep import train_sweep
 
         return train_sweep(commands, options.config_dir)
-    compose(options.overrides, config_dir=options.config_dir)
+    work_queues.choose(compose(options.overrides, config_dir=options.config_dir).parallel.tp > 1)
     return hdtrain.train(options.overrides, config_dir=options.config_dir).finished

@@ -6,6 +6,7 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
+from hdtrain import work_queues
 from hdtrain.cli.arguments import add_config_arguments, counts, whole_numbers
 from hdtrain.cli.submit import submit_runs
 from hdtrain.config.compose import compose
@@ -32,7 +33,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    root = Path(compose(options.overrides, config_dir=options.config_dir).run.dir).expanduser()
+    config = compose(options.overrides, config_dir=options.config_dir)
+    root = Path(config.run.dir).expanduser()
+    work_queues.choose(config.parallel.tp > 1)
 
     from hdtrain.report.page import render
     from hdtrain.report.runs import read_runs

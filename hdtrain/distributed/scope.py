@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
+from hdtrain import work_queues
 from hdtrain.distributed.libraries import unusable_modules
 
 
@@ -15,6 +16,8 @@ def megatron_scope() -> Iterator[None]:
         restore.enter_context(warnings.catch_warnings())
         # Megatron warns at import, and again at every build, about each optional library that is missing.
         warnings.filterwarnings("ignore", module=r"megatron\.")
+        if work_queues.reorders_launches():  # it gives this advice on any device
+            warnings.filterwarnings("default", f".*{work_queues.VARIABLE}")
         warnings.filterwarnings("ignore", module=r"(cutlass|quack)\.")  # flash-attn 4, whenever it compiles
         warnings.filterwarnings("ignore", message=r"`torch\.distributed\.\w+` is deprecated")  # Megatron's calls
         # In float32 a master weight is a view, and torch warns whenever a frozen one is found without a gradient.

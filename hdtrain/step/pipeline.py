@@ -11,6 +11,7 @@ from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.process_groups_config import ProcessGroupCollection
 from torch import Tensor, nn
 
+from hdtrain import work_queues
 from hdtrain.config.lora import NO_LORA, LoRAConfig
 from hdtrain.data.sample import Sample
 from hdtrain.distributed import world
@@ -33,6 +34,8 @@ def build_chunks(
     """Call inside `world.layout`. Without `weights` they are zero, for an optimizer's state to replace."""
     builder = (TEBuilder if execution.uses_transformer_engine else Builder)(plan, execution, lora)
     parallel = execution.parallel
+    if parallel.tp > 1 and execution.uses_transformer_engine:  # Megatron's own linears warn by themselves
+        work_queues.warn_if_unset()
     spans = split_layers(plan, parallel, seq_len)[parallel_state.get_pipeline_model_parallel_rank() :: parallel.pp]
     chunks = [HiddenDecodingModel(builder, span, at if parallel.vpp > 1 else None) for at, span in enumerate(spans)]
     for chunk in chunks:

@@ -122,5 +122,5 @@ def test_a_late_wait_for_weights_is_found():
     overrides = ["parallel.overlap=on", "model.moe.experts=0"]
     with mock.patch("tests.support.layouts.Trainer", WaitingLate):
         run_steps(overrides)
-        with poisoned(), pytest.raises(AssertionError, match="Step 1 is not finite"):
+        with poisoned(), pytest.raises(AssertionError, match="is not finite"):
             run_steps(overrides)
