@@ -64,8 +64,8 @@ class Table(nn.Module):
 class StreamEmbedding(nn.Module):
     def __init__(self, builder: Builder) -> None:
         super().__init__()
-        self.streams, self.vocab_range = builder.plan.layers[0].input_streams, _vocab_range(builder)
-        self.tp_group = builder.tp_group
+        self.streams, self.tp_group = builder.plan.layers[0].input_streams, builder.tp_group
+        self.first_id, self.rows = _vocab_range(builder).start, vocab_per_rank(builder.model, builder.tp)
         # Rounded to the model's precision, as the families that have one were trained.
         self.scale = torch.tensor(builder.model.embedding_scale, dtype=builder.dtype, device="cpu").item()
         self.tables = nn.ModuleList(
@@ -76,8 +76,9 @@ class StreamEmbedding(nn.Module):
         """[tokens] → [tokens / tp, streams, hidden]. In memory, stream k of token t is row n·t + k."""
         if self.tp_group.size() == 1:
             return self._look_up(tokens)
-        is_mine = (tokens >= self.vocab_range.start) & (tokens < self.vocab_range.stop)
-        found = self._look_up((tokens - self.vocab_range.start) * is_mine) * is_mine[:, None, None]
+        offsets = tokens - self.first_id
+        rows = offsets.clamp(0, self.rows - 1)
+        found = self._look_up(rows) * (rows == offsets)[:, None, None]
         return reduce_scatter_to_sequence_parallel_region(found, group=self.tp_group)
 
     def _look_up(self, rows: Tensor) -> Tensor:

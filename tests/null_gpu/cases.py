@@ -76,7 +76,7 @@ def recomputation_adds_no_wait_and_is_planned(overrides, waits, folder):
 
     with (
         patch("hdtrain.planner.memory.least_recomputation", below_whole_layers),
-        one_of(8, [*SHALLOW, *overrides, "train.micro_batch=1"]) as own,
+        one_of(8, ["+stage=hd4", "model.layers=8", *overrides, "train.micro_batch=1"]) as own,
     ):
         *_, step = (own.step() for _ in range(3))
     assert (step.waits, step.compiles) == (waits, 0), step
@@ -157,7 +157,7 @@ WITH_TORCH_ALONE = {
     "Mamba-2": steady(4, *SHALLOW, *DENSE, *GRANITE_4, uses="fla for Mamba-2"),
     "wide heads": steady(4, *SHALLOW, *MOE, "parallel.ep=1", *GEMMA_4),
     "dense, recomputed in part": partial(recomputation_adds_no_wait_and_is_planned, DENSE, WAITS),
-    "experts, recomputed in part": partial(recomputation_adds_no_wait_and_is_planned, MOE, WAITS + 4 * 2),
+    "experts, recomputed in part": partial(recomputation_adds_no_wait_and_is_planned, MOE, WAITS + 8 * 2),
     "a planted wait": a_planted_wait_is_counted,
     "an impossible launch": an_impossible_launch_is_refused,
     **{
