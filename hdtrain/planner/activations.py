@@ -96,7 +96,7 @@ def layer_workspace(batch: MicroBatch, layer: LayerPlan) -> float:
     mixer -= _copied_values(batch, layer)  # in those fitted factors, and among the activations too
     # Fetched keys and their gradients; a staircase fetches one stream at a time. The MLP holds nothing meanwhile.
     at_once = layer.query_streams / layer.key_streams if layer.cross_stream and not layer.shared_kv else 1
-    copies = 4 if parts.mixer.softmax else 2  # flash-attn 2's gradients are summed in float32
+    copies = 2 * (FLOAT32 / batch.width if parts.mixer.softmax else 1)  # flash-attn 2 sums its gradients in float32
     mixer += max(0, copies * at_once * fetched_bytes(batch, layer) - _feed_forward(batch, layer))
     routed: float = parts.feed_forward.top_k * parallel.expert_tp * batch.residual_bytes(layer.query_streams)
     if routed:  # the messages of all chunks on both sides, and one chunk before and after the experts
