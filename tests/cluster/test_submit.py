@@ -165,7 +165,7 @@ def test_a_layout_that_will_not_fit_gets_a_warning_or_a_refusal():
 
 def test_each_stage_can_take_the_planners_layout(corpus):
     run = "+stage=hd4", "model=qwen3-8b", "data.seq_len=8192", "train.global_batch=64", f"data.train={corpus}"
-    run += "cluster=gpu", "cluster.nodes=1", "parallel.pp=4", "train.steps=1"
+    run += "cluster=gpu", "cluster.nodes=1", "parallel.pp=4", "train.recompute=false", "train.steps=1"
     assert "--auto-layout" in refusal("submit", "--dry-run", "--strict", *run)
     jobs = [overrides_of(script) for script in scripts(*run, "--strict", "--auto-layout")]
     assert len(jobs) == 3
