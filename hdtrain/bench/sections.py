@@ -35,17 +35,19 @@ def _table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     return "\n".join(f"| {' | '.join(map(str, row))} |" for row in (header, ["---"] * len(header), *rows))
 
 
-def _rate(config: Config) -> float:
-    peak = config.train.peak_tflops
-    return peak * 1e12 if peak else speed.matmul_rate(execution_of(config).dtype)
+def _peak(config: Config) -> speed.PeakRate:
+    return speed.peak_rate(config.train.peak_tflops, execution_of(config).dtype)
 
 
 def setting_section(config: Config, execution: Execution) -> Section:
     line = (
         f"{speed.device_name()}; {execution.summary}; {config.train.global_batch} × "
-        f"{config.data.seq_len:,} tokens a step; matmul rate {_rate(config) / 1e9:,.1f} GFLOP/s"
+        f"{config.data.seq_len:,} tokens a step; MFU is over {_peak(config)}"
     )
-    measured = {"flops_per_second": _rate(config), "avoided_attention": sorted(execution.avoided_attention)}
+    measured = {
+        "flops_per_second": _peak(config).flops_per_second,
+        "avoided_attention": sorted(execution.avoided_attention),
+    }
     return Section(line, [measured])
 
 
@@ -87,12 +89,12 @@ def steps_section(
     cases = [case for case in every_case if not case.failure]
     if plot is not None and cases:
         _plot(cases, plot)
-    header = ("Step", "n", "Seconds", "Range", "Tokens/s", "Share of the rate", "Activations, MiB", "Peak, MiB")
+    header = ("Step", "n", "Seconds", "Range", "Tokens/s", "MFU", "Activations, MiB", "Peak, MiB")
     rows = [
         (
             *(case.variant, case.streams, f"{case.seconds:.3g}", f"{min(case.times):.3g}–{max(case.times):.3g}"),
             f"{config.step_tokens / case.seconds:,.0f}",
-            f"{case.flops / case.seconds / _rate(config):.0%}",
+            f"{case.flops / case.seconds / _peak(config).flops_per_second:.0%}",
             *(f"{size / 2**20:,.0f}" for size in (case.activation_bytes, case.peak_bytes)),
         )
         for case in cases
@@ -149,11 +151,11 @@ def attention_section(config: Config, rounds: int) -> Section:
             timing.backend,
             timing.kind,
             f"{1e3 * timing.seconds:,.1f}" if timing.seconds else "failed",
-            f"{timing.flops / timing.seconds / _rate(config):.0%}" if timing.seconds else "",
+            f"{timing.flops / timing.seconds / _peak(config).flops_per_second:.0%}" if timing.seconds else "",
         )
         for timing in timings
     ]
-    header = ("Backend", f"Attention, n={config.stage.streams}", "Milliseconds", "Share of the rate")
+    header = ("Backend", f"Attention, n={config.stage.streams}", "Milliseconds", "MFU")
     return Section(_table(header, rows), [asdict(timing) for timing in timings])
 
 

@@ -17,11 +17,12 @@ from hdtrain.planner.proposal import propose
 log = logging.getLogger(__name__)
 
 _RATES = {
-    "tflops": "what one GPU sustains on matmuls",
+    "tflops": "what one GPU sustains on large matmuls",
     "node_bandwidth": "GB/s from one GPU, within a node",
     "network_bandwidth": "GB/s from one GPU, between nodes",
     "host_bandwidth": "GB/s between a GPU and its host, for optim.offload",
-    "memory_bandwidth": "GB/s within one GPU, for serving",
+    "memory_bandwidth": "GB/s within one GPU, on its data sheet",
+    "launch_microseconds": "that the host takes for each kernel",
     "peak_tflops": "on the GPU's data sheet, for MFU",
 }
 
@@ -35,11 +36,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--price", type=float, metavar="N", help="of one GPU for an hour, in any currency")
     parser.add_argument("--document-length", type=int, metavar="TOKENS", help="default: one fills each sequence")
     parser.add_argument(
-        "--mfu", type=float, metavar="SHARE", help="for days and GPU-hours (default: the modelled step's)"
+        "--mfu", type=float, metavar="SHARE", help="for days and GPU-hours (default: each modelled step's)"
     )
     parser.add_argument("--top", type=int, default=10, metavar="N", help="layouts to list (default: %(default)s)")
     parser.add_argument("--json", action="store_true", help="print JSON, with all layouts that fit")
-    group = parser.add_argument_group("assumed hardware, for the order of the layouts")
+    group = parser.add_argument_group("assumed hardware")
     group.add_argument("--node-gpus", type=int, metavar="N", help=f"cluster.gpus_per_node, or {Hardware.node_gpus}")
     for name, meaning in _RATES.items():
         group.add_argument(_flag(name), type=float, metavar="N", help=f"{meaning} (h100: {getattr(Hardware, name):g})")

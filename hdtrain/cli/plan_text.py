@@ -1,7 +1,8 @@
 """The text that `hdtrain plan` prints."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from itertools import groupby
 from typing import Any
 
 from hdtrain.planner.hardware import GIB
@@ -10,14 +11,14 @@ Proposal = dict[str, Any]
 
 _SHOWN_AS = {
     "configured": "The configured layout",
-    "fastest": "Data parallelism alone is not enough. The fastest layout that fits",
+    "fastest": "Data parallelism alone is not enough. The best layout that fits",
     "smallest": "No layout fits. The one that needs the least memory",
 }
 
 
 def as_text(proposal: Proposal, top: int) -> str:
-    sections = [section(proposal) for section in (_layers, _sizes, _serving, _stages, _ranks)]
-    sections.append(_layouts(proposal, top))
+    sections = [_answer(proposal), _stages(proposal), _layouts(proposal, top)]
+    sections += [section(proposal) for section in (_ranks, _layers, _sizes, _serving)]
     return "\n\n".join("\n".join(section) for section in sections)
 
 
@@ -54,25 +55,57 @@ def _plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 'es' if noun.endswith('ch') else 's'}"
 
 
+def _runs(numbers: Sequence[int]) -> str:
+    """Such as 0-2,4-6,…,32-34."""
+    groups = ([number for _, number in run] for _, run in groupby(enumerate(numbers), lambda each: each[1] - each[0]))
+    runs = [f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in groups]
+    return ",".join(runs if len(runs) <= 4 else [*runs[:2], "…", runs[-1]])
+
+
+def _spent(total: dict[str, Any]) -> str:
+    cost = "" if total["cost"] is None else f", which cost {total['cost']:,.2f}"
+    return f"{total['days']:,.1f} days and {total['gpu_hours']:,.0f} GPU-hours{cost}"
+
+
+def _answer(proposal: Proposal) -> Iterator[str]:
+    layout, hardware, best = proposal["layout"], proposal["hardware"], proposal["recommended"]
+    counted = "" if proposal["gpus_given"] else " (set the count with --gpus)"
+    yield f"On {_plural(proposal['gpus'], 'GPU')} of {hardware['memory_gib']:g} GiB{counted}, modelled."
+    yield f"{_SHOWN_AS[layout['shown_as']]}: {layout['overrides']}"
+    usable = _bytes(hardware["usable_memory"] * hardware["memory_gib"] * GIB)
+    yield (
+        f"It {'fits' if layout['fits'] else 'DOES NOT FIT'}: {_bytes(layout['peak_memory'])} of {usable} usable. "
+        f"A step of {proposal['stage']} takes {_seconds(layout['step_seconds'])}."
+    )
+    if best and best["overrides"] != layout["overrides"]:
+        step, memory = _seconds(best["step_seconds"]), _bytes(best["peak_memory"])
+        yield f"The best layout takes {step} and {memory}: {best['overrides']}"
+
+    total, baseline = proposal["total"], proposal["baseline"]
+    yield f"In all, {_count(total['tokens'])} tokens take {_spent(total)}."
+    if proposal["streams"] > 1 and baseline["days"]:
+        yield f"That is {total['days'] / baseline['days']:.2f}× the n=1 baseline, which takes {_spent(baseline)}."
+    yield (
+        f"A checkpoint of {proposal['stage']} takes {_bytes(proposal['stages'][-1]['checkpoint_bytes'])}. "
+        f"Up to {total['kept_checkpoints']:,} are kept, in {_bytes(total['kept_bytes'])}."
+    )
+
+
 def _layers(proposal: Proposal) -> Iterator[str]:
     layers = proposal["layers"]
     kinds = Counter(layer["kind"] for layer in layers)
     mirrored = [layer for layer in layers if layer["kv_source"] != layer["index"]]
-    yield (
-        f"{proposal['stage']}: n={proposal['streams']}, steps of {_plural(proposal['global_batch'], 'sequence')} of "
-        f"{proposal['seq_len']:,} tokens. Layers: {', '.join(f'{kinds[kind]} {kind}' for kind in sorted(kinds))}; "
-        f"{len(mirrored)} mirrored."
-    )
-    rows = [
-        (
-            *(layer["index"], layer["mixer"] if layer["recurrent"] else layer["kind"]),
-            *(layer["window"] or "", "MoE" if layer["moe"] else "dense"),
-            *(layer["query_streams"], layer["key_streams"], layer["kv_source"] if layer in mirrored else ""),
-            _flops(layer["flops_per_token"]),
+    yield f"Layers: {', '.join(f'{kinds[kind]} {kind}' for kind in sorted(kinds))}; {len(mirrored)} mirrored."
+    alike = defaultdict(list)
+    for layer in layers:
+        row = (
+            *(layer["mixer"] if layer["recurrent"] else layer["kind"], layer["window"] or ""),
+            *("MoE" if layer["moe"] else "dense", layer["query_streams"], layer["key_streams"]),
+            *("mirror" if layer in mirrored else "", _flops(layer["flops_per_token"])),
         )
-        for layer in layers
-    ]
-    yield from _table(("layer", "kind", "window", "MLP", "Q streams", "KV streams", "KV from", "FLOPs/token"), rows)
+        alike[row].append(layer["index"])
+    header = "layers", "count", "kind", "window", "MLP", "Q streams", "KV streams", "KV from", "FLOPs/token"
+    yield from _table(header, [(_runs(indices), len(indices), *row) for row, indices in alike.items()])
 
 
 def _sizes(proposal: Proposal) -> Iterator[str]:
@@ -83,7 +116,7 @@ def _sizes(proposal: Proposal) -> Iterator[str]:
         "are active."
     )
     if (trained := proposal["trained_parameters"]) != parameters["total"]:
-        yield f"{trained:,} train, adapters included. The times and the memory below count that."
+        yield f"{trained:,} train, adapters included. The times and the memory count that."
     yield ""
     yield f"Training FLOPs per token, with documents of {proposal['document_length']:,} tokens:"
     names = {"one_stream": "n=1", "planned": "this plan", "without_skip": "without the skip", "all_full": "all full"}
@@ -93,7 +126,7 @@ def _sizes(proposal: Proposal) -> Iterator[str]:
         yield (
             f"{reference['key']} runs frozen beside it: {_count(reference['parameters'])} parameters at "
             f"n={reference['streams']}, and {_flops(reference['flops_per_token'])}FLOPs per token. "
-            "All below includes it."
+            "The times and the memory include it."
         )
 
 
@@ -101,7 +134,10 @@ def _serving(proposal: Proposal) -> Iterator[str]:
     for costs in proposal["serving"]:
         cache, base = costs["cache_bytes_per_token"], costs["base_cache_bytes_per_token"]
         which = "Serving" if costs is proposal["serving"][0] else "If it were trained"
-        yield f"{which} with hd.kv={costs['kv']}, modelled: {_bytes(cache)} of cache a token, {_bytes(base)} at n=1."
+        yield (
+            f"{which} with hd.kv={costs['kv']}, modelled on {_plural(costs['gpus'], 'GPU')}: "
+            f"{_bytes(cache)} of cache a token, {_bytes(base)} at n=1."
+        )
         if proposal["streams"] > 1:
             rows = [_served_at(costs, **prefill) for prefill in costs["prefill"]]
             batches = dict.fromkeys(f"decoding at batch {each['batch']}" for each in costs["decoding"])
@@ -115,29 +151,30 @@ def _served_at(costs: dict[str, Any], context: int, flops_over_base: float) -> l
 
 
 def _stages(proposal: Proposal) -> Iterator[str]:
-    gpus, peak = _plural(proposal["gpus"], "GPU"), proposal["hardware"]["peak_tflops"]
-    cost = [f"cost at {price:g}"] if (price := proposal["price"]) else []
-    yield f"Stages, on {gpus} at an assumed MFU of {proposal['mfu']:.1%} of {peak:g} TFLOP/s:"
+    kind, price = "assumed" if proposal["mfu_given"] else "modelled", proposal["price"]
+    yield f"Stages, with the {kind} MFU as a share of {proposal['hardware']['peak_tflops']:g} TFLOP/s:"
     rows = [
         (
             *(stage["name"], stage["streams"], f"{stage['steps']:,}", _count(stage["tokens"])),
-            *(f"{stage['flops']:.2e}", f"{stage['days']:,.1f}", f"{stage['gpu_hours']:,.0f}"),
+            *(f"{stage['flops']:.2e}", f"{stage['mfu']:.1%}", f"{stage['days']:,.1f}", f"{stage['gpu_hours']:,.0f}"),
             *([f"{stage['cost']:,.2f}"] if price else []),
+            _bytes(stage["checkpoint_bytes"]),
         )
         for stage in proposal["stages"]
     ]
-    yield from _table(("stage", "n", "steps", "tokens", "FLOPs", "days", "GPU-hours", *cost), rows)
+    cost = [f"cost at {price:g}"] if price else []
+    yield from _table(("stage", "n", "steps", "tokens", "FLOPs", "MFU", "days", "GPU-hours", *cost, "checkpoint"), rows)
 
 
 def _ranks(proposal: Proposal) -> Iterator[str]:
     layout, hardware = proposal["layout"], proposal["hardware"]
-    counted = "" if proposal["gpus_given"] else " (set the count with --gpus)"
-    yield f"On {_plural(proposal['gpus'], 'GPU')} of {hardware['memory_gib']:g} GiB{counted}, modelled."
-    yield f"{_SHOWN_AS[layout['shown_as']]}: {layout['overrides']}"
     yield (
-        f"A step is {_plural(layout['dp'], 'data-parallel rank')} × "
-        f"{_plural(layout['micro_batches'], 'micro-batch')} × {_plural(layout['micro_batch'], 'sequence')}."
+        f"With {layout['overrides']}, a step is {_plural(layout['dp'], 'data-parallel rank')} × "
+        f"{_plural(layout['micro_batches'], 'micro-batch')} × {_plural(layout['micro_batch'], 'sequence')} of "
+        f"{proposal['seq_len']:,} tokens."
     )
+    shares = {cause: seconds / layout["step_seconds"] for cause, seconds in layout["seconds_by_cause"].items()}
+    yield f"Its time: {', '.join(f'{cause} {share:.0%}' for cause, share in shares.items() if share > 0.005)}."
     parts = "weights", "gradients", "optimizer", "activations", "workspace", "total"
     rows = [
         (
@@ -154,9 +191,6 @@ def _ranks(proposal: Proposal) -> Iterator[str]:
     if layout["pp"] > 1:
         ratio = layout["even_split_seconds"] / layout["step_seconds"]
         yield f"Ranks are busy {layout['busy']:.0%} of the time. An even split would take {ratio:.2f}× as long."
-    usable = _bytes(hardware["usable_memory"] * hardware["memory_gib"] * GIB)
-    verdict = "fits" if layout["fits"] else "DOES NOT FIT"
-    yield f"It {verdict}: {_bytes(layout['peak_memory'])} of {usable} usable."
     limit = f" of {hardware['host_memory_gib']:g} GiB" if hardware["host_memory_gib"] else ""
     yield f"A node needs {_bytes(layout['host_memory'])}{limit} of host memory."
     if layout["offload_seconds"]:
@@ -188,17 +222,21 @@ def _layouts(proposal: Proposal, top: int) -> Iterator[str]:
     yield f"Layouts that fit, fastest first ({min(top, len(layouts))} of {len(layouts)}):"
     rows = [
         (
-            *(layout[key] for key in ("tp", "cp", "pp", "vpp", "ep", "dp")),
-            *("yes" if layout["recompute"] else "no", "balanced" if layout["split"] == "balanced" else "capped"),
+            *(layout[key] for key in ("tp", "cp", "pp", "vpp", "ep", "dp", "micro_batch")),
+            *(
+                f"{layout['repeated_flops']:.0%}" if layout["recompute"] else "no",
+                "balanced" if layout["split"] == "balanced" else "capped",
+            ),
             *(_bytes(layout["peak_memory"]), f"{layout['busy']:.0%}", _seconds(layout["step_seconds"])),
         )
         for layout in layouts[:top]
     ]
-    yield from _table(("tp", "cp", "pp", "vpp", "ep", "dp", "recompute", "split", "memory", "busy", "step"), rows)
-    yield f"For the first: {layouts[0]['overrides']}"
+    header = "tp", "cp", "pp", "vpp", "ep", "dp", "micro-batch", "recompute", "split", "memory", "busy", "step"
+    yield from _table(header, rows)
     if any(layout["split"] != "balanced" for layout in layouts[:top]):
         yield "A capped split limits the layers on a rank, to fit. --json gives each layout's overrides."
     yield (
-        f"Step times assume {hardware['tflops']:g} TFLOP/s, {hardware['node_bandwidth']:g} GB/s within a node of "
-        f"{hardware['node_gpus']} GPUs and {hardware['network_bandwidth']:g} GB/s between nodes."
+        f"Step times assume {hardware['tflops']:g} TFLOP/s, {hardware['launch_microseconds']:g} µs a launch, "
+        f"{hardware['node_bandwidth']:g} GB/s within a node of {hardware['node_gpus']} GPUs "
+        f"and {hardware['network_bandwidth']:g} GB/s between nodes."
     )

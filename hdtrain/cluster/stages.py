@@ -13,7 +13,6 @@ from hdtrain.config.overrides import key_of
 from hdtrain.config.schema import Config
 from hdtrain.data.loader.stage import repetition
 from hdtrain.errors import prefixed, require
-from hdtrain.partition.ranks import as_overrides
 from hdtrain.planner.estimate import USABLE_MEMORY, Estimator
 from hdtrain.planner.hardware import GIB, hardware_of
 from hdtrain.run.chain import Chain, resolve_chain
@@ -99,20 +98,20 @@ def _too_large(config: Config) -> str | None:
         need = f"{estimate.peak_memory / GIB:,.1f} GiB on a GPU, and {usable}"
     return (
         f"{config.stage.name} will not fit, by the planner: it needs {need}. "
-        "hdtrain plan lists the layouts that fit, and --auto-layout takes the fastest."
+        "hdtrain plan lists the layouts that fit, and --auto-layout takes the best."
     )
 
 
 def with_planned_layouts(overrides: Sequence[str], config_dir: Path | None) -> list[str]:
-    """`overrides`, and for each unfinished stage the layout that the planner finds fastest on its nodes."""
+    """`overrides`, and for each unfinished stage the layout that the planner recommends on its nodes."""
     added = []
     for config in make_resume_plan(resolve_chain(overrides, config_dir).stages).to_run:
         name, ranks = config.stage.name, config.cluster.ranks
         require(config.cluster.gpus_per_node, "--auto-layout plans for GPUs. Choose some, such as with cluster=gpu.")
-        fitting = _estimator(config).fitting(ranks)
+        estimator = _estimator(config)
+        fitting = estimator.fitting(ranks)
         require(fitting, f"No layout of {name} fits on {ranks} of these GPUs. `hdtrain plan` lists what would help.")
-        best = fitting[0].config
-        words = as_overrides(best.parallel, config.parallel)
+        words = estimator.recommended(fitting).overrides(config)
         log.info("%s takes the planner's layout: %s", name, words)
         added += [f"stages.{name}.{word}" for word in shlex.split(words)]
     replaced = set(map(key_of, added))

@@ -40,7 +40,7 @@ class TrainConfig:
     transformer_engine: Incidental[str] = choice(*SWITCH)  # for linears, norms, RoPE and experts
     fuse: Incidental[str] = choice(*SWITCH)  # compile the element-wise functions; auto is on for CUDA
     startup_check: Incidental[bool] = True  # on CUDA, compare the kernels with a reference before each stage
-    peak_tflops: Incidental[float | None] = None  # of one device, for MFU; None measures a large matmul
+    peak_tflops: Incidental[float | None] = None  # of one device, for MFU; None is the data sheet's, or else measured
     profile_step: Incidental[int | None] = None  # the step to trace with torch's profiler
     table_noise: float = from_zero(0.0)  # on copied embedding tables at an expansion, in units of a table's deviation
     valid_every: Incidental[int] = from_zero(200)  # steps; 0 validates only at a stage's end

@@ -9,11 +9,13 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 import torch
 
 from hdtrain.distributed import world
+from hdtrain.partition.cards import data_sheet_tflops
 
 
 def seconds(action: Callable[[], object]) -> float:
@@ -39,6 +41,23 @@ def matmul_rate(dtype: torch.dtype) -> float:
         if not on_cuda and size < 1024 and took < 0.02:  # a CPU without bf16 units would take minutes at full size
             size *= 2
     return best
+
+
+class PeakRate(NamedTuple):
+    flops_per_second: float
+    source: str
+
+    def __str__(self) -> str:
+        return f"{self.flops_per_second / 1e12:,.4g} TFLOP/s, {self.source}"
+
+
+def peak_rate(tflops: float | None, dtype: torch.dtype) -> PeakRate:
+    """What this rank's MFU is a share of. `tflops` is train.peak_tflops."""
+    if tflops:
+        return PeakRate(tflops * 1e12, "from train.peak_tflops")
+    if world.device().type == "cuda" and (peak := data_sheet_tflops(device_name())):
+        return PeakRate(peak * 1e12, "the data sheet's dense bf16 peak")
+    return PeakRate(matmul_rate(dtype), "a measured matmul's rate (train.peak_tflops sets another)")
 
 
 def peak_memory() -> int:

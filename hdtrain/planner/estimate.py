@@ -2,34 +2,37 @@
 
 import math
 from bisect import bisect_left
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import cache, cached_property, partial
 
 from hdtrain.config.schema import Config
 from hdtrain.method.plan import make_plan
-from hdtrain.partition.flops import TRAINING_PASSES, repeated_flops, spared_flops
+from hdtrain.partition.flops import repeated_flops
 from hdtrain.partition.pipeline import capped_counts, layer_costs, split_layers
 from hdtrain.partition.ranks import (
+    as_overrides,
     clashes,
     data_parallel_size,
     larger_micro_batches,
     micro_batch_size,
     workable_layouts,
 )
-from hdtrain.partition.reference import ReferencePlan
-from hdtrain.partition.timeline import rank_loads, step_length
+from hdtrain.partition.reference import ReferencePlan, step_flops
+from hdtrain.partition.timeline import rank_loads
 from hdtrain.planner import traffic
 from hdtrain.planner.activations import FLOAT32, MicroBatch
 from hdtrain.planner.hardware import GIB, Hardware
 from hdtrain.planner.memory import Memory, MemoryModel
-from hdtrain.spec.recompute import Recomputation, Recompute
+from hdtrain.planner.timing import StepTime, TimeModel
+from hdtrain.spec.recompute import Recomputation
 from hdtrain.spec.trainable import Trainable
 
 USABLE_MEMORY = 0.9  # the rest is for the CUDA context, NCCL, fragmentation and unevenly loaded experts
 INTERLEAVINGS = (1, 2, 4)
-HOST_SECONDS = 0.008  # to launch one layer's forward and backward kernels, however many rows; twice with experts
+HOST_MARGIN = 6  # the default micro-batch grows until the GPU's time is this many times the host's
 GROWN_MEMORY = 2 / 3  # the share of a GPU up to which the default micro-batch may grow
+ROOMY, MARGIN_WORTH = 0.85, 0.03  # the share of the usable memory that is safe; of a step, to stay within that
 
 
 @dataclass(frozen=True)
@@ -49,17 +52,35 @@ class Estimate:
     micro_batch: int
     micro_batches: int  # in a step, for each data-parallel rank
     ranks: list[RankEstimate]
-    busy: float  # the share of a step that the mean pipeline rank does not wait
-    seconds: float
+    timed: Callable[[], StepTime]  # most layouts do not fit, and need no time
     fits: bool
     host_memory: int  # of the fullest node, during a save
     offload_seconds: float  # of `seconds`
     recomputation: Recomputation
     repeated: float  # the FLOPs of that, over those of training without it
 
+    @cached_property
+    def time(self) -> StepTime:
+        return self.timed()
+
+    @property
+    def seconds(self) -> float:
+        return self.time.total
+
+    @property
+    def busy(self) -> float:
+        """The share of the passes' time in which the mean pipeline rank does not wait for another."""
+        return 1 - self.time.bubble / (self.seconds - self.time.update)
+
     @property
     def peak_memory(self) -> int:
         return max(rank.memory.total for rank in self.ranks)
+
+    def overrides(self, asked: Config) -> str:
+        """What to add to a command line that asks for `asked`, to get this."""
+        words = as_overrides(self.config.parallel, asked.parallel)
+        is_added = self.config.train.micro_batch and not asked.train.micro_batch
+        return f"{words} train.micro_batch={self.micro_batch}" if is_added else words
 
 
 class Estimator:
@@ -69,27 +90,51 @@ class Estimator:
         self, config: Config, hardware: Hardware, lengths: list[int], reference: ReferencePlan | None = None
     ) -> None:
         """`lengths` are the documents of one sequence."""
-        self.config, self.hardware, self.reference = config, hardware, reference
-        self._reference_flops = reference.flops(lengths) if reference else 0
+        self.config, self.hardware, self.lengths, self.reference = config, hardware, lengths, reference
         self.plan = make_plan(config.model, config.hd, config.stage.streams)
         self.trainable = Trainable.of(config)
-        self._spared_flops = spared_flops(self.plan, self.trainable, sum(lengths))
         self._usable = USABLE_MEMORY * hardware.memory_gib * GIB
         self.width = FLOAT32 if config.train.precision == "fp32" else 2
         self._on_cuda = self.width < FLOAT32  # which takes no fp32
         self._costs = layer_costs(self.plan, lengths)
-        self._flops = TRAINING_PASSES * sum(self._costs) - self._spared_flops
+        self._flops = step_flops(self.plan, self.trainable, None, lengths)
         self._repeated = cache(lambda index, level: repeated_flops(self.plan, self.plan.layers[index], level, lengths))
-        self._host_seconds = HOST_SECONDS * sum(1 + layer.moe for layer in self.plan.layers)
+        self._time = TimeModel(self.plan, hardware, lengths, reference)
         self._capped = cache(partial(capped_counts, self._costs))
         self._memory = MemoryModel(config, self.plan, reference, self.width, self._usable)
         self._splits: dict[tuple[int, int, str], list[range]] = {}
-        self._busy: dict[tuple[tuple[int, ...], int, int], float] = {}
-        self._sending: dict[tuple[int, ...], float] = {}
 
     def fitting(self, gpus: int) -> list[Estimate]:
         """The layouts that fit, fastest first."""
-        return sorted((estimate for estimate in self.candidates(gpus) if estimate.fits), key=lambda e: e.seconds)
+        fitting = [estimate for estimate in self.candidates(gpus) if estimate.fits]
+        fastest = min((estimate.seconds for estimate in fitting), default=0)
+        return sorted((self._with_less_host(estimate, fastest) for estimate in fitting), key=lambda each: each.seconds)
+
+    def _with_less_host(self, estimate: Estimate, fastest: float) -> Estimate:
+        """Doubles a default micro-batch while that pays, in a layout that only its host keeps from being `fastest`."""
+        while not self.config.train.micro_batch:
+            config, idle = estimate.config, estimate.time.host / estimate.busy
+            config = replace(config, train=replace(config.train, micro_batch=2 * estimate.micro_batch))
+            if (
+                idle < MARGIN_WORTH * fastest
+                or estimate.seconds - idle > fastest
+                or any(clashes(config, estimate.gpus))
+            ):
+                break
+            larger = self.estimate(config, estimate.gpus)
+            if not larger.fits or larger.seconds >= estimate.seconds:
+                break
+            estimate = larger
+        return estimate
+
+    def recommended(self, fitting: list[Estimate]) -> Estimate:
+        """The fastest of these, unless one that is hardly slower leaves a margin of memory."""
+
+        def with_risk(estimate: Estimate) -> float:
+            tightness = max(0, estimate.peak_memory / self._usable - ROOMY) / (1 - ROOMY)
+            return estimate.seconds * (1 + MARGIN_WORTH * tightness)
+
+        return min(fitting, key=with_risk)
 
     def candidates(self, gpus: int) -> Iterator[Estimate]:
         """For each layout that works, the fastest way to make it fit, or else the smallest."""
@@ -101,9 +146,8 @@ class Estimator:
             if parallel.pp > 1 and config.train.recompute == "auto" and ways[0].recomputation:
                 # A less balanced split may spare the fullest rank its recomputation.
                 plain = replace(config, train=replace(config.train, recompute=False))
-                ways.append(
-                    self.estimate(replace(self._relieved(self.estimate(plain, gpus)).config, train=config.train), gpus)
-                )
+                if (relieved := self._relieved(self.estimate(plain, gpus))).fits:
+                    ways.append(replace(relieved, config=replace(relieved.config, train=config.train)))
             yield min(ways, key=lambda way: (not way.fits, way.seconds if way.fits else way.peak_memory))
 
     def _relieved(self, balanced: Estimate) -> Estimate:
@@ -126,11 +170,11 @@ class Estimator:
     def estimate(self, config: Config, gpus: int) -> Estimate:
         """`config` is this stage's, with any layout that works on `gpus`.
 
-        On GPUs the default micro-batch grows, as memory allows, until the host needs half of the device's time.
+        On GPUs the default micro-batch grows, as memory allows, until even a slow host keeps well ahead.
         """
         estimate = self._with_micro_batch(config, gpus, micro_batch_size(config, gpus))
         for size in larger_micro_batches(config, gpus) if self._on_cuda else ():
-            if self._compute_seconds(config, estimate.micro_batch, estimate.repeated) >= 2 * self._host_seconds:
+            if self._time.host_share(self._micro_batch(config, estimate.micro_batch)) <= 1 / HOST_MARGIN:
                 break
             larger = self._with_micro_batch(config, gpus, size)
             if larger.peak_memory > GROWN_MEMORY * self.hardware.memory_gib * GIB:
@@ -138,60 +182,31 @@ class Estimator:
             estimate = larger
         return estimate
 
-    def _compute_seconds(self, config: Config, sequences: int, repeated: float) -> float:
-        flops = sequences * ((1 + repeated) * self._flops + self._reference_flops)
-        return flops / (config.parallel.tp * config.parallel.cp * self.hardware.tflops * 1e12)
-
     def _with_micro_batch(self, config: Config, gpus: int, size: int) -> Estimate:
-        parallel, hardware = config.parallel, self.hardware
-        pp, dp = parallel.pp, data_parallel_size(parallel, gpus)
-        expert_dp, count = gpus // (parallel.expert_tp * parallel.ep * pp), config.train.global_batch // (dp * size)
+        parallel, hardware, pp = config.parallel, self.hardware, config.parallel.pp
+        count = config.train.global_batch // (data_parallel_size(parallel, gpus) * size)
         batch = self._micro_batch(config, size)
         spans = self._split(config)
         footprints = self._memory.footprints(config, gpus, batch, spans, count)
-        levels = tuple(level for _, level in sorted(item for each in footprints for item in each.levels.items()))
-        again = [sum(self._repeated(index, levels[index]) for index in span) for span in spans]
         costs = [sum(self._costs[span.start : span.stop]) for span in spans]
         received = [batch.boundary_bytes(span.start) for span in spans] + [0]
 
-        ranks, updates, on_hosts, transfers, copies = [], [], [], [], dp * parallel.cp
-        for rank, (load, state) in enumerate(zip(rank_loads(costs, pp), footprints, strict=True)):
-            held, trained, memory = state.held, state.trained, state.memory
+        ranks = []
+        for rank, (load, own) in enumerate(zip(rank_loads(costs, pp), footprints, strict=True)):
             sent = sum(received[rank + 1 :: pp]), sum(received[rank::pp])
-            ranks.append(RankEstimate(spans[rank::pp], held.total, load / sum(costs), memory, *sent))
-            on_hosts.append(state.on_host)
-            transfers.append(traffic.offload_seconds(state.offloaded, hardware))
-            updates.append(
-                traffic.update_seconds(trained.dense, copies, gpus // pp, self.width, hardware)
-                + traffic.update_seconds(trained.experts, expert_dp, gpus // pp, self.width, hardware)
-                + transfers[-1]
-            )
+            ranks.append(RankEstimate(spans[rank::pp], own.held.total, load / sum(costs), own.memory, *sent))
 
-        repeated = sum(again) / self._flops
-        computing = self._compute_seconds(config, size, repeated)
-        sending = self._layers_sending(batch, levels) + hardware.seconds(2 * sum(received), gpus)
-        busy = self._busy_share(
-            [cost + more // TRAINING_PASSES for cost, more in zip(costs, again, strict=True)], pp, count
-        )
-        seconds = count * (computing + sending) / (pp * busy) + max(updates)
+        levels = tuple(level for _, level in sorted(item for each in footprints for item in each.levels.items()))
+        repeated = sum(map(self._repeated, range(len(levels)), levels)) / self._flops
+        timed = partial(self._time.step, batch, gpus, spans, count, footprints, levels)
+        offloading = traffic.offload_seconds(max(own.offloaded for own in footprints), hardware)
         on_node = min(gpus, hardware.node_gpus)
-        of_gpus = [each for each in on_hosts for _ in range(gpus // pp)]
+        of_gpus = [own.on_host for own in footprints for _ in range(gpus // pp)]
         host_memory = max(sum(of_gpus[first : first + on_node]) for first in range(0, gpus, on_node))
         fits = all(rank.memory.total <= self._usable for rank in ranks)
         fits &= host_memory <= (hardware.host_memory_gib or math.inf) * GIB
         return Estimate(
-            config,
-            gpus,
-            size,
-            count,
-            ranks,
-            busy,
-            seconds,
-            fits,
-            host_memory,
-            max(transfers),
-            Recomputation(levels),
-            repeated,
+            config, gpus, size, count, ranks, timed, fits, host_memory, offloading, Recomputation(levels), repeated
         )
 
     def _micro_batch(self, config: Config, sequences: int) -> MicroBatch:
@@ -207,18 +222,3 @@ class Estimator:
         if key not in self._splits:
             self._splits[key] = split_layers(self.plan, config.parallel, config.data.seq_len)
         return self._splits[key]
-
-    def _busy_share(self, costs: list[int], pp: int, count: int) -> float:
-        key = tuple(costs), pp, count
-        if key not in self._busy:
-            self._busy[key] = TRAINING_PASSES * count * sum(costs) / (pp * step_length(costs, pp, count))
-        return self._busy[key]
-
-    def _layers_sending(self, batch: MicroBatch, levels: Sequence[Recompute]) -> float:
-        parallel = batch.parallel
-        key = parallel.tp, parallel.cp, parallel.ep, parallel.expert_tp, batch.tokens, *levels
-        if key not in self._sending:
-            self._sending[key] = sum(
-                traffic.layer_seconds(batch, layer, self.hardware, levels[layer.index]) for layer in self.plan.layers
-            )
-        return self._sending[key]

@@ -5,8 +5,10 @@ from dataclasses import dataclass, replace
 
 from hdtrain.config.cluster import ClusterConfig
 from hdtrain.errors import require
+from hdtrain.partition.cards import data_sheet_tflops
 
 GIB = 2**30
+REACHED_BANDWIDTH = 0.9  # the share of the data sheet's that a kernel gets
 
 
 @dataclass(frozen=True)
@@ -15,13 +17,18 @@ class Hardware:
 
     memory_gib: float = 80.0
     node_gpus: int = 8
-    tflops: float = 400.0  # sustained, on matmuls
+    tflops: float = 700.0  # sustained, on large matmuls
     node_bandwidth: float = 300.0  # gigabytes a second from one GPU, within a node
     network_bandwidth: float = 40.0  # and between nodes
     peak_tflops: float = 989.0  # on the data sheet, which MFU is a share of
     host_bandwidth: float = 50.0  # and to or from its host
     host_memory_gib: float | None = None  # of a node; None is enough
     memory_bandwidth: float = 3350.0  # gigabytes a second within one GPU, on the data sheet
+    attention_share: float = 0.47  # of `tflops`, for flash-attn 2
+    launch_microseconds: float = 60.0  # of the host for a kernel: twice a fast core's, which had no real driver
+
+    def memory_seconds(self, moved: float) -> float:
+        return moved / (1e9 * REACHED_BANDWIDTH * self.memory_bandwidth)
 
     def seconds(self, sent: float, reach: int) -> float:
         """To send these bytes within a group that spreads over `reach` neighbouring ranks."""
@@ -29,26 +36,28 @@ class Hardware:
 
 
 def _card(
-    memory_gib: float, bandwidth: float, peak_tflops: float, tflops: float, pcie: int, nvlink: float | None = None
+    name: str, memory_gib: float, bandwidth: float, tflops: float, attention: float, pcie: int, nvlink: float = 0
 ) -> Hardware:
-    host = {4: 25.0, 5: 50.0}[pcie]
-    card = Hardware(memory_gib, 8, tflops, nvlink or host / 2, peak_tflops=peak_tflops, host_bandwidth=host)
-    return replace(card, memory_bandwidth=bandwidth)
+    host, peak = {4: 25.0, 5: 50.0}[pcie], data_sheet_tflops(name)
+    assert peak
+    card = Hardware(memory_gib, 8, tflops, nvlink or host / 2, peak_tflops=peak, host_bandwidth=host)
+    return replace(card, memory_bandwidth=bandwidth, attention_share=attention)
 
 
-# Memory, its bandwidth and the dense bf16 peak are the data sheets'. The sustained rates and the links' are assumed.
+# Memory and its bandwidth are the data sheets'. The sustained rates and the links' are assumed.
 CARDS = {
     "h100": Hardware(),
-    "h200": _card(140, 4800, 989, 400, pcie=5, nvlink=300),
-    "b200": _card(179, 8000, 2250, 900, pcie=5, nvlink=600),
-    "a100": _card(80, 2039, 312, 170, pcie=4, nvlink=200),
-    "a100-40gb": _card(40, 1555, 312, 170, pcie=4, nvlink=200),
-    "l40s": _card(45, 864, 362, 150, pcie=4),
-    "l4": _card(22.5, 300, 121, 45, pcie=4),
-    "a6000": _card(48, 768, 155, 85, pcie=4),
-    "rtx3090": _card(24, 936, 71, 45, pcie=4),
-    "rtx4090": _card(24, 1008, 165, 100, pcie=4),
-    "rtx5090": _card(32, 1792, 210, 130, pcie=5),
+    "h200": _card("H200", 140, 4800, 700, 0.47, pcie=5, nvlink=300),
+    "h20": _card("H20", 96, 4000, 130, 0.8, pcie=5, nvlink=300),
+    "b200": _card("B200", 179, 8000, 1400, 0.47, pcie=5, nvlink=600),
+    "a100": _card("A100", 80, 2039, 250, 0.8, pcie=4, nvlink=200),
+    "a100-40gb": _card("A100", 40, 1555, 250, 0.8, pcie=4, nvlink=200),
+    "l40s": _card("L40S", 45, 864, 220, 0.8, pcie=4),
+    "l4": _card("L4", 22.5, 300, 60, 0.8, pcie=4),
+    "a6000": _card("RTX A6000", 48, 768, 120, 0.8, pcie=4),
+    "rtx3090": _card("RTX 3090", 24, 936, 65, 0.8, pcie=4),
+    "rtx4090": _card("RTX 4090", 24, 1008, 150, 0.8, pcie=4),
+    "rtx5090": _card("RTX 5090", 32, 1792, 190, 0.8, pcie=5),
 }
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from hdtrain.config.schema import Config, ParallelConfig
 from hdtrain.method.plan import Plan, make_plan
+from hdtrain.partition.checkpoint_size import checkpoint_size, kept_checkpoints, kept_size
 from hdtrain.partition.flops import TRAINING_PASSES, layer_flops, training_flops
 from hdtrain.partition.parameters import active_parameters, backbone_parameters, vocabulary_parameters
 from hdtrain.partition.pipeline import split_layers
@@ -17,7 +18,6 @@ from hdtrain.planner.hardware import Hardware
 from hdtrain.planner.remedies import MOST_GPUS, Remedy, find_remedies
 from hdtrain.planner.serving import serving_costs
 from hdtrain.spec.tensors import tensor_specs
-from hdtrain.spec.trainable import Trainable
 
 VERSION = 1
 
@@ -33,8 +33,8 @@ def propose(
 ) -> dict[str, Any]:
     """The plan of the last stage. `document` is the length of a document; None fills a sequence with one.
 
-    All stages are taken to run at `mfu`, or else at what the modelled step of the last comes to. `price` is of one
-    GPU for an hour.
+    All stages are taken to run at `mfu`, or else at what their modelled steps come to. `price` is of one GPU for an
+    hour.
     """
     config = stages[-1]
     lengths = _lengths(config, document)
@@ -50,15 +50,22 @@ def propose(
             split_layers(make_plan(stage.model, stage.hd, stage.stage.streams), stage.parallel, stage.data.seq_len)
     fitting = estimator.fitting(gpus)
     shown, why = _shown_layout(estimator, gpus, fitting)
-    peak_rate = gpus * hardware.peak_tflops * 1e12
-    mfu = mfu or config.train.global_batch * step_flops(plan, estimator.trainable, reference, lengths) / (
-        shown.seconds * peak_rate
-    )
     even = replace(shown.config, parallel=replace(shown.config.parallel, split="even"))
 
     def estimator_of(changed: Config) -> Estimator:
-        return Estimator(changed, hardware, _lengths(changed, document), reference)
+        return Estimator(changed, hardware, _lengths(changed, document), reference_of(changed))
 
+    def budget(stage: Config, estimate: Estimate) -> dict[str, Any]:
+        modelled = (
+            estimate.config.train.global_batch * _sequence_flops(estimator_of(estimate.config)) / estimate.seconds
+        )
+        rate = mfu * gpus * hardware.peak_tflops * 1e12 if mfu else modelled
+        return _budget(estimator_of(stage), gpus, rate, price)
+
+    budgets = [budget(stage, _as_it_would_run(estimator_of(stage), shown)) for stage in stages[:-1]]
+    budgets.append(budget(config, shown))
+    base = _baseline_layout(estimator_of(_with_one_stream(config)), shown) if plan.streams > 1 else shown
+    baseline = [budget(_with_one_stream(stage), base) for stage in stages]
     remedies = [] if fitting else find_remedies(config, gpus, estimator_of)
     trained = estimator.trainable.trained(tensor_specs(plan.model, plan.streams))
     return {
@@ -83,16 +90,20 @@ def propose(
         "flops_per_token": _compared_flops(plan, lengths),
         "serving": [serving_costs(each, hardware) for each in _with_either_cache(plan)],
         "frozen_model": reference and _reference_model(reference, lengths),
-        "stages": [_budget(stage, reference_of(stage), document, gpus, mfu * peak_rate, price) for stage in stages],
-        "mfu": mfu,
+        "stages": budgets,
+        "total": _total(budgets),
+        "baseline": _total(baseline),
+        "mfu": budgets[-1]["mfu"],
+        "mfu_given": mfu is not None,
         "price": price,
         "gpus": gpus,
         "gpus_given": counted,
         "hardware": asdict(hardware) | {"usable_memory": USABLE_MEMORY},
-        "layout": _layout(shown, config.parallel)
+        "layout": _layout(shown, config)
         | {"shown_as": why, "even_split_seconds": estimator.estimate(even, gpus).seconds, "ranks": _ranks(shown)},
-        "layouts": [_layout(estimate, config.parallel) for estimate in fitting],
-        "remedies": [_remedy(remedy, config.parallel) for remedy in remedies],
+        "recommended": _layout(estimator.recommended(fitting), config) if fitting else None,
+        "layouts": [_layout(estimate, config) for estimate in fitting],
+        "remedies": [_remedy(remedy, config) for remedy in remedies],
     }
 
 
@@ -134,7 +145,7 @@ def _shown_layout(estimator: Estimator, gpus: int, fitting: list[Estimate]) -> t
         if configured.fits or _is_chosen(config.parallel):
             return configured, "configured"
     if fitting:
-        return fitting[0], "fastest"
+        return estimator.recommended(fitting), "fastest"
     candidates = list(estimator.candidates(gpus))
     if not candidates:
         check_layout(config, gpus)
@@ -160,17 +171,33 @@ def _reference_model(reference: ReferencePlan, lengths: list[int]) -> dict[str, 
     }
 
 
-def _budget(
-    config: Config,
-    reference: ReferencePlan | None,
-    document: int | None,
-    gpus: int,
-    flops_per_second: float,
-    price: float | None,
-) -> dict[str, Any]:
-    plan = make_plan(config.model, config.hd, config.stage.streams)
-    per_sequence = step_flops(plan, Trainable.of(config), reference, _lengths(config, document))
-    flops = float(config.steps * config.train.global_batch * per_sequence)
+def _with_one_stream(config: Config) -> Config:
+    return replace(config, stage=replace(config.stage, streams=1))
+
+
+def _as_it_would_run(estimator: Estimator, shown: Estimate) -> Estimate:
+    """In the stage's own layout if it has one, or else in the shown one. Where neither works, `shown` stands in."""
+    config = estimator.config
+    if not _is_chosen(config.parallel):
+        config = replace(config, parallel=shown.config.parallel)
+        config = replace(config, train=replace(config.train, micro_batch=shown.config.train.micro_batch))
+    in_reference = estimator.reference and any(clashes(estimator.reference.config(config), shown.gpus))
+    return shown if in_reference or any(clashes(config, shown.gpus)) else estimator.estimate(config, shown.gpus)
+
+
+def _baseline_layout(estimator: Estimator, shown: Estimate) -> Estimate:
+    """Its own best: in a layout made for n times the rows, it would look dearer than it is."""
+    fitting = estimator.fitting(shown.gpus)
+    return estimator.recommended(fitting) if fitting else _as_it_would_run(estimator, shown)
+
+
+def _sequence_flops(estimator: Estimator) -> int:
+    return step_flops(estimator.plan, estimator.trainable, estimator.reference, estimator.lengths)
+
+
+def _budget(estimator: Estimator, gpus: int, flops_per_second: float, price: float | None) -> dict[str, Any]:
+    config = estimator.config
+    flops = float(config.steps * config.train.global_batch * _sequence_flops(estimator))
     gpu_hours = gpus * flops / flops_per_second / 3600
     return {
         "name": config.stage.name,
@@ -178,13 +205,22 @@ def _budget(
         "steps": config.steps,
         "tokens": config.steps * config.step_tokens,
         "flops": flops,
+        "mfu": flops_per_second / (gpus * estimator.hardware.peak_tflops * 1e12),
         "days": flops / flops_per_second / 86400,
         "gpu_hours": gpu_hours,
         "cost": None if price is None else price * gpu_hours,
+        "checkpoint_bytes": checkpoint_size(config, estimator.width).total,
+        "kept_checkpoints": kept_checkpoints(config),
+        "kept_bytes": kept_size(config, estimator.width),
     }
 
 
-def _layout(estimate: Estimate, asked: ParallelConfig) -> dict[str, Any]:
+def _total(budgets: list[dict[str, Any]]) -> dict[str, Any]:
+    keys = "steps", "tokens", "flops", "days", "gpu_hours", "cost", "kept_checkpoints", "kept_bytes"
+    return {key: None if budgets[0][key] is None else sum(budget[key] for budget in budgets) for key in keys}
+
+
+def _layout(estimate: Estimate, asked: Config) -> dict[str, Any]:
     parallel = estimate.config.parallel
     return {
         **{name: getattr(parallel, name) for name in ("tp", "cp", "pp", "vpp", "ep")},
@@ -201,15 +237,16 @@ def _layout(estimate: Estimate, asked: ParallelConfig) -> dict[str, Any]:
         "busy": estimate.busy,
         "offload_seconds": estimate.offload_seconds,
         "step_seconds": estimate.seconds,
-        "overrides": as_overrides(parallel, asked),
+        "seconds_by_cause": asdict(estimate.time),
+        "overrides": estimate.overrides(asked),
     }
 
 
-def _remedy(remedy: Remedy, asked: ParallelConfig) -> dict[str, Any]:
+def _remedy(remedy: Remedy, asked: Config) -> dict[str, Any]:
     estimate, layout = remedy.estimate, _layout(remedy.estimate, asked)
     words = [change.override for change in remedy.changes]
-    if estimate.config.parallel != asked:
-        words.append(as_overrides(estimate.config.parallel, asked))
+    if estimate.overrides(asked) != as_overrides(asked.parallel, asked.parallel):
+        words.append(estimate.overrides(asked))
     tokens_per_second = estimate.config.step_tokens / estimate.seconds
     return layout | {"gpus": estimate.gpus, "overrides": " ".join(words), "tokens_per_second": tokens_per_second}
 

@@ -1,43 +1,80 @@
-"""The time that a layout spends communicating, on assumed hardware. Nothing is taken to overlap."""
+"""The time that a GPU waits for messages, on assumed links. What travels while it computes is left out."""
 
 from hdtrain.method.plan import LayerPlan
+from hdtrain.partition.dispatch import copies_sent
 from hdtrain.planner.activations import FLOAT32, MicroBatch, fetched_bytes, seen_tokens
+from hdtrain.planner.compute import Kernels, Passes, dispatch_chunks
 from hdtrain.planner.hardware import Hardware
 from hdtrain.spec.recompute import Recompute
 
 
-def layer_seconds(batch: MicroBatch, layer: LayerPlan, hardware: Hardware, recompute: Recompute) -> float:
-    """Tensor-, context- and expert-parallel collectives of one layer, forward and backward."""
-    tp, ep, etp = batch.parallel.tp, batch.parallel.ep, batch.parallel.expert_tp
-    mlp = batch.plan.parts[layer.index].feed_forward
-    forwards, inputs = 1 + (recompute == Recompute.LAYER), batch.residual_bytes(layer.input_streams)
-    outputs = batch.residual_bytes(layer.query_streams)
-
-    def around_linears(entering: int, gathered_again: Recompute) -> int:
-        # Forward: gather the input, scatter the output. Backward: the same for gradients, and the input again.
-        return (tp - 1) * ((3 + (recompute >= gathered_again)) * entering + (forwards + 1) * outputs)
-
-    has_dense_mlp = mlp.dense_width > 0
-    sent = around_linears(inputs, Recompute.PROJECTIONS) + has_dense_mlp * around_linears(outputs, Recompute.GATE_UP)
-    seconds = hardware.seconds(sent, tp)
-    seconds += _context_seconds(batch, layer, hardware, forwards)
-    rows = layer.moe * (3 + forwards + (recompute >= Recompute.DISPATCH)) * outputs  # to the experts and back
-    routed = mlp.top_k * etp * rows  # ranks that share an expert gather their rows before they copy them
-    return seconds + hardware.seconds(routed * (ep - 1) / ep, ep * etp) + hardware.seconds(rows * (etp - 1), etp)
+def layer_seconds(batch: MicroBatch, layer: LayerPlan, hardware: Hardware, kernels: Kernels) -> Passes:
+    """Tensor-, context- and expert-parallel collectives of one layer."""
+    seconds = _tensor_seconds(batch, layer, hardware, kernels) + _context_seconds(batch, layer, hardware)
+    return seconds + _dispatch_seconds(batch, layer, hardware, kernels) if layer.moe else seconds
 
 
-def _context_seconds(batch: MicroBatch, layer: LayerPlan, hardware: Hardware, forwards: int) -> float:
-    parallel, passes = batch.parallel, forwards + 1
-    own_share = 1 / parallel.cp
-    if batch.plan.parts[layer.index].mixer.softmax:
-        passes += 1  # the backward pass fetches the keys again
-        own_share = batch.tokens / seen_tokens(batch, layer)
-    return hardware.seconds(passes * (1 - own_share) * fetched_bytes(batch, layer), parallel.tp * parallel.cp)
+def repeated_seconds(batch: MicroBatch, layer: LayerPlan, hardware: Hardware, level: Recompute) -> float:
+    """What a level below the whole layer sends again: the inputs of what it repeats."""
+    has_dense_mlp = batch.plan.parts[layer.index].feed_forward.dense_width > 0
+    streams = (level >= Recompute.PROJECTIONS) * layer.input_streams
+    streams += (level >= Recompute.GATE_UP and has_dense_mlp) * layer.query_streams
+    seconds = _gather_seconds(batch, streams, batch.parallel.tp, hardware)
+    return seconds + _one_way_seconds(batch, layer, hardware) if layer.moe and level >= Recompute.DISPATCH else seconds
 
 
-def update_seconds(parameters: int, copies: int, reach: int, width: int, hardware: Hardware) -> float:
-    """Once a step, `copies` data-parallel ranks scatter their float32 gradients and gather the new weights."""
-    return hardware.seconds(parameters * (FLOAT32 + width) * (copies - 1) / copies, reach)
+def _gather_seconds(batch: MicroBatch, streams: int, ranks: int, hardware: Hardware) -> float:
+    return hardware.seconds((ranks - 1) * batch.residual_bytes(streams), ranks)
+
+
+def _tensor_seconds(batch: MicroBatch, layer: LayerPlan, hardware: Hardware, kernels: Kernels) -> Passes:
+    """Forward, a part gathers its input and scatters its output. Backward, it gathers the output's gradient.
+
+    It also gathers the input again and scatters that one's gradient, but beside the matmuls of its first linear.
+    """
+    of_mlp = (batch.plan.parts[layer.index].feed_forward.dense_width > 0) * layer.query_streams
+    inputs, outputs = (
+        _gather_seconds(batch, streams + of_mlp, batch.parallel.tp, hardware)
+        for streams in (layer.input_streams, layer.query_streams)
+    )
+    return Passes(inputs + outputs, outputs + max(0, 2 * inputs - kernels.linears.backward / 2))
+
+
+def _one_way_seconds(batch: MicroBatch, layer: LayerPlan, hardware: Hardware) -> float:
+    etp = batch.parallel.expert_tp
+    within, across = copies_sent(batch.plan.model, batch.parallel.ep, max(1, hardware.node_gpus // etp))
+    gigabytes = etp * batch.residual_bytes(layer.query_streams) / 1e9
+    return gigabytes * (within / hardware.node_bandwidth + across / hardware.network_bandwidth)
+
+
+def _dispatch_seconds(batch: MicroBatch, layer: LayerPlan, hardware: Hardware, kernels: Kernels) -> Passes:
+    """To the experts and back. All but the first chunk's way out and the last one's way back is beside experts."""
+    there_and_back, overlapped = 2 * _one_way_seconds(batch, layer, hardware), 1 - 1 / dispatch_chunks(batch, layer)
+    # Ranks that share an expert gather their rows first, and scatter the sums last.
+    shared = 2 * _gather_seconds(batch, layer.query_streams, batch.parallel.expert_tp, hardware)
+    forward, backward = (
+        shared + there_and_back - overlapped * min(there_and_back, experts)
+        for experts in (kernels.experts.forward, kernels.experts.backward)
+    )
+    return Passes(forward, backward)
+
+
+def _context_seconds(batch: MicroBatch, layer: LayerPlan, hardware: Hardware) -> Passes:
+    parallel, softmax = batch.parallel, batch.plan.parts[layer.index].mixer.softmax
+    own_share = batch.tokens / seen_tokens(batch, layer) if softmax else 1 / parallel.cp
+    once = hardware.seconds((1 - own_share) * fetched_bytes(batch, layer), parallel.tp * parallel.cp)
+    return Passes(once, (1 + softmax) * once)  # attention's backward pass fetches the keys again
+
+
+def update_seconds(parameters: int, copies: int, stride: int, width: int, hardware: Hardware) -> Passes:
+    """Once a step, `copies` ranks that lie `stride` apart gather the new weights, and scatter float32 gradients.
+
+    Their rings leave a node through the ports of all of them that are in it.
+    """
+    rate = hardware.node_bandwidth
+    if copies * stride > hardware.node_gpus:
+        rate = min(rate, max(1, hardware.node_gpus // stride) * hardware.network_bandwidth)
+    return Passes(width, FLOAT32) * (parameters * (copies - 1) / copies / (1e9 * rate))
 
 
 def offload_seconds(state_bytes: float, hardware: Hardware) -> float:

@@ -41,4 +41,4 @@ def _peak_rate(config: Config, on_cluster: bool) -> float:
     tflops = config.train.peak_tflops
     if on_cluster and config.cluster.gpus_per_node:
         return (tflops or hardware_of(config.cluster).peak_tflops) * 1e12 * config.cluster.ranks
-    return (tflops * 1e12 if tflops else speed.matmul_rate(execution_of(config).dtype)) * world.size()
+    return speed.peak_rate(tflops, execution_of(config).dtype).flops_per_second * world.size()

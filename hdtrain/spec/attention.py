@@ -21,6 +21,10 @@ class GroupedQueryAttention(Mixer):
     def settings(self) -> object:
         return self.model.head_dim, self.model.kv_heads, self.projected
 
+    @property
+    def cached_heads(self) -> int:
+        return self.model.kv_heads
+
     @classmethod
     def claims(cls, model: ModelConfig, layer: int) -> bool:
         return True

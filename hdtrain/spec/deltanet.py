@@ -14,6 +14,7 @@ class GatedDeltaNet(Mixer):
     name = "deltanet"
     title = "DeltaNet"
     softmax = False
+    state_passes = 3  # read for the key, written, and read for the query
     names: ClassVar = {
         **{f"deltanet.{name}": f"linear_attn.{name}_proj.weight" for name in ("q", "k", "v", "beta", "dt")},
         **{f"deltanet.{name}": f"linear_attn.{name}" for name in ("q_conv", "k_conv", "v_conv", "A_log", "dt_bias")},
@@ -53,10 +54,6 @@ class GatedDeltaNet(Mixer):
 
     def split_sizes(self) -> dict[str, int]:
         return {"model.deltanet.key_heads": self.model.deltanet.key_heads}
-
-    def flops(self, side: Side) -> int:
-        """As a recurrence: the state is read for the key, written, and read for the query."""
-        return super().flops(side) + (side == "query") * 3 * 2 * self.state_size
 
     def saved_bytes(self, side: Side, tp: int, width: int) -> float:
         # What was projected and convolved; the output before its norm, after it, and gated; the gate's SiLU.

@@ -25,6 +25,10 @@ class LatentAttention(Mixer):
         """Each head attends to the latent itself."""
         return 2 * self.model.heads * (self.cached_values + self.model.latent.kv_rank)
 
+    @property
+    def cached_heads(self) -> int:
+        return 1
+
     @classmethod
     def claims(cls, model: ModelConfig, layer: int) -> bool:
         return model.latent.kv_rank > 0

@@ -15,6 +15,7 @@ class Mamba2(Mixer):
     name = "mamba"
     title = "Mamba-2"
     softmax = False
+    state_passes = 2  # written, and read
     names: ClassVar = {
         **{f"mamba.{name}": f"linear_attn.{name}_proj.weight" for name in ("x", "b", "c", "dt")},
         **{f"mamba.{name}": f"linear_attn.{name}" for name in _VECTORS},
@@ -51,10 +52,6 @@ class Mamba2(Mixer):
 
     def split_sizes(self) -> dict[str, int]:
         return {"model.mamba.heads": self.sizes.heads}
-
-    def flops(self, side: Side) -> int:
-        """As a recurrence: the state is written, and read."""
-        return super().flops(side) + (side == "query") * 2 * 2 * self.state_size
 
     def saved_bytes(self, side: Side, tp: int, width: int) -> float:
         # x as projected and as convolved, the gate and its SiLU, and the output before the gate, after it and normed.

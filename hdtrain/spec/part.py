@@ -105,6 +105,19 @@ class Mixer(Part):
     pair_flops = 0  # for each query and each key that it sees, forward
     cached_values = 0  # that generation keeps of each earlier row
     state_size = 0  # float32 values that it keeps of each stream, in their place
+    state_passes = 0  # how often a row's forward pass reads or writes that state
+
+    @property
+    def cached_heads(self) -> int:
+        """The parts into which tensor parallelism can cut what generation keeps."""
+        return self.model.heads
+
+    @property
+    def recurrence_flops(self) -> int:
+        return 2 * self.state_passes * self.state_size
+
+    def flops(self, side: Side) -> int:
+        return super().flops(side) + (side == "query") * self.recurrence_flops
 
     def repeated_flops(self, level: Recompute, side: Side) -> int:
         """Of the linears whose outputs are shared out among the ranks."""

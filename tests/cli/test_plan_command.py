@@ -20,8 +20,35 @@ def test_the_text_has_every_part_and_nothing_is_written(tmp_path):
     out = hdtrain("plan", "+stage=hd4", "parallel.pp=2", f"run.dir={tmp_path}/run", "data.train=not-here-yet").out
     for part in ("KV from", "1,349,248 in total", "without the skip", "all full", "hd2", "On 2 GPUs", "sends on"):
         assert part in out
-    assert "It fits" in out and "fastest first" in out
+    answer = out.partition("\n\n")[0]
+    assert all(part in answer for part in ("It fits", "In all", "n=1 baseline", "A checkpoint of hd4 takes"))
+    assert "fastest first" in out
     assert not list(tmp_path.iterdir())
+
+
+def test_like_layers_share_a_row():
+    out = hdtrain("plan", *EIGHT_B, "--gpus", 4).out
+    rows = [line.split()[:3] for line in out.splitlines() if " dense " in line]
+    assert rows == [["0-2,4-6,…,32-34", "27", "intra"], ["3,7,…,31", "8", "full"], ["35", "1", "full"]]
+
+
+def test_the_totals_are_the_stages_and_the_baseline_is_the_plan_of_one_stream():
+    run = (
+        "model=qwen3-1.7b",
+        "data.seq_len=4096",
+        "train.global_batch=64",
+        "train.tokens=1e9",
+        "--gpus",
+        2,
+        "--price",
+        2,
+    )
+    chain, alone = plan("+stage=hd4", *run), plan("+stage=hd1", *run)
+    assert chain["total"]["cost"] == pytest.approx(sum(stage["cost"] for stage in chain["stages"]))
+    seconds = alone["total"]["steps"] * alone["recommended"]["step_seconds"]
+    assert chain["baseline"]["cost"] == pytest.approx(2 * 2 * seconds / 3600)
+    sizes = [stage["checkpoint_bytes"] for stage in chain["stages"]]
+    assert sizes[-1] == 14 * chain["parameters"]["total"] and chain["total"]["kept_bytes"] == 2 * sum(sizes)
 
 
 def test_the_listed_layouts_fit_in_order_and_their_overrides_give_them():

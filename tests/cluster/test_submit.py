@@ -171,5 +171,5 @@ def test_each_stage_can_take_the_planners_layout(corpus):
     assert len(jobs) == 3
     for overrides in jobs:
         planned = json.loads(hdtrain("plan", "--json", *overrides).out)
-        assert planned["layout"]["step_seconds"] == planned["layouts"][0]["step_seconds"]
+        assert planned["layout"]["step_seconds"] == planned["recommended"]["step_seconds"]
     assert "No layout of hd1 fits" in refusal("submit", "--dry-run", "--auto-layout", *run, "cluster.gpu_memory=8")

@@ -1,10 +1,11 @@
-"""The model of serving, against the caches of the real export and the paper's figure."""
+"""The model of serving, against the caches of the real export and the paper's table."""
 
 from dataclasses import replace
 
 import pytest
 import torch
 
+from benchmarks.planner_error import PAPER, decoding_errors, decoding_percents
 from hdtrain.config.compose import compose
 from hdtrain.hf.modeling.configuration import CACHE_NAME
 from hdtrain.inference.causal_lm import assemble
@@ -33,7 +34,7 @@ def test_the_cache_is_that_of_the_export(family, kv, monkeypatch):
     assert serving_costs(plan, Hardware())["decoding"][0]["cache_bytes"] == real
 
 
-def test_qwen3_8b_decodes_as_in_the_paper_or_with_shared_k_and_v_as_its_base():
+def test_qwen3_8b_decodes_by_its_cache_or_with_shared_k_and_v_as_its_base():
     config = compose(["+stage=hd4", "model=qwen3-8b"])
     separate, shared = (
         serving_costs(make_plan(config.model, replace(config.hd, kv=kv), 4), Hardware())
@@ -41,6 +42,16 @@ def test_qwen3_8b_decodes_as_in_the_paper_or_with_shared_k_and_v_as_its_base():
     )
     assert shared["cache_bytes_per_token"] == shared["base_cache_bytes_per_token"] == 36 * 2 * 8 * 128 * 2
     assert (shared["decoding"][-1]["batch"], shared["decoding"][-1]["context"]) == (32, 32768)
-    assert separate["decoding"][-1]["speed_over_base"] == pytest.approx(0.27, abs=0.03)
+    weights, cache = 2 * 7.57e9, 32 * 32768 * separate["base_cache_bytes_per_token"]
+    by_bytes = (weights + cache) / (weights + 4 * cache)
+    assert separate["decoding"][-1]["speed_over_base"] == pytest.approx(by_bytes, abs=0.03)
     assert shared["decoding"][-1]["speed_over_base"] > 0.85
     assert shared["prefill"][0]["flops_over_base"] < 1.01 < 3.5 < separate["prefill"][0]["flops_over_base"]
+
+
+def test_the_error_against_the_papers_table_is_what_the_docs_say():
+    percents = decoding_percents()
+    errors = decoding_errors(percents)
+    assert min(errors) > 0 and max(errors) < 20.5 and sum(errors) / len(errors) < 12.5
+    for context in list(PAPER)[1:]:
+        assert percents[context] == sorted(percents[context], reverse=True)

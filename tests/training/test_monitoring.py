@@ -104,9 +104,27 @@ def test_a_wandb_failure_never_stops_training(method, stalls, tmp_path, corpus, 
 
 
 def test_without_a_peak_rate_one_is_measured(tmp_path, corpus):
-    hdtrain("train", *small_run(tmp_path, corpus, "+stage=hd1", "train.steps=1", "train.peak_tflops=null"))
+    said = hdtrain("train", *small_run(tmp_path, corpus, "+stage=hd1", "train.steps=1", "train.peak_tflops=null")).err
+    assert said.count("TFLOP/s, a measured matmul's rate") == 1
     (line,) = metrics(tmp_path / "hd1")
     assert line["mfu"] == pytest.approx(line["flops_per_second"] / speed.matmul_rate(torch.float32))
+
+
+@pytest.mark.parametrize(
+    ("name", "tflops"),
+    [
+        *(("NVIDIA H100 80GB HBM3", 989), ("NVIDIA H100 PCIe", 756), ("NVIDIA H200 NVL", 835), ("NVIDIA H20", 148)),
+        *(("NVIDIA A100-SXM4-40GB", 312), ("NVIDIA A100 80GB PCIe", 312), ("NVIDIA GeForce RTX 4090", 165)),
+        *(("NVIDIA GeForce RTX 4090 Laptop GPU", 7), ("NVIDIA H100 80GB HBM3 MIG 1g.10gb", 7), ("NVIDIA L40", 7)),
+    ],
+)
+def test_only_a_known_card_has_its_data_sheets_peak(name, tflops, monkeypatch):
+    monkeypatch.setattr(speed.world, "device", lambda: torch.device("cuda"))
+    monkeypatch.setattr(speed, "device_name", lambda: name)
+    monkeypatch.setattr(speed, "matmul_rate", lambda dtype: 7e12)
+    peak = speed.peak_rate(None, torch.bfloat16)
+    assert peak.flops_per_second == tflops * 1e12 and ("data sheet" in peak.source) == (tflops != 7)
+    assert speed.peak_rate(5, torch.bfloat16).flops_per_second == 5e12
 
 
 def test_tokens_per_second_leaves_out_padding(tmp_path):

@@ -1,5 +1,6 @@
 """What a step cost, over all ranks, and how evenly it used the experts."""
 
+import logging
 from collections.abc import Sequence
 from functools import cached_property
 
@@ -16,6 +17,8 @@ from hdtrain.method.plan import Plan
 from hdtrain.partition.reference import ReferencePlan, step_flops
 from hdtrain.spec.trainable import Trainable
 
+log = logging.getLogger(__name__)
+
 
 def _over_ranks(value: float, op: object = dist.ReduceOp.SUM) -> float:
     total = torch.tensor(float(value), dtype=torch.float64)
@@ -29,8 +32,10 @@ class Meter:
 
     @cached_property
     def _peak_rate(self) -> float:
-        tflops = self._config.train.peak_tflops
-        return _over_ranks(tflops * 1e12 if tflops else speed.matmul_rate(execution_of(self._config).dtype))
+        peak = speed.peak_rate(self._config.train.peak_tflops, execution_of(self._config).dtype)
+        if not self._config.train.peak_tflops:
+            log.info("MFU is over %s.", peak)
+        return _over_ranks(peak.flops_per_second)
 
     def measure(self, samples: Sequence[Sample], trainable: Trainable, seconds: float) -> dict[str, float]:
         """`samples` are this data-parallel rank's. Padding counts for nothing."""
