@@ -14,9 +14,14 @@ import torch
 import torch.distributed as dist
 
 from hdtrain.config.compose import compose
+from hdtrain.config.schema import Config
 from hdtrain.distributed import world
 from hdtrain.distributed.settings import Execution
+from hdtrain.method.plan import make_plan
 from hdtrain.model.moe.dispatch import Dispatcher
+from hdtrain.planner.activations import MicroBatch
+from hdtrain.planner.hardware import Hardware
+from hdtrain.planner.traffic import dispatch_seconds
 from tests.support.dispatch import as_on_a_cluster
 from tests.support.processes import run_module
 from tests.support.recording import Compute, of_all_ranks, recording
@@ -49,6 +54,13 @@ def is_dispatch(call: Any) -> bool:
     return "moe/" in call.where
 
 
+def planned_waits(config: Config) -> float:
+    plan = make_plan(config.model, config.hd, 4)
+    batch, layer = MicroBatch(plan, config.parallel, ROWS // 4, width=2), plan.layers[0]
+    forward = ROWS * config.model.moe.top_k * 6 * config.model.hidden * config.model.moe.hidden / H100.flops
+    return sum(dispatch_seconds(batch, layer, Hardware(), 2, beside) for beside in (forward, 2 * forward))
+
+
 def on_a_rank() -> None:
     ranks = world.size()
     config = compose(["model=qwen3-30b-a3b", f"parallel.ep={ranks}"])
@@ -79,6 +91,7 @@ def on_a_rank() -> None:
             hidden, exposed = timeline.hidden(is_dispatch), sum(timeline.exposed().values())
             times = f"{1e3 * timeline.seconds:.1f} ms, of which {1e3 * exposed:.1f} in waits"
             print(f"  modelled, with {name}: {hidden:.0%} hidden; {times}")
+        print(f"  the planner has {1e3 * planned_waits(config):.1f} ms in waits")
     world.stop()
 
 

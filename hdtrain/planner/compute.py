@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from hdtrain.method.plan import LayerPlan
-from hdtrain.partition.dispatch import chance_of_need, chunk_count
+from hdtrain.partition.dispatch import chance_of_need
 from hdtrain.partition.flops import attended_pairs, repeated_flops, row_flops
 from hdtrain.partition.parameters import layer_specs, vocab_per_rank
-from hdtrain.planner.activations import LOGITS_AT_ONCE, MicroBatch
+from hdtrain.planner.activations import LOGITS_AT_ONCE, MicroBatch, dispatch_chunks
 from hdtrain.planner.hardware import Hardware
 from hdtrain.spec.part import FLOAT32, Side, TensorSpec
 from hdtrain.spec.recompute import Recompute
@@ -46,12 +46,6 @@ class Kernels(NamedTuple):
     @property
     def seconds(self) -> Passes:
         return sum(self, Passes())
-
-
-def dispatch_chunks(batch: MicroBatch, layer: LayerPlan) -> int:
-    parallel = batch.parallel
-    rows = batch.tokens * layer.query_streams // parallel.tp * parallel.expert_tp
-    return chunk_count(rows, batch.plan.model, parallel.ep, batch.fp8)
 
 
 def _linear(hardware: Hardware, rows: float, outputs: float, inputs: float, width: int, trains: bool) -> Passes:

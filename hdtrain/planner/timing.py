@@ -11,7 +11,7 @@ from hdtrain.partition.ranks import data_parallel_size
 from hdtrain.partition.reference import ReferencePlan
 from hdtrain.partition.timeline import step_length
 from hdtrain.planner import compute, traffic
-from hdtrain.planner.activations import MicroBatch
+from hdtrain.planner.activations import MicroBatch, dispatch_chunks
 from hdtrain.planner.compute import Passes
 from hdtrain.planner.hardware import Hardware
 from hdtrain.planner.memory import Footprint
@@ -55,7 +55,7 @@ class _Layer(NamedTuple):
 def launches(batch: MicroBatch, layer: LayerPlan) -> int:
     count = LAUNCHES + (batch.parallel.tp > 1) * TENSOR_PARALLEL_LAUNCHES + layer.moe * EXPERT_LAUNCHES
     if layer.moe and batch.parallel.ep > 1:
-        count += DISPATCH_LAUNCHES + CHUNK_LAUNCHES * (compute.dispatch_chunks(batch, layer) - 1)
+        count += DISPATCH_LAUNCHES + CHUNK_LAUNCHES * (dispatch_chunks(batch, layer) - 1)
     return count
 
 
@@ -161,7 +161,7 @@ class TimeModel:
             if level == Recompute.LAYER:
                 again += messages.forward + refill
             else:
-                again += traffic.repeated_seconds(batch, layer, hardware, level)
+                again += traffic.repeated_seconds(batch, layer, hardware, level, kernels.experts.forward)
             # Each level launches a like share of the forward pass again.
             issued = issuing * (1 + level / Recompute.LAYER)
             return max(device.backward + again, issued) - max(device.backward, issuing)

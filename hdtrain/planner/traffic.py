@@ -2,8 +2,8 @@
 
 from hdtrain.method.plan import LayerPlan
 from hdtrain.partition.dispatch import copies_sent
-from hdtrain.planner.activations import FLOAT32, MicroBatch, fetched_bytes, seen_tokens
-from hdtrain.planner.compute import Kernels, Passes, dispatch_chunks
+from hdtrain.planner.activations import FLOAT32, MicroBatch, dispatch_chunks, fetched_bytes, seen_tokens
+from hdtrain.planner.compute import Kernels, Passes
 from hdtrain.planner.hardware import Hardware
 from hdtrain.spec.recompute import Recompute
 
@@ -11,16 +11,23 @@ from hdtrain.spec.recompute import Recompute
 def layer_seconds(batch: MicroBatch, layer: LayerPlan, hardware: Hardware, kernels: Kernels) -> Passes:
     """Tensor-, context- and expert-parallel collectives of one layer."""
     seconds = _tensor_seconds(batch, layer, hardware, kernels) + _context_seconds(batch, layer, hardware)
-    return seconds + _dispatch_seconds(batch, layer, hardware, kernels) if layer.moe else seconds
+    if not layer.moe:
+        return seconds
+    experts = kernels.experts.forward, kernels.experts.backward
+    return seconds + Passes(*(dispatch_seconds(batch, layer, hardware, 2, beside) for beside in experts))
 
 
-def repeated_seconds(batch: MicroBatch, layer: LayerPlan, hardware: Hardware, level: Recompute) -> float:
-    """What a level below the whole layer sends again: the inputs of what it repeats."""
+def repeated_seconds(
+    batch: MicroBatch, layer: LayerPlan, hardware: Hardware, level: Recompute, experts: float
+) -> float:
+    """What a level below the whole layer sends again: the inputs of what it repeats. `experts` is a forward pass."""
     has_dense_mlp = batch.plan.parts[layer.index].feed_forward.dense_width > 0
     streams = (level >= Recompute.PROJECTIONS) * layer.input_streams
     streams += (level >= Recompute.GATE_UP and has_dense_mlp) * layer.query_streams
     seconds = _gather_seconds(batch, streams, batch.parallel.tp, hardware)
-    return seconds + _one_way_seconds(batch, layer, hardware) if layer.moe and level >= Recompute.DISPATCH else seconds
+    if not layer.moe or level < Recompute.DISPATCH:
+        return seconds
+    return seconds + dispatch_seconds(batch, layer, hardware, 1, (level >= Recompute.GATE_UP) * experts * 2 / 3)
 
 
 def _gather_seconds(batch: MicroBatch, streams: int, ranks: int, hardware: Hardware) -> float:
@@ -40,23 +47,18 @@ def _tensor_seconds(batch: MicroBatch, layer: LayerPlan, hardware: Hardware, ker
     return Passes(inputs + outputs, outputs + max(0, 2 * inputs - kernels.linears.backward / 2))
 
 
-def _one_way_seconds(batch: MicroBatch, layer: LayerPlan, hardware: Hardware) -> float:
-    etp = batch.parallel.expert_tp
+def dispatch_seconds(batch: MicroBatch, layer: LayerPlan, hardware: Hardware, ways: int, beside: float) -> float:
+    """To the experts, and with two `ways` back, while the GPU works on the chunks for `beside` seconds.
+
+    One chunk's messages are exposed. The others' take as long as the slowest of the node, the network and that work.
+    """
+    etp, chunks = batch.parallel.expert_tp, dispatch_chunks(batch, layer)
     within, across = copies_sent(batch.plan.model, batch.parallel.ep, max(1, hardware.node_gpus // etp))
-    gigabytes = etp * batch.residual_bytes(layer.query_streams) / 1e9
-    return gigabytes * (within / hardware.node_bandwidth + across / hardware.network_bandwidth)
-
-
-def _dispatch_seconds(batch: MicroBatch, layer: LayerPlan, hardware: Hardware, kernels: Kernels) -> Passes:
-    """To the experts and back. All but the first chunk's way out and the last one's way back is beside experts."""
-    there_and_back, overlapped = 2 * _one_way_seconds(batch, layer, hardware), 1 - 1 / dispatch_chunks(batch, layer)
+    gigabytes = ways * etp * batch.residual_bytes(layer.query_streams) / 1e9
+    links = gigabytes * within / hardware.node_bandwidth, gigabytes * across / hardware.network_bandwidth
     # Ranks that share an expert gather their rows first, and scatter the sums last.
-    shared = 2 * _gather_seconds(batch, layer.query_streams, batch.parallel.expert_tp, hardware)
-    forward, backward = (
-        shared + there_and_back - overlapped * min(there_and_back, experts)
-        for experts in (kernels.experts.forward, kernels.experts.backward)
-    )
-    return Passes(forward, backward)
+    shared = ways * _gather_seconds(batch, layer.query_streams, etp, hardware)
+    return shared + (sum(links) + (chunks - 1) * max(0, max(links) - beside)) / chunks
 
 
 def _context_seconds(batch: MicroBatch, layer: LayerPlan, hardware: Hardware) -> Passes:
