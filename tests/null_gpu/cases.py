@@ -31,8 +31,10 @@ GEMMA_4 = (
 )
 TE_ON = "train.transformer_engine=on"  # its experts too
 WINDOWED = ("hd.layout=[intra,local,full,local]", "hd.window=512")
+INTERLEAVED = ("parallel.pp=2", "parallel.vpp=2")
 # In a step: for its loss and gradient norm, and at its end. Megatron 0.16 also reads the count of targets.
 WAITS = 3 if VERSION == (0, 16) else 2
+PIPELINED_WAITS = WAITS + (VERSION == (0, 16))  # it reads that count for each chunk
 
 
 def packings(length):
@@ -144,8 +146,10 @@ WITH_TORCH_ALONE = {
     "dense, tp4 and dp2": steady(8, *SHALLOW, *DENSE, *WINDOWED, most_launches=110),
     "dense, frozen": steady(8, *SHALLOW, *DENSE, "optim.frozen=[backbone]"),
     "dense, cp4": steady(16, *SHALLOW, *DENSE, *WINDOWED, "parallel.cp=4", "data.seq_len=32768", rank=4),
-    "dense, first of pp2": steady(8, *SHALLOW, *DENSE, "parallel.pp=2", waits=None),
-    "dense, last of pp2": steady(8, *SHALLOW, *DENSE, "parallel.pp=2", RECOMPUTED, rank=4, waits=None),
+    "dense, first of pp2": steady(8, *SHALLOW, *DENSE, "parallel.pp=2"),
+    "dense, last of an interleaved pp2": steady(
+        8, *SHALLOW, *DENSE, *INTERLEAVED, RECOMPUTED, rank=4, waits=PIPELINED_WAITS
+    ),
     "experts, on one rank": steady(4, *SHALLOW, *MOE, "parallel.ep=1", most_launches=220),
     "experts, LoRA": steady(4, *SHALLOW, *MOE, "parallel.ep=1", "lora.rank=4"),
     "experts, ep8": steady(8, *SHALLOW, *MOE, waits=WAITS + 4 * 2),

@@ -61,7 +61,8 @@ class Rank:
         )
         self.planned_memory = self.estimate.ranks[parallel_state.get_pipeline_model_parallel_rank()].memory.total
         # Enough to fill a pipeline and to overlap a reduction: more would only repeat those.
-        self.micro_batches = micro_batches or min(config.parallel.pp + 1, self.estimate.micro_batches)
+        enough = config.parallel.pp + 1 if config.parallel.vpp == 1 else 3 * config.parallel.pp
+        self.micro_batches = micro_batches or min(enough, self.estimate.micro_batches)
         micro_batch, recomputation = allocate(config, reference_plan(config))
         execution = checked_execution(config, recomputation)
         no_text = StageData(replace(config, data=DataConfig(), train=replace(config.train, steps=0)), None)
