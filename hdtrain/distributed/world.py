@@ -15,7 +15,7 @@ from megatron.core import parallel_state
 
 from hdtrain import process
 from hdtrain.config.schema import ParallelConfig
-from hdtrain.distributed import cpu, network, nodes
+from hdtrain.distributed import cpu, network, nodes, point_to_point
 from hdtrain.distributed.scope import megatron_scope
 from hdtrain.errors import UserError, require
 from hdtrain.fusion import compiler
@@ -177,8 +177,9 @@ def _parallel_groups(parallel: ParallelConfig) -> Iterator[None]:
         distributed_timeout_minutes=parallel.timeout_minutes,
         create_gloo_process_groups=False,  # only Megatron's own checkpoints use them
     )
+    timeout = timedelta(minutes=parallel.timeout_minutes)
     try:
-        with nodes.found(host_group(), timedelta(minutes=parallel.timeout_minutes)):
+        with nodes.found(host_group(), timeout), point_to_point.gradient_groups(timeout):
             own = [group for group in groups if group not in outside]
             yield
     except BaseException:

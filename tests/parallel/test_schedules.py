@@ -40,5 +40,5 @@ def test_no_schedule_deadlocks_or_exchanges_shapes(pp, vpp):
 def test_a_rank_waits_for_nothing_but_its_inputs(pp, vpp):
     """As the planner assumes, which knows nothing of sends, waits and streams."""
     records = pipeline_records(*layout(pp, vpp), [([LENGTH] * 4 * pp, True)])
-    replayed = replay(records, Machine(flops=1, node=math.inf, latency=0)).seconds
+    replayed = replay(records, Machine(flops=1, node=math.inf, latency=0, one_queue=True)).seconds
     assert replayed == pytest.approx(step_length(chunk_flops(*layout(pp, vpp)), pp, 4 * pp), rel=0.005)

@@ -2,12 +2,14 @@
 
 import math
 from dataclasses import replace
+from datetime import timedelta
 from types import SimpleNamespace
 
 import torch
 import torch.distributed as dist
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
+from hdtrain.distributed.point_to_point import gradient_groups
 from hdtrain.distributed.scope import megatron_scope
 from hdtrain.distributed.settings import Execution, transformer_config
 from hdtrain.model.model import HiddenDecodingModel
@@ -60,8 +62,9 @@ def pipeline_records(plan, parallel, seq_len, runs, shrink=1):
     parts = list(zip(split_layers(plan, parallel, seq_len), chunk_flops(plan, parallel, seq_len), strict=True))
     for rank in range(pp):
         dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=pp)
-        with megatron_scope(), recording() as record:
+        with megatron_scope():
             parallel_state.initialize_model_parallel(1, pp, vpp if vpp > 1 else None, create_gloo_process_groups=False)
+        with megatron_scope(), gradient_groups(timedelta(minutes=1)), recording() as record:
             config = transformer_config(plan, Execution("bf16", replace(parallel, tp=1, cp=1, ep=1, etp=1)))
             chunks = [_Chunk(plan, parallel.tp, config, *part, shrink, record) for part in parts[rank::pp]]
             for lengths, train in runs:
