@@ -156,7 +156,7 @@ class MemoryModel:
         """What else a pass through a chunk holds. K and V that only pass through stay: all arrives as one tensor."""
         passing = [reader for reader in self._in_flight(span.start) if reader.index >= span.stop]
         head = activations.head_activations(batch) if span.stop == len(layers) else 0
-        # An interleaved schedule keeps what it has sent, unless Megatron is 0.19 or later.
+        # An interleaved schedule has a send and a receive under way. One for each pass that is held covers them.
         sent = layers[span.stop].received if batch.parallel.vpp > 1 and span.stop < len(layers) else 0
         return activations.rope_bytes(batch, span) + sum(map(batch.kv_bytes, passing)) + head + sent
 
