@@ -1,4 +1,4 @@
-"""A configuration against the one that a checkpoint was trained with. No change is ignored."""
+"""A configuration against the one that a checkpoint was trained with. No change of effect is ignored."""
 
 import logging
 import math
@@ -47,6 +47,8 @@ def changed_keys(old: Config, new: Config) -> Changes:
     changes = _without(differences(old, new), ("stages", "run.", "chain."))
     if old.steps == new.steps:
         changes = _without(changes, _BUDGET)
+    if new.train.recompute == "auto":  # it gives the values of any setting, and earlier releases stored another
+        changes.pop("train.recompute", None)
     before, after = old.init.checkpoint, new.init.checkpoint
     if before and after and Path(before).expanduser().resolve() == Path(after).expanduser().resolve():
         changes.pop("init.checkpoint", None)
