@@ -29,11 +29,15 @@ WAYS += [[*WAYS[-1], f"data.seq_len={length}"] for length in (2048, 1024)]
 def first_that_fits(model: list[str], card: str, gpus: int) -> str:
     for way in WAYS:
         config = compose([*RUN, *model, *way])
-        for best in Estimator(config, CARDS[card], [config.data.seq_len]).fitting(gpus)[:1]:
+        estimator = Estimator(config, CARDS[card], [config.data.seq_len])
+        if fitting := estimator.fitting(gpus):
+            best = estimator.recommended(fitting)
             degrees = ((name, getattr(best.config.parallel, name)) for name in ("tp", "pp", "vpp", "ep"))
             words = [*way, *(f"parallel.{name}={degree}" for name, degree in degrees if degree > 1)]
             if isinstance(split := best.config.parallel.split, list):
                 words.append(f"'parallel.split={split}'".replace(" ", ""))
+            if best.config.train.micro_batch:
+                words.append(f"train.micro_batch={best.micro_batch}")
             sizes = f"{best.peak_memory / GIB:.0f} | {best.host_memory / GIB:.0f}"
             added = f"`{' '.join(words)}`" if words else ""
             return f"{added} | {sizes} | {config.step_tokens / best.seconds:,.0f}"
