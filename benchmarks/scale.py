@@ -103,7 +103,7 @@ def shard(folder: Path) -> None:
 
 def index(folder: Path) -> None:
     """Each tensor is cut for tensor parallelism, and dealt to one of its ranks. No values are written."""
-    config, ranks = compose(["+stage=hd4", "experiment=welm-617b"]), 1024
+    config, ranks = compose(["+stage=hd4", "experiment=welm-617b", "parallel=tp8-pp8-ep32"]), 1024
     specs = list(tensor_specs(config.model, 4).items())
 
     def chunks_of(rank: int) -> Iterator[Chunk]:

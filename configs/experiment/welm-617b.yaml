@@ -2,13 +2,12 @@
 # The paper's 617B run, from scratch, which ends at hd4. Only the two budgets marked "paper" are published.
 defaults:
   - override /model: welm-617b
-  - override /parallel: tp8-pp8-ep32  # assumed: for 1,024 or more GPUs of 80 GiB
+  - override /parallel: tp2-cp2-pp8-vpp2-ep32  # the planner's, for 1,024 or more GPUs of 80 GiB
 data:
   train: null  # yours, with its data.tokenizer
   seq_len: 8192  # assumed for the base; the paper trained HD4 at 32K, and then at 256K
 train:
   global_batch: 2048  # assumed
-  recompute: true  # assumed
 stages:
   hd1: {stage: {tokens: 17.06e+12}}  # paper
   hd2: {stage: {tokens: 1.0e+11}}  # assumed

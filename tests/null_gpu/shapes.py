@@ -39,7 +39,7 @@ SHAPES = {
     ),
     "Qwen3-30B-A3B, hd4, recomputed": (64, ("+stage=hd4", *MOE, RECOMPUTED)),
     "Qwen3-30B-A3B, hd2": (64, ("+stage=hd2", *MOE)),
-    "WeLM-80B, hd4, recomputed": (256, ("+stage=hd4", "experiment=welm-80b")),
+    "WeLM-80B, hd4, recomputed": (256, ("+stage=hd4", "experiment=welm-80b", "parallel=tp4-pp4-ep8", RECOMPUTED)),
     "WeLM-80B, hd4, cp=64, 256K": (
         256,
         (
