@@ -64,7 +64,7 @@ def propose(
 
     budgets = [budget(stage, _as_it_would_run(estimator_of(stage), shown)) for stage in stages[:-1]]
     budgets.append(budget(config, shown))
-    base = _baseline_layout(estimator_of(_with_one_stream(config)), shown) if plan.streams > 1 else shown
+    base = _baseline_layout(estimator_of(_with_one_stream(config)), shown) if plan.streams > 1 and not mfu else shown
     baseline = [budget(_with_one_stream(stage), base) for stage in stages]
     remedies = [] if fitting else find_remedies(config, gpus, estimator_of)
     trained = estimator.trainable.trained(tensor_specs(plan.model, plan.streams))
