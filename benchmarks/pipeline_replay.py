@@ -22,8 +22,7 @@ ROUNDS = 8  # micro-batches of one sequence, for each pipeline rank
 SHRINK = 4096  # a message here has so many times fewer elements, and the network is as much slower
 MACHINE = Machine(flops=400e12, network=40e9 / SHRINK, node_gpus=1)  # neighbours in a pipeline are on other nodes
 LAYOUT = ["experiment=welm-617b", "parallel=tp8-pp8-ep32"]
-SEARCHED = "parallel.split=[4,4,4,5,3,5,5,5,5,5,4,4,6,5,17,13]"  # the fastest of 17,000 that were tried
-CASES = [LAYOUT, [*LAYOUT, "parallel.vpp=2"], [*LAYOUT, "parallel.vpp=2", SEARCHED]]
+CASES = [LAYOUT, [*LAYOUT, "parallel.vpp=2"]]
 HEADER = ("Layout", "Bubble and imbalance alone", "Replayed, with free messages", "Replayed, at 40 GB/s")
 
 

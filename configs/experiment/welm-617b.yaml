@@ -2,7 +2,7 @@
 # The paper's 617B run, from scratch, which ends at hd4. Only the two budgets marked "paper" are published.
 defaults:
   - override /model: welm-617b
-  - override /parallel: tp2-cp2-pp8-vpp2-ep32  # the planner's, for 1,024 or more GPUs of 80 GiB
+  - override /parallel: tp4-pp16-ep16  # the planner's, for 1,024 or more GPUs of 80 GiB
 data:
   train: null  # yours, with its data.tokenizer
   seq_len: 8192  # assumed for the base; the paper trained HD4 at 32K, and then at 256K

@@ -1,7 +1,7 @@
 """Which layers go to which pipeline rank. Chunk c of pp × vpp runs on rank c mod pp."""
 
 from collections.abc import Iterator, Sequence
-from itertools import accumulate, pairwise
+from itertools import accumulate, pairwise, product
 
 from hdtrain.config.schema import ParallelConfig
 from hdtrain.errors import require
@@ -10,6 +10,10 @@ from hdtrain.partition.flops import head_flops, layer_flops
 from hdtrain.partition.timeline import rank_loads, step_length
 
 TYPICAL_ROUNDS = 8  # a step of 8 · pp micro-batches judges interleaved splits
+REACH = 3  # layers, by which a boundary may move at once
+CHUNK_WEIGHT = 0.3  # a rank's load is the sum of its chunks, but chunks of very unequal cost stall their neighbours
+
+_Partial = dict[tuple[int, int], tuple[float, list[int], list[int]]]
 
 
 def layer_costs(plan: Plan, lengths: Sequence[int]) -> list[int]:
@@ -51,10 +55,16 @@ def balanced_counts(costs: Sequence[int], pp: int, vpp: int) -> list[int]:
     counts = _cheapest_chunks(total, pp * vpp, len(costs))
     if vpp == 1:
         return counts
-    # A rank's load is the sum of its chunks, but chunks of very unequal cost stall their neighbours.
-    starts = counts, _even(len(costs), pp * vpp)
-    candidates = [candidate for start in starts for candidate in _level_ranks(total, start, pp)]
-    return min(candidates, key=lambda counts: step_length(_chunk_costs(total, counts), pp, TYPICAL_ROUNDS * pp))
+
+    def length(counts: list[int]) -> float:
+        return step_length(_chunk_costs(total, counts), pp, TYPICAL_ROUNDS * pp)
+
+    def levelled(counts: list[int]) -> list[int]:
+        for first in range(0, pp * (vpp - 1), pp):
+            counts = min([counts, *_level_two_rounds(total, counts, pp, first)], key=length)
+        return counts
+
+    return min(levelled(counts), levelled(_even(len(costs), pp * vpp)), key=length)
 
 
 def _even(layers: int, chunks: int) -> list[int]:
@@ -65,28 +75,38 @@ def _chunk_costs(total: Sequence[int], counts: Sequence[int]) -> list[int]:
     return [total[end] - total[start] for start, end in pairwise([0, *accumulate(counts)])]
 
 
-def _level_ranks(total: Sequence[int], counts: list[int], pp: int) -> Iterator[list[int]]:
-    """`counts`, then ever more level splits: each moves one layer off the busiest rank or onto the idlest."""
+def _level_two_rounds(total: Sequence[int], counts: list[int], pp: int, first: int) -> Iterator[list[int]]:
+    """For each place of their middle, the most level split of the 2·pp chunks from `first` on, found rank by rank.
 
-    def unevenness(counts: list[int]) -> tuple[int, int]:
-        costs = _chunk_costs(total, counts)
-        loads = rank_loads(costs, pp)
-        return max(loads), sum(load**2 for load in loads) + sum(cost**2 for cost in costs)
+    All their boundaries move at once, as moving single layers ends in a poor local minimum.
+    """
+    ends, costs = [0, *accumulate(counts)], _chunk_costs(total, counts)
+    loads = rank_loads(costs, pp)
 
-    while True:
-        yield counts
-        loads = rank_loads(_chunk_costs(total, counts), pp)
-        busiest, idlest = loads.index(max(loads)), loads.index(min(loads))
-        moved = (
-            [count - (chunk == giver) + (chunk == taker) for chunk, count in enumerate(counts)]
-            for giver in range(len(counts))
-            for taker in range(len(counts))
-            if counts[giver] > 1 and (giver % pp == busiest or taker % pp == idlest or abs(giver - taker) == 1)
-        )
-        best = min(moved, key=unevenness, default=counts)
-        if unevenness(best) >= unevenness(counts):
-            return
-        counts = best
+    def near(boundary: int) -> range:
+        return range(max(0, ends[boundary] - REACH), min(ends[-1], ends[boundary] + REACH) + 1)
+
+    for middle in near(first + pp):
+        # Where a rank's two chunks start → the unevenness of the ranks before it, and their counts in each round.
+        best: _Partial = {(ends[first], middle): (0.0, [], [])}
+        for rank, chunk in enumerate(range(first, first + pp)):
+            others = loads[rank] - costs[chunk] - costs[chunk + pp]
+            extended: _Partial = {}
+            for ((start, later_start), (score, early, late)), stop, later_stop in product(
+                best.items(), near(chunk + 1), near(chunk + pp + 1)
+            ):
+                if stop > start and later_stop > later_start:
+                    one, other = total[stop] - total[start], total[later_stop] - total[later_start]
+                    score_here = score + (others + one + other) ** 2 + CHUNK_WEIGHT * (one**2 + other**2)
+                    if (stop, later_stop) not in extended or score_here < extended[stop, later_stop][0]:
+                        extended[stop, later_stop] = (
+                            score_here,
+                            [*early, stop - start],
+                            [*late, later_stop - later_start],
+                        )
+            best = extended
+        if found := best.get((middle, ends[first + 2 * pp])):
+            yield counts[:first] + found[1] + found[2] + counts[first + 2 * pp :]
 
 
 def _cheapest_chunks(total: Sequence[int], chunks: int, most_layers: int) -> list[int]:

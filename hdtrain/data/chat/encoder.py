@@ -100,16 +100,7 @@ class ChatEncoder:
         checked = self._marked_messages([message(number, each) for number, each in enumerate(messages, 1)])
         template, tools = self.template(tools, variables), self._marked(tools)
         checked = _as_it_writes(checked, lambda messages: dropped_in_prompt(template, messages, tools))
-        return self.ids_of(self._aliased(template.prompt(checked, tools)))
-
-    def rendered(self, messages: Sequence[Message], tools: Any, variables: dict[str, Any]) -> str:
-        """The template's whole text, for `ids_of`. Raises BadRecord."""
-        template = self._tool_template if tools else self._template
-        return self._aliased(
-            template.text(self._marked(list(messages)), self._marked(tools), **self._marked(variables))
-        )
-
-    def ids_of(self, rendered: str) -> list[int]:
+        rendered = self._aliased(template.prompt(checked, tools))
         return self._real_ids[self._backend.encode(rendered, add_special_tokens=False).ids].tolist()
 
     def _examples(self, record: Any, dropped: Counter[str], warn: Warn, beside: IdsBesideText) -> list[list[Example]]:
