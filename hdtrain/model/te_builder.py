@@ -21,7 +21,7 @@ from hdtrain.method.plan import Plan
 from hdtrain.model.activation import ActivateWeighted
 from hdtrain.model.batch import Batch
 from hdtrain.model.builder import Builder
-from hdtrain.model.recompute import recomputable
+from hdtrain.model.recompute import recomputable, with_recipe
 from hdtrain.model.rope import Rope
 from hdtrain.spec.recompute import Recompute
 
@@ -93,7 +93,9 @@ class TEExperts(nn.Module):
         self.mlp = TEGroupedMLP(count, config, linears, pg_collection=get_default_pg_collection())
 
     def forward(self, rows: Tensor, weights: Tensor, groups: Groups) -> Tensor:
-        inner = recomputable(Recompute.GATE_UP, self._inner, rows, groups.sizes)
+        # In FP8, 2.9's backward pass drops the transposed weights that it needs if the last call had no gradients.
+        again = torch.enable_grad()(self._inner)
+        inner = with_recipe(Recompute.GATE_UP, self._inner(rows, groups.sizes), again, rows, groups.sizes)
         weights, padded_sizes = self._padded(weights, groups.sizes)
         hidden = recomputable(Recompute.ELEMENTWISE, ActivateWeighted.apply, inner, weights, Activation(), self.fuse)
         with fp8_utils.get_fp8_context(self.config):

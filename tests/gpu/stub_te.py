@@ -92,7 +92,14 @@ class GroupedLinear(nn.Module):
     def forward(self, *args, **kwargs):
         call = _arguments("module/grouped_linear.py", "GroupedLinear.forward", self, *args, **kwargs)
         pairs = zip(call.inp.split(call.m_splits), self.parameters(), strict=True)
-        return torch.cat([_Product.apply(x, weight, self.fuse_wgrad_accumulation) for x, weight in pairs])
+        out = torch.cat([_Product.apply(x, weight, self.fuse_wgrad_accumulation) for x, weight in pairs])
+        self.wants_transposes = torch.is_grad_enabled() and call.inp.requires_grad
+        if state.fp8 and self.wants_transposes:
+            out.register_hook(self._check_transposes)
+        return out
+
+    def _check_transposes(self, grad):
+        assert self.wants_transposes, "2.9 goes by the module's last call, and Hopper's matmul would lack them"
 
 
 class RMSNorm(nn.RMSNorm):
