@@ -178,6 +178,7 @@ def _parallel_groups(parallel: ParallelConfig) -> Iterator[None]:
         create_gloo_process_groups=False,  # only Megatron's own checkpoints use them
     )
     timeout = timedelta(minutes=parallel.timeout_minutes)
+    own: list[dist.ProcessGroup] = []
     try:
         with nodes.found(host_group(), timeout), point_to_point.gradient_groups(timeout):
             own = [group for group in groups if group not in outside]
