@@ -31,6 +31,7 @@ class Execution:
     fused_accumulation: bool = True  # weight gradients are added to DDP's buffer inside their matmuls
     fuse: bool = False  # compile the element-wise functions
     grouped_experts: bool = True  # one matmul for all experts, where torch has a kernel for it
+    least_chunks: int = 1  # in which rows travel to other ranks' experts, however few they are
     avoided_attention: frozenset[str] = frozenset()  # backends that `auto` passes over, as they failed their check
     float32: frozenset[str] = frozenset()  # patterns of tensors that stay so, unless they are a linear's
 

@@ -24,6 +24,7 @@ from hdtrain.doctor.isolation import CheckRunner
 from hdtrain.doctor.small_model import SteadyWeights, small_plan, small_samples
 from hdtrain.method.plan import Plan
 from hdtrain.optim.optimizer import Optimizer, StepCounts
+from hdtrain.partition.dispatch import MOST_CHUNKS
 from hdtrain.spec.recompute import Recomputation
 from hdtrain.spec.tensors import tensor_specs
 from hdtrain.spec.trainable import Trainable
@@ -68,7 +69,8 @@ def check_training(
 ) -> list[Finding]:
     """Every rank calls this, inside `world.layout(execution.parallel)`."""
     parallel = replace(execution.parallel, split="even")
-    execution = replace(execution, parallel=parallel, recompute=execution.recompute.condensed)
+    chunks = 1 if execution.fp8 else MOST_CHUNKS  # as a large model's rows would travel
+    execution = replace(execution, parallel=parallel, recompute=execution.recompute.condensed, least_chunks=chunks)
     plain = replace(
         execution,
         fp8=False,
@@ -79,6 +81,7 @@ def check_training(
         fused_accumulation=False,
         fuse=False,
         grouped_experts=False,
+        least_chunks=1,
     )
     plan = small_plan(execution.parallel, like)
     expected, _ = _results(plan, plain, 2, savings._replace(offload=False))

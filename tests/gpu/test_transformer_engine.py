@@ -38,6 +38,13 @@ def test_loss_gradients_and_update_are_those_without_it(results, case):
 
 
 @pytest.mark.long
+@pytest.mark.parametrize(("case", "chunks"), [("tp2-ep2", 3), ("idle rank, fp8", 1)])
+def test_the_check_compares_a_large_models_chunks_with_a_single_one(results, case, chunks):
+    sent = results[case]["chunks"]
+    assert (sent[0], sent[-1]) == (1, chunks)
+
+
+@pytest.mark.long
 def test_a_wrong_kernel_is_found_even_at_the_limit_of_fp8(results):
     assert not results["broken"]["findings"][0]["passed"]
 

@@ -42,6 +42,7 @@ def main(source, version, folder, corpus):
     from hdtrain.config.schema import ParallelConfig
     from hdtrain.distributed import libraries, settings, world
     from hdtrain.doctor.training import check_training
+    from hdtrain.model.moe.exchange import Exchange
     from hdtrain.spec.recompute import Recomputation, Recompute
     from tests.families.cases import model_and_method
     from tests.support.commands import hdtrain, small_run
@@ -52,9 +53,11 @@ def main(source, version, folder, corpus):
 
     def check(execution, like=None):
         state.fp8_products = state.fused_accumulations = state.rotations = 0
-        with world.layout(execution.parallel):
+        spy = patch.object(Exchange, "_counts", autospec=True, side_effect=Exchange._counts)
+        with world.layout(execution.parallel), spy as counted:
             findings = [{"passed": finding.passed, "text": str(finding)} for finding in check_training(execution, like)]
-        return {"findings": findings, **{name: count for name, count in vars(state).items() if type(count) is int}}
+        counts = {name: count for name, count in vars(state).items() if type(count) is int}
+        return {"findings": findings, "chunks": [len(call.args[-1]) for call in counted.call_args_list], **counts}
 
     with_te = partial(settings.Execution, transformer_engine="on")
     results = {name: check(with_te("fp32", ParallelConfig(**layout))) for name, layout in LAYOUTS.items()}

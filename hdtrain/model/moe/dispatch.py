@@ -49,7 +49,7 @@ class Dispatcher:
             sums = self._scattered(self._on_this_rank(rows, weights, choices, run_experts))
             return lambda: sums
         chunks = chunk_count(len(rows), self._model, self._execution.parallel.ep, self._execution.fp8)
-        finish = self._exchange.start(rows, weights, choices, chunks, run_experts)
+        finish = self._exchange.start(rows, weights, choices, max(chunks, self._execution.least_chunks), run_experts)
         return lambda: self._scattered(finish())
 
     def _scattered(self, sums: Tensor) -> Tensor:
