@@ -116,7 +116,7 @@ class CallReader:
     """`parameters` are each tool's, and `words` how the template spells true, false and null."""
 
     def __init__(self, syntax: Syntax, parameters: dict[str, Json], words: Collection[str] = ()) -> None:
-        self.start, self.leads = syntax.start, syntax.leads
+        self.start, self.leads, self.names = syntax.start, syntax.leads, parameters.keys()
         self._syntax, self._words = syntax, words
         self._types = cache(lambda name, key: types_of(parameters.get(name, {}), key))
 
@@ -196,7 +196,7 @@ class TemplateCallReader(CallReader):
     """For any other syntax, by the response template that a tokenizer brings. Its calls end the answer."""
 
     def __init__(self, start: str, end: str, template: Json, parameters: dict[str, Json]) -> None:
-        self.start, self.leads, self._end = start, False, end
+        self.start, self.leads, self.names, self._end = start, False, parameters.keys(), end
         tools = [{"name": name, "parameters": each} for name, each in parameters.items()]
         self._parse = partial(parse_response, response_template=template, prefix="", tools=tools)
 

@@ -18,6 +18,7 @@ from hdtrain.serving.requests import ApiError
 from hdtrain.serving.schemas import Schema
 
 _ARGUMENTS = rf'\{{\s*"{KEY}":\s*"{VALUE}"\s*\}}'
+_BARE_CALL = re.compile(rf'\s*\{{\s*"name":\s*"{NAME}",\s*"(\w+)":\s*{_ARGUMENTS}\s*\}}\s*')
 _ANY_TEXT = r"/(.|\n)*/"
 # With any spacing allowed, a weak model writes spaces without end.
 _SPACING = {"x-guidance": {"whitespace_pattern": r"[ \n]{1,16}"}}
@@ -63,11 +64,15 @@ class Grammars:
     def of_answer(self, form: AnswerFormat, layout: Layout, promise: Promise) -> Grammar:
         """JSON content, or a call of one of the tools. Reasoning may come first."""
         choices = ({"": promise.content} if promise.content else {}) | promise.arguments
+        # Llama's call is bare JSON. Spelt out, it would capture all content that begins with a "name".
+        bare = promise.content and _BARE_CALL.fullmatch([*form.samples(layout, of_call=True)][-1])
+        if bare:
+            choices |= {name: each.inside_call(name, bare[1]) for name, each in promise.arguments.items()}
         rules = [f"json_{index}: {rule}" for index, rule in enumerate(_json_rules(list(choices.values())))]
         starts = [
             self._sequence(written, name, f"json_{index}", rules)
             for index, name in enumerate(choices)
-            for written in form.samples(layout, of_call=bool(name))
+            for written in form.samples(layout, of_call=bool(name) and not bare)
         ]
         lark = "\n".join([f"start: {' | '.join(starts)}", f"ANY_TEXT: {_ANY_TEXT}", *rules])
         return self._compile(lark, next(iter(choices.values())).param)

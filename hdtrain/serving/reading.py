@@ -96,7 +96,7 @@ class AnswerReader:
         yield from self._until(mark, held)
         text, done = "".join(held), 0
         for start, end, call in self._calls.read(text):
-            if len(self.calls) == self._most_calls:
+            if len(self.calls) == self._most_calls or (self._is_json and call.name not in self._calls.names):
                 break
             if text[done:start].strip():
                 self.content.append(text[done : _before_spacing(text, done, start, self._layout.before_call)])

@@ -182,7 +182,7 @@ class ChatRequest(Request):
     @classmethod
     def _hold_no_schema(cls, messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
         for message in messages:
-            refuse_stray_schemas(message, ["content"], "messages")
+            refuse_stray_schemas(message, ["content", "parsed"], "messages")  # OpenAI's client adds the second
         return messages
 
     @property

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import permutations
-from typing import Any
+from typing import Any, Self
 from urllib.parse import unquote
 
 from hdtrain.serving.requests import ApiError
@@ -15,6 +15,7 @@ Json = dict[str, Any]
 
 MOST_DEPTH = 48  # of schemas in one another, up to a reference
 MOST_REFERENCES = 256  # different ones
+MOST_PROPERTIES = 4096  # of one object
 _COUNTS = {"Length": 100_000, "Items": 4096, "Properties": 4096}  # that the grammar counts up to
 _MOST_PERMUTED = 5  # values, whose sets the grammar lists
 
@@ -22,6 +23,7 @@ _OF_ONE = ("items", "additionalProperties", "propertyNames")
 _OF_A_LIST = ("anyOf", "oneOf", "allOf", "prefixItems")
 _BY_NAME = ("properties", "patternProperties")
 _BOUNDS = {"ge": "minimum", "le": "maximum", "gt": "exclusiveMinimum", "lt": "exclusiveMaximum"}  # Pydantic has both
+_OTHER_NAMES = _BOUNDS | {"multiple_of": "multipleOf"}
 _KEYWORDS: dict[str, tuple[type[Any], ...]] = {
     **dict.fromkeys(_OF_ONE, (dict, bool)),
     **dict.fromkeys((*_OF_A_LIST, "enum", "required"), (list,)),
@@ -73,6 +75,13 @@ class Schema:
         for each in list(_inside(self.for_grammar["$defs"].values())):
             self._fit_to_grammar(each)
 
+    def inside_call(self, name: str, key: str) -> Self:
+        """Its grammar is that of a whole call, which has the arguments under `key`."""
+        call, members = copy.copy(self), {"name": {"const": name}, key: {"$ref": self.for_grammar["$ref"]}}
+        closed = {"type": "object", "properties": members, "required": list(members), "additionalProperties": False}
+        call.for_grammar = closed | {"$defs": self.for_grammar["$defs"]}
+        return call
+
     def _refusal(self, reason: str) -> ApiError:
         return ApiError(400, f"{self.param}: the schema cannot be enforced: {reason}", self.param)
 
@@ -97,7 +106,7 @@ class Schema:
         for name, value in given.items():
             if name in _ANNOTATIONS or name.startswith("x-"):
                 continue
-            if (name := _BOUNDS.get(name, name)) not in _KEYWORDS:
+            if (name := _OTHER_NAMES.get(name, name)) not in _KEYWORDS:
                 raise self._refusal(f"{name!r:.80} at {path:.200} is no supported keyword. Remove it, or prefix x-.")
             if not issubclass(type(value), _KEYWORDS[name]):
                 raise self._refusal(f"{name} at {path:.200} cannot be {json.dumps(value):.80}.")
@@ -107,6 +116,8 @@ class Schema:
             elif name in _OF_A_LIST:
                 value = [self._understood(each, f"{here}/{at}", depth + 1) for at, each in enumerate(value)]
             elif name in _BY_NAME:
+                if len(value) > MOST_PROPERTIES:
+                    raise self._refusal(f"there are more than {MOST_PROPERTIES:,} {name} at {path:.200}.")
                 value = {key: self._understood(each, f"{here}/{key}", depth + 1) for key, each in value.items()}
             schema[name] = self._numbered(value) if name == "$ref" else value
         if (name := schema.pop("format", None)) is not None:

@@ -11,7 +11,7 @@ from uuid import UUID
 
 import llguidance
 import pytest
-from pydantic import UUID4, AnyUrl, BaseModel, BeforeValidator, Field, IPvAnyAddress, TypeAdapter
+from pydantic import UUID4, AfterValidator, AnyUrl, BaseModel, BeforeValidator, Field, IPvAnyAddress, TypeAdapter
 
 from hdtrain.serving.grammar import Grammars
 from hdtrain.serving.promise import Promise
@@ -91,6 +91,7 @@ OLDER_DECIMAL = r"^(?!^[-+.]*$)[+-]?0*(?:\d{0,3}|(?=[\d.]{1,6}0*$)\d{0,3}\.\d{0,
         (set[str], '["a", "b"]', '["a", "a"]'),
         (AnyUrl, '"https://example.org/a?b=1"', '"a b"'),
         (Annotated[Decimal, Field(gt=0)], "1.10", "-1"),
+        (Annotated[int, AfterValidator(int), Field(multiple_of=5)], "10", "11"),
         (datetime.date, '"2024-02-29"', '"2023-02-29"'),
         (datetime.timedelta, '"P3DT4H"', '"3 days"'),
         (dict[Annotated[str, Field(max_length=2)], int], '{"ab": 1}', '{"abc": 1}'),
@@ -145,6 +146,7 @@ def test_the_stated_limits_can_be_reached():
         (chain(200, lambda later: nested(40, later)), "too complex"),
         (chain(60, lambda later: {"properties": dict.fromkeys("ab", {"type": "object"} | later)}), "too complex"),
         ({"uniqueItems": True, "items": {"enum": ["a" * 999, 1, 2, 3, 4]}}, "written out"),
+        ({"properties": {str(at): {} for at in range(8000)}}, "more than 4,096 properties"),
         ({"type": "array", "minItems": 2**40}, "at most 4,096"),
     ],
     ids=lambda each: json.dumps(each)[:30],

@@ -208,6 +208,20 @@ def test_a_grammar_lets_the_model_reason_and_answer_in_its_own_way(served, name)
     assert (reply.reasoning, reply.calls) == (reasoning, [("weather_at_sea", ARGUMENTS)])
 
 
+@pytest.mark.parametrize("script", ['{"name": "Ada", "days": 3}', '{"name": "ResNet", "parameters": {"depth": 50}}'])
+def test_json_that_begins_as_a_bare_call_does_is_content(served, script):
+    model, options = served("llama3_1"), {"tools": TOOLS, "response_format": {"type": "json_object"}}
+    reply = model.reply(script, **options)
+    assert (reply.content, reply.calls) == (script, [])
+    reply = model.reply(model.written({"content": "", "tool_calls": [call()]}), tools=TOOLS, response_format=AS_JSON)
+    assert (reply.content, reply.calls) == ("", [("weather", ARGUMENTS)])
+
+
+def test_an_answer_that_a_client_has_parsed_can_be_sent_back(served):
+    answer = {"role": "assistant", "content": '{"schema": "public"}', "parsed": {"schema": "public"}}
+    assert served("qwen3").reply("Wet.", messages=[USER, answer, USER]).content == "Wet."
+
+
 def test_a_completion_takes_a_schema_and_may_pass_its_end(served):
     model = served("smollm2")
     assert follows_the_schema(
