@@ -40,7 +40,7 @@ from hdtrain.training.reference import open_reference
 from hdtrain.training.saver import CannotGoOn, Saver, between_steps, causes_raised
 from hdtrain.training.start import Modules, save_frozen
 from hdtrain.training.stop import StopRequest
-from hdtrain.training.validation import Validation, validate, validate_objective
+from hdtrain.training.validation import validate, validate_objective
 
 log = logging.getLogger(__name__)
 
@@ -85,7 +85,8 @@ class Stage:
         self._modules = Modules(config, execution, self._reference)
         self.trainer = self._modules.start(self._state, micro_batch, self._objective)
         if taken_over and before:
-            expansion.record(taken_over, config, before, self._validate().metrics)
+            after = validate(self.trainer.chunks, data, self.trainer.micro_batch).metrics
+            expansion.record(taken_over, config, before, after | validate_objective(self.trainer, data))
 
         self.meter = Meter(config, self.trainer.chunks[0].plan, self._reference.planned if self._reference else None)
         self.expert_load = torch.empty(0, 0)  # of the last step
@@ -216,19 +217,27 @@ class Stage:
         save_frozen(self._state, self.trainer.chunks, self.writer)
 
     def _step_and_report(self, step: int) -> None:
-        config, detail = self.config, None
+        config, detail, failure = self.config, None, None
         with self._callbacks.during_step(step):
             line = self._train_step(step)
         every = config.train.valid_every  # counted over the schedule, so a chain is validated where its baseline is
         if step == config.steps or (every and (config.schedule_offset + step) % every == 0):
-            validation = self._validate()
+            validation = validate(self.trainer.chunks, self.data, self.trainer.micro_batch)
             line, detail = line | validation.metrics, validation.detail
+            try:
+                line |= validate_objective(self.trainer, self.data)
+            except BaseException as error:
+                if dist.get_world_size() > 1:  # the others wait in a collective, and would take no part in a save
+                    raise
+                failure = error
 
         def report() -> None:
             if self.reporter:
                 if detail:
                     self.reporter.record_validation(step, detail)
                 self.reporter.record(line)
+            if failure is not None:
+                raise failure
             self._callbacks.after_step(as_written(line))
 
         if symptom := guard.divergence(config, self.progress, line.get("valid_loss", 0.0)):
@@ -270,11 +279,6 @@ class Stage:
             **({} if result.balance_loss is None else {"balance_loss": result.balance_loss}),
             **({} if result.applied else {"skipped": True}),
         }
-
-    def _validate(self) -> Validation:
-        validation = validate(self.trainer.chunks, self.data, self.trainer.micro_batch)
-        validation.metrics |= validate_objective(self.trainer, self.data)
-        return validation
 
     def _save(self) -> None:
         between_steps(self._sync_reports)

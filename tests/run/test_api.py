@@ -165,6 +165,18 @@ def test_an_error_in_a_users_code_saves_the_run_and_reaches_the_caller(tmp_path,
     assert names(tmp_path / "b/hd2") == ["step_0000003"]
 
 
+def test_an_objectives_error_in_validation_saves_the_steps_before_it(tmp_path):
+    class Fails(SquaredSums):
+        def loss(self, logprobs, batch):
+            if not torch.is_grad_enabled():
+                raise KeyError("mine")
+            return super().loss(logprobs, batch)
+
+    with pytest.raises(KeyError, match="mine"):
+        api.train([*QUICK, f"run.dir={tmp_path}", "train.valid_every=2"], objective=Fails(), data=Weighted())
+    assert names(tmp_path / "hd2") == ["step_0000002"] and metrics(tmp_path / "hd2")[-1]["valid_loss"] > 0
+
+
 @pytest.fixture(scope="module")
 def undisturbed(tmp_path_factory, corpus):
     folder = tmp_path_factory.mktemp("undisturbed")
