@@ -11,6 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from hdkernels import Documents, available_backends, stream_attention
 from hdkernels.tiled import WIDEST_FLASH_HEAD
+from hdtrain import process
 from hdtrain.config.kernels import KernelChoice
 from hdtrain.config.model import ModelConfig
 from hdtrain.distributed import libraries, world
@@ -44,7 +45,8 @@ def generation_kernels(model: ModelConfig, device: torch.device, dtype: torch.dt
         libraries.check_attention(choice.attention, device, dtype, model.head_dim, "--attention")
     if device.type != "cuda":
         return Kernels()
-    compiler.keep_caches_on_this_node()
+    if process.is_ours:  # the model compiles after `load` has returned, so a program's variables could not be put back
+        compiler.keep_caches_on_this_node()
     device = world.device() if device.index is None else device
     backends = available_backends(device, dtype, model.head_dim, needs_window=False)
     names = list(backends) if choice.attention == "auto" else [choice.attention]

@@ -6,9 +6,14 @@ import socket
 from types import SimpleNamespace
 
 import pytest
+import torch
 import torch.distributed as dist
 
+from hdtrain import process
+from hdtrain.config.kernels import KernelChoice
+from hdtrain.config.model import ModelConfig
 from hdtrain.distributed import network, world
+from hdtrain.doctor import inference
 from hdtrain.errors import UserError
 from hdtrain.fusion import compiler
 from tests.support.commands import hdtrain, refusal, small_run
@@ -76,3 +81,13 @@ def test_compiler_caches_belong_to_one_node_unless_the_user_chose(monkeypatch, g
     compiler.keep_caches_on_this_node()
     for name in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"):
         assert os.environ[name] == given[name] if given else socket.gethostname() in os.environ[name].split("/")
+
+
+@pytest.mark.parametrize("is_a_command", [False, True])
+def test_loading_on_cuda_moves_the_caches_only_in_a_command(monkeypatch, is_a_command):
+    monkeypatch.setattr(os, "environ", {})
+    monkeypatch.setattr(process, "is_ours", is_a_command)
+    monkeypatch.setattr(inference, "available_backends", lambda *unused, **also_unused: {})
+    choice = KernelChoice(startup_check=False)
+    inference.generation_kernels(ModelConfig(), torch.device("cuda", 0), torch.bfloat16, choice)
+    assert ("TRITON_CACHE_DIR" in os.environ) == is_a_command
