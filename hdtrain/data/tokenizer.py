@@ -70,12 +70,16 @@ class Tokenizer:
         return {token.content: index for index, token in added.items() if token.special}
 
     @property
+    def added_ids(self) -> list[int]:
+        """Also of those that are not marked special, such as Qwen's <tool_call>."""
+        return list(self._backend.get_added_tokens_decoder())
+
+    @property
     def stop_tokens(self) -> dict[str, int]:
         """The end token, and the added tokens at which the model's own settings stop generation."""
         ends = json.loads(self.files.get(GENERATION_CONFIG, b"{}")).get("eos_token_id")
-        added = self._backend.get_added_tokens_decoder()
         ids = [self.eos_id, *(ends if isinstance(ends, list) else [ends])]
-        known = (each for each in ids if each is not None and (each in added or each == self.eos_id))
+        known = (each for each in ids if each is not None and each in (self.eos_id, *self.added_ids))
         return {name: each for each in known if (name := self._backend.id_to_token(each))}
 
     def encode(self, texts: Sequence[str], *, end: bool = False) -> list[list[int]]:

@@ -14,13 +14,13 @@ _ROWS_AT_ONCE = 8192
 
 
 def check_frozen_head(state: InitialState, source: StoredModel | None, data: StageData) -> None:
-    """Of the special tokens that the first conversations teach."""
+    """Of the added tokens that the first conversations teach."""
     config, tokenizer = state.config, data.tokenizer
     key = "embedding.0" if config.model.tied_head else "head"
     if state.resumed or state.ever_trainable.trains(key) or not (source and tokenizer and config.data.chat):
         return
     targets = np.concatenate([sample.targets for sample in data.blend({}).take(SAMPLED_SEQUENCES)])
-    if not (tokens := np.intersect1d(targets, list(tokenizer.special_tokens.values())).tolist()):
+    if not (tokens := np.intersect1d(targets, tokenizer.added_ids).tolist()):
         return
     head = source.weights.read(key, (slice(0, config.model.vocab), slice(0, config.model.hidden)))
     points = torch.cat([head[tokens].float(), head.mean(0, keepdim=True, dtype=torch.float32)])

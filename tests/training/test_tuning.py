@@ -52,6 +52,18 @@ def test_a_frozen_head_that_cannot_learn_it_is_refused(tied, key, tmp_path):
     assert "cannot tell that token from 39 others" in message and key.partition("=")[0] in message
 
 
+def test_so_is_one_that_cannot_learn_an_added_token_which_is_not_special(tmp_path):
+    base = with_an_untrained_end(tmp_path / "base", tied=False)
+    model = transformers.AutoModelForCausalLM.from_pretrained(base)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(base)
+    model.lm_head.weight.data[END] *= -1
+    tokenizer.add_tokens(["yes"])
+    model.save_pretrained(base)
+    tokenizer.save_pretrained(base)
+    message = refusal("train", *tuning(base, tmp_path, "+stage=sft", "train.steps=1", "optim.frozen=[head]"))
+    assert "The answers have yes" in message and "from 38 others" in message
+
+
 @pytest.fixture(scope="module")
 def base(tmp_path_factory, corpus):
     folder = tmp_path_factory.mktemp("base")
