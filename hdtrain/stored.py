@@ -55,7 +55,11 @@ class StoredModel:
 
     @property
     def trained_length(self) -> int | None:
-        return self.checkpoint.manifest.config.data.seq_len if self.checkpoint else None
+        """A pair's sides are two documents, and so its sequence may be twice the context."""
+        if self.checkpoint is None:
+            return None
+        data, context = self.checkpoint.manifest.config.data, self.model.max_length
+        return min(data.seq_len, max(context, data.seq_len // 2)) if data.pairs and context else data.seq_len
 
     @property
     def served(self) -> ModelConfig:
@@ -66,7 +70,7 @@ class StoredModel:
         inherited = (self.model.max_length or 0) if saved.config.init.checkpoint else 0
         if any(layer.positions == "physical" for layer in self.plan.layers):
             inherited //= self.streams  # a token takes that many of the base's positions
-        trained = saved.config.data.seq_len if saved.progress.step or not inherited else 0
+        trained = (self.trained_length or 0) if saved.progress.step or not inherited else 0
         return replace(self.model, max_length=max(inherited, trained))
 
     @cached_property

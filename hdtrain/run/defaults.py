@@ -127,8 +127,8 @@ def _with_batch(choices: _Choices, text: Text, context: int | None) -> _Choices:
     target, budget = choices.target, rough_budget(choices.budgets, text)
     of_examples = target.data.chat or target.data.pairs
     if choices.wants("data.seq_len"):
-        longest = size.longest_example if of_examples and (size := text()) else 0
-        choices = choices.adding({"data.seq_len": sizing.seq_len(target, budget, context, longest)})
+        length = sizing.seq_len(target, budget, context, text() if of_examples else None)
+        choices = choices.adding({"data.seq_len": length})
     batch = sizing.global_batch(budget, choices.target.data.seq_len, of_examples=of_examples)
     return choices.adding({"train.global_batch": batch})
 

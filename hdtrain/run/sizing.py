@@ -3,6 +3,7 @@
 import math
 
 from hdtrain.config.schema import Config
+from hdtrain.data.loader.size import TextSize
 
 MOST_STEP_TOKENS = 2**22
 LONGEST_TEXT = 4096  # tokens in a sequence
@@ -29,12 +30,14 @@ def budget_of_steps(steps: int) -> int:
     return (16 * steps) ** 2
 
 
-def seq_len(config: Config, budget: float, context: int | None, longest_example: int) -> int:
+def seq_len(config: Config, budget: float, context: int | None, examples: TextSize | None) -> int:
     """`context` is what the base was made for or trained at. Conversations and pairs must fit whole."""
     limit = config.model.max_length
     length = min(max(step_tokens(budget) // 8, 32), _power_below(context or limit or UNSTATED_CONTEXT), LONGEST_TEXT)
-    whole = min(_power_below(2 * longest_example - 1), max(limit, context or 0) if limit else LONGEST_EXAMPLE)
-    return max(length, whole) if longest_example else length
+    most = max(limit, context or 0) if limit else LONGEST_EXAMPLE
+    if not (needed := examples.needed_length(most) if examples else 0):
+        return length
+    return max(length, min(_power_below(2 * needed - 1), most if needed <= most else 2 * most))  # a pair's two sides
 
 
 def global_batch(budget: float, length: int, *, of_examples: bool = False) -> int:

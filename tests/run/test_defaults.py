@@ -7,6 +7,7 @@ import pytest
 
 from hdtrain.checkpoint.manifest import newest_manifest
 from hdtrain.run.chain import resolve_chain
+from hdtrain.stored import open_model
 from tests.support.chats import conversation
 from tests.support.commands import hdtrain, metrics, refusal, write_jsonl
 from tests.support.hf import save_byte_base
@@ -95,6 +96,18 @@ def test_fine_tuning_makes_three_passes_and_cuts_no_conversation():
     assert "data.seq_len=256" in said
     assert resolve_chain([*keys, "run.dir=other", "data.valid=valid.jsonl"]).stages[0].data.seq_len == 512
     assert 3 <= float(said.partition("of the stage, ")[2].split()[0]) < 3.5
+
+
+def test_only_each_side_of_a_pair_must_fit_the_context():
+    def run(name, chosen, rejected):
+        write_jsonl(Path(f"{name}.jsonl"), [{"prompt": "q", "chosen": "c" * chosen, "rejected": "r" * rejected}] * 2)
+        keys = f"data.train={name}.jsonl", f"run.dir={name}", "model.max_length=48", "train.steps=1"
+        return "train", "+stage=dpo", *QUICK, *keys
+
+    assert "data.seq_len=96" in hdtrain(*run("fits", 46, 46)).err
+    tuned = open_model("fits/dpo")
+    assert tuned.served.max_length == tuned.trained_length == 48
+    assert "longer than data.seq_len=48" in refusal(*run("beyond", 47, 1))
 
 
 def test_a_finished_stage_is_refused_once_an_input_has_changed():

@@ -45,6 +45,10 @@ class Conversations(Corpus):
         """The conversations that do not fit."""
         return np.flatnonzero(self.needs > length)
 
+    def documents_fit(self, context: int) -> bool:
+        """Those that the model sees in a sequence."""
+        return not len(self.overlong(context))
+
     def is_kept(self, spans: np.ndarray, length: int) -> np.ndarray:
         """[spans]. A conversation that is too long is left out with all its examples."""
         overlong = self.overlong(length)
@@ -101,6 +105,10 @@ class Pairs(Conversations):
 
     unit = "pairs"
     _unseen = 0
+
+    def documents_fit(self, context: int) -> bool:
+        sides = self.as_packed(self.spans(self.overlong(context)), context)
+        return all(end - start <= context for start, end in sides)
 
     def as_packed(self, spans: np.ndarray, length: int) -> np.ndarray:
         """Two documents for each pair."""

@@ -51,12 +51,14 @@ class TextSize:
         tokens = raw | {source: split.training_tokens for source, split in self._splits.items()}
         self.tokens = [tokens[source] for source in self.sources]
 
-    @property
-    def longest_example(self) -> int:
-        """Of conversations or pairs, also of those that are held out."""
+    def needed_length(self, context: int) -> int:
+        """Holds every conversation or pair, also those held out. It is `context` if a document goes beyond that."""
         held_out = map(self._reader.open, self._held_out if self.is_exact else ())
-        corpora = [*(split.corpus for split in self._splits.values()), *held_out]
-        return max((int(each.needs.max()) for each in corpora if isinstance(each, Conversations)), default=0)
+        opened = [*(split.corpus for split in self._splits.values()), *held_out]
+        corpora = [each for each in opened if isinstance(each, Conversations)]
+        if not all(each.documents_fit(context) for each in corpora):
+            return context
+        return max((int(each.needs.max()) for each in corpora), default=0)
 
     def epochs(self, seq_len: int) -> list[int]:
         """What one pass over each source takes of the budget."""
