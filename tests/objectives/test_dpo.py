@@ -79,10 +79,28 @@ def read_pairs(folder, records, *overrides):
 
 def test_a_pair_that_is_too_long_is_a_bad_record(tmp_path):
     records = [{"prompt": "ppp", "chosen": "c" * size, "rejected": "rrrrr"} for size in (7, 8)]
-    with pytest.raises(UserError, match=r"1 of 2 pairs are longer than data.seq_len=20. The first is number 2"):
+    records.insert(0, records[1] | {"split": "test"})
+    with pytest.raises(UserError, match=r"1 of 2 pairs are longer than data.seq_len=20. The first is .*jsonl, line 3,"):
         read_pairs(tmp_path, records, "data.seq_len=20")
     samples = read_pairs(tmp_path, records, "data.seq_len=20", "data.skip_bad_records=true").blend({}).take(3)
     assert [sample.document_lengths for sample in samples] == [[11, 9]] * 3
+
+
+def test_texts_of_one_file_are_all_plain_or_all_conversations(tmp_path):
+    def read(*notes):
+        records = [{"prompt": "q", "chosen": "a", "rejected": "b"} | each for each in notes]
+        return read_chats(write_jsonl(tmp_path / "a.jsonl", records), BYTE_TEMPLATE, PairEncoder)[0]
+
+    notes = {}, {"system": ""}, {"system": None}, {"system": math.nan}, {"response": "a", "rationale": "b is rude"}
+    assert read(*notes) == ["q⟦a<|endoftext|>⟧q⟦b<|endoftext|>⟧"] * 5
+    *others, last = read(*notes, {"system": "kind"})
+    assert others == read({"prompt": conversation("q")}) * 5 and last.count("s:kind") == 2
+
+
+def test_texts_that_begin_with_their_prompt_may_have_notes(tmp_path):
+    record = {"chosen": "Human: Hi Assistant: Yes", "rejected": "Human: Hi Assistant: No", "subset": "helpful"}
+    (example,), _ = read_chats(write_jsonl(tmp_path / "a.jsonl", [record]), BYTE_TEMPLATE, PairEncoder)
+    assert re.findall("⟦(.*?)<", example) == [" Yes", " No"]
 
 
 def test_only_the_assistants_turns_of_a_side_are_scored(tmp_path):

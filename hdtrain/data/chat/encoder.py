@@ -15,7 +15,7 @@ import tokenizers
 from hdtrain.data import long_text
 from hdtrain.data.chat.dropped import dropped_content, dropped_in_prompt
 from hdtrain.data.chat.loss_masks import Marked, is_rejected, loss_mask_fields, masked_documents
-from hdtrain.data.chat.schemas import FIELDS, Conversation, Message, conversation, message
+from hdtrain.data.chat.schemas import FIELDS, Conversation, Message, conversation, message, without_blanks
 from hdtrain.data.chat.template import LITERAL, THOUGHT_TAGS, ChatTemplate, Transcript, any_of
 from hdtrain.data.indexed.conversations import CONTINUED
 from hdtrain.data.indexed.foreign_ids import IdsBesideText
@@ -81,7 +81,7 @@ class ChatEncoder:
                 reader.count(warning, str(path), times)
 
         def parse(record: Any) -> list[_Record]:
-            if isinstance(record, dict) and is_rejected(record):
+            if isinstance(record := without_blanks(record), dict) and is_rejected(record):
                 reader.dropped["records left out, as they are labelled false or weigh 0"] += 1
                 return []
             return [_Record(examples) for examples in self._examples(record, reader.dropped, warn, beside)]

@@ -1,11 +1,12 @@
 """Preference records to tokens. Each side is a conversation as fine-tuning reads it, or else plain text."""
 
-import os
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from functools import cached_property
 from itertools import takewhile
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,13 +14,19 @@ import numpy as np
 from hdtrain.data.chat import schemas
 from hdtrain.data.chat.encoder import ChatEncoder, Example, Warn, parts_of
 from hdtrain.data.chat.loss_masks import Marked
-from hdtrain.data.chat.schemas import SIDES, as_turns, prompt_field, sides, unread_field
+from hdtrain.data.chat.schemas import BESIDE_A_PROMPT, SIDES, as_turns, prompt_field, sides, unread_field
+from hdtrain.data.chat.template import shared_start
 from hdtrain.data.indexed.conversations import CONTINUED
 from hdtrain.data.indexed.foreign_ids import IdsBesideText
 from hdtrain.data.indexed.writer import Tokens
+from hdtrain.data.read import formats
+from hdtrain.data.read.records import Reader
 from hdtrain.data.read.values import BadRecord, excerpt
 
-_NOTE = re.compile(r"(.*_)?(id|source|split|model|dataset|category)")  # names of fields that hold no prompt
+# Names of fields that hold no prompt.
+_NOTE = re.compile(
+    r"(.*[-_])?(uu?id|id|source|origin|split|subset|model|dataset|category|domain|lang|language|license|score|rating)"
+)
 
 
 class PairEncoder(ChatEncoder):
@@ -27,6 +34,17 @@ class PairEncoder(ChatEncoder):
 
     _kind = ("pairs", "chat")
     _fields = ("prompt", *SIDES, *schemas.FIELDS)
+    _has_prompt_parts = False  # the file that is being read
+
+    def read(self, path: Path, reader: Reader) -> Iterator[Any]:
+        """If some texts of a file need the template, as for their system prompt, all get it."""
+        self._has_prompt_parts = False
+        with suppress(RecursionError):  # the reader names that record
+            records = formats.records(path, self._fields, plain_text=False, on_read=lambda count: None)
+            self._has_prompt_parts = bool(self.tokenizer.chat_template) and any(
+                _has_prompt_parts(schemas.without_blanks(record)) for _, record in records
+            )
+        return super().read(path, reader)
 
     def _examples(self, record: Any, dropped: Counter[str], warn: Warn, beside: IdsBesideText) -> list[list[Example]]:
         if not isinstance(record, dict) or any(record.get(side) is None for side in SIDES):
@@ -34,7 +52,8 @@ class PairEncoder(ChatEncoder):
             raise BadRecord(f'a preference pair has "prompt", "chosen" and "rejected" (found {found}).')
         if side := next((side for side in SIDES if isinstance(record[side], int | float)), None):
             raise BadRecord(f'"{side}" is {excerpt(record[side])}, neither text nor messages.')  # perhaps an index
-        if _is_plain_text(record):
+        record = schemas.without_remarks(record)
+        if _is_plain_text(record) and not (self._has_prompt_parts and record.get("prompt")):
             pair = self._of_text(record)
         else:
             chats = sides(record)
@@ -77,7 +96,7 @@ class PairEncoder(ChatEncoder):
         (chosen, _), (rejected, _) = examples
         # Tokens may merge across the prompt's end on one side alone, and both must be scored from the same place.
         firsts = [int(learnt.argmax()) for _, learnt in examples]
-        start = max(1, len(_shared_start(chosen[: min(firsts)].tolist(), rejected[: min(firsts)].tolist())))
+        start = max(1, len(shared_start(chosen[: min(firsts)].tolist(), rejected[: min(firsts)].tolist())))
         for (_, learnt), first in zip(examples, firsts, strict=True):
             learnt[start:first] = True
         before, after = (parts_of(learnt) for _, learnt in examples)
@@ -85,17 +104,27 @@ class PairEncoder(ChatEncoder):
         return [Tokens(np.concatenate([chosen, rejected]), [*before, *between, *after])]
 
 
+def _is_text(record: dict[str, Any]) -> bool:
+    """Three texts, or two that begin with the prompt."""
+    values = [record.get("prompt") or "", *map(record.get, SIDES)]
+    return all(isinstance(value, str) and as_turns(value, {}) == [{"content": value}] for value in values)
+
+
 def _is_plain_text(record: dict[str, Any]) -> bool:
-    """Three texts, or two that begin with the prompt, and nothing that only a template could add."""
-    values = [record.get("prompt") or "", *(record[side] for side in SIDES)]
-    if not all(isinstance(value, str) and as_turns(value, {}) == [{"content": value}] for value in values):
+    """With nothing that only a template could add."""
+    prompt = record.get("prompt")
+    return _is_text(record) and not unread_field(record, [prompt]) and not (prompt_field(record) and not prompt)
+
+
+def _has_prompt_parts(record: Any) -> bool:
+    if not (isinstance(record, dict) and record.get("prompt") and _is_text(record)):
         return False
-    return not unread_field(record, values[:1]) and not (prompt_field(record) and not values[0])
+    return bool(unread_field({name: record.get(name) for name in BESIDE_A_PROMPT}, [record["prompt"]]))
 
 
 def _shared_prompt(record: dict[str, Any], texts: list[str]) -> str:
     """Two answers may begin alike by chance, while their prompt is under a name that is not read."""
-    shared = _shared_start(*(text[:-1] for text in texts))
+    shared = shared_start(*(text[:-1] for text in texts))
     has_word = all(re.search(r"\w\W", text[: len(shared) + 1]) for text in texts)
     others = (value for name, value in record.items() if not _NOTE.fullmatch(name) and name not in SIDES)
     if not has_word or any(
@@ -106,8 +135,3 @@ def _shared_prompt(record: dict[str, Any], texts: list[str]) -> str:
             "leave out the other fields."
         )
     return shared.removesuffix(" ")
-
-
-def _shared_start(*sequences: Any) -> Any:
-    """Of texts, or of lists."""
-    return os.path.commonprefix(sequences)  # noqa: RUF071  (not paths)

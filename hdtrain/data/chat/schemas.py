@@ -1,5 +1,6 @@
 """From the common schemas of conversations to one: OpenAI's messages, as chat templates read them."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import takewhile
@@ -27,10 +28,11 @@ _DETAILS = ("input", "context")
 _TOOLS = ("tools", "functions")
 _VARIABLES = ("chat_template_kwargs", "documents")
 _MEDIA = ("image", "images", "image_url", "audio", "audios", "video", "videos")
+BESIDE_A_PROMPT = (*_SYSTEM, *_DETAILS, *_TOOLS, *_VARIABLES, "history")
 # What these say must be in the conversation. Any other field is taken for a note about the record.
 _CONTENT = (
-    *(*_TURNS, *_QUESTIONS, *_ANSWERS, *_SYSTEM, *REASONING, *_DETAILS, *_TOOLS, *_VARIABLES),
-    *("history", "passage", "choices", "options", "rationale"),
+    *(*_TURNS, *_QUESTIONS, *_ANSWERS, *BESIDE_A_PROMPT, *REASONING),
+    *("passage", "choices", "options", "rationale"),
 )
 FIELDS = (*_CONTENT, *_MEDIA, *TOKEN_FIELDS, *RECORD_MARKS)
 SIDES = ("chosen", "rejected")
@@ -44,6 +46,24 @@ class Conversation:
     variables: dict[str, Any]  # for the template
     learnt: list[int]  # the answers that have a loss, by their place in `messages`
     unlearnt: int  # how many others are marked so
+
+
+def without_blanks(record: Any) -> Any:
+    """pandas has NaN for an empty cell, and a column of reasoning may only say whether the answer has any."""
+
+    def is_blank(name: str, value: Any) -> bool:
+        is_switch = name in REASONING and (isinstance(value, bool) or value in ("on", "off"))
+        return is_switch or (isinstance(value, float) and math.isnan(value))
+
+    return (
+        {key: item for key, item in record.items() if not is_blank(key, item)} if isinstance(record, dict) else record
+    )
+
+
+def without_remarks(pair: dict[str, Any]) -> dict[str, Any]:
+    """A pair's rationale is its judge's, and its answer may be given once more."""
+    answers = [pair.get(side) for side in SIDES]
+    return {key: item for key, item in pair.items() if key != "rationale" and not (key in _ANSWERS and item in answers)}
 
 
 def conversation_field(record: dict[str, Any]) -> str | None:
@@ -195,7 +215,14 @@ def _take_prompt(rest: dict[str, Any], field: str) -> tuple[list[Any], list[Any]
 def as_turns(value: Any, turn: Message) -> list[Any]:
     """A prompt or an answer may be a message, or a list of them."""
     turns = found if isinstance(found := objects(value), list) else [found]
+    if isinstance(value, str) and isinstance(found, dict) and _role(found.get("role", found.get("from"))) not in ROLES:
+        turns = []  # an answer in JSON, whose keys are a message's by chance
     return turns if turns and all(map(_is_message, turns)) else [turn | {"content": value}]
+
+
+def _role(speaker: Any) -> str:
+    name = str(speaker).strip().lower()
+    return _OTHER_NAMES.get(name, name)
 
 
 def _is_message(value: Any) -> bool:
@@ -209,7 +236,7 @@ def message(number: int, value: Any) -> Message:
     fields = {key: item for key, item in value.items() if item is not None}  # a template would print the nulls
     speaker = fields.get("role", fields.pop("from", None))
     name = str(speaker).strip().lower()
-    if (role := _OTHER_NAMES.get(name, name)) not in ROLES:
+    if (role := _role(name)) not in ROLES:
         raise BadRecord(f"message {number} has the role {excerpt(speaker)}. Use: {', '.join(ROLES)}.")
     if media := next((name for name in _MEDIA if fields.get(name)), None):
         raise BadRecord(f'message {number} has "{media}", but the model reads only text.')

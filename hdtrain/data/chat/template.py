@@ -177,7 +177,7 @@ class ChatTemplate:
         opening, found, _ = self.text([*before, {"role": "assistant", "content": _PROBE}], tools).partition(_PROBE)
         if not found:
             raise BadRecord("the chat template does not write the assistant's content.")
-        return text, len(_shared_start(text, opening))
+        return text, len(shared_start(text, opening))
 
     def _reply(self, before: Sequence[Message], answer: Message, tools: Any) -> str:
         """What continues the live prompt, where the template writes that otherwise once there is an answer."""
@@ -188,7 +188,7 @@ class ChatTemplate:
             raise BadRecord("the chat template does not write the message before an answer.")
         if written.startswith(prompt):
             return written.removeprefix(prompt)
-        header = re.sub(r"<[^<>\s]*$", "", _shared_start(written, blank, prompt))  # not half of a tag
+        header = re.sub(r"<[^<>\s]*$", "", shared_start(written, blank, prompt))  # not half of a tag
         # Such a prompt may open the reasoning, which the template cuts from an answer that is already given.
         opened, content = prompt.removeprefix(header).strip(), answer["content"].lstrip()
         if opened and content.startswith(opened) and "tool_calls" not in answer:
@@ -274,8 +274,9 @@ def _as_marked(answers: Iterable[Span], marks: Sequence[Span]) -> list[Span]:
     return spans
 
 
-def _shared_start(*texts: str) -> str:
-    return os.path.commonprefix(texts)  # noqa: RUF071  (text, not paths)
+def shared_start(*sequences: Any) -> Any:
+    """Of texts, or of lists."""
+    return os.path.commonprefix(sequences)  # noqa: RUF071  (not paths)
 
 
 def any_of(names: Iterable[str]) -> str:

@@ -5,7 +5,7 @@ import logging
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import partial
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -21,12 +21,12 @@ from hdtrain.data.indexed.prepare import Encoder, TextEncoder
 from hdtrain.data.loader.blend import Blend, SampleStream
 from hdtrain.data.loader.packing import HeldOut, Sequences, Split, sequences
 from hdtrain.data.read.data_warnings import FEWEST_SKIPPED
-from hdtrain.data.read.records import BUILTIN, DocumentParser
+from hdtrain.data.read.records import BUILTIN, DocumentParser, Reader
 from hdtrain.data.read.sources import Source, parse_sources
 from hdtrain.data.sample import NO_TARGET, Sample
 from hdtrain.data.tokenizer import Tokenizer
 from hdtrain.distributed import world
-from hdtrain.errors import UserError, require
+from hdtrain.errors import UserError, printable, require
 
 log = logging.getLogger(__name__)
 
@@ -147,17 +147,24 @@ class SourceReader:
         )
         return corpus
 
-
-def _check_lengths(corpus: Conversations, config: Config) -> None:
-    """A record that is too long is a bad one. Its length is known only once data.seq_len has been chosen."""
-    length, skip = config.data.seq_len, config.data.skip_bad_records
-    overlong, total = corpus.overlong(length), len(corpus.bounds) - 1
-    is_most = len(overlong) >= FEWEST_SKIPPED and 2 * len(overlong) > total
-    if len(overlong) and (is_most or not skip):
+    def check_lengths(self, source: Source, corpus: Conversations) -> None:
+        """A record that is too long is a bad one. Its length is known only once data.seq_len has been chosen."""
+        length, skip = self._config.data.seq_len, self._config.data.skip_bad_records
+        overlong, total = corpus.overlong(length), len(corpus.bounds) - 1
+        if not len(overlong):
+            return
+        what = f"{source.name}: {len(overlong):,} of {total:,} {corpus.unit} are longer than data.seq_len={length}"
+        is_most = len(overlong) >= FEWEST_SKIPPED and 2 * len(overlong) > total
+        if skip and not is_most:
+            log.warning("%s, and are skipped.", what)
+            return
+        reader = Reader(skip, training=source.training)  # the tokens do not say where they came from
+        places = (reader.place for file in source.files() for _ in self.encoder.read(file, reader))
         raise UserError(
-            f"{corpus.name}: {len(overlong):,} of {total:,} {corpus.unit} are longer than data.seq_len={length}. The "
-            f"first is number {overlong[0] + 1:,}, and the longest needs {corpus.needs.max():,} tokens. Raise "
-            "data.seq_len, or shorten them." + " To skip bad records, add data.skip_bad_records=true." * (not is_most)
+            f"{what}. The first is {printable(next(islice(places, overlong[0], None)))}, and the longest needs "
+            f"{corpus.needs.max():,} tokens. Raise data.seq_len, or shorten them."
+            + " To skip bad records, add data.skip_bad_records=true."
+            * (not is_most)
         )
 
 
@@ -204,10 +211,7 @@ class StageData:
         for source, split, (survey, held_tokens) in zip(sources, splits, found, strict=True):
             split.corpus.survey, split.held_tokens = survey, held_tokens
             if isinstance(split.corpus, Conversations):
-                _check_lengths(split.corpus, self._config)
-                if count := len(split.corpus.overlong(length := self._config.data.seq_len)):
-                    what = f"{count:,} {split.corpus.unit} of {source.name}"
-                    log.warning("Skipped %s, which are longer than data.seq_len=%d.", what, length)
+                self._reader.check_lengths(source, split.corpus)
             if source.indexed_prefix:
                 split.corpus.check_tokenizer(self.tokenizer)
                 if Path(source.indexed_prefix).is_dir():

@@ -37,6 +37,7 @@ class Reader:
     unfinished_files: int = 0  # of the skipped records, those that took the rest of their file with them
     training: bool = False  # leave out the records that say they are held out
     dropped: Counter[str] = field(default_factory=Counter)  # what else the input held, and how often
+    place: str = ""  # of the record that was read last
 
     def read(
         self, path: Path, fields: Sequence[str], parse: Callable[[Any], Item], *, plain_text: bool
@@ -44,11 +45,12 @@ class Reader:
         held_out = (VALIDATION, TEST)
         by_split = self.training and split_named(path.name) not in held_out  # such a file was asked for by name
         for place, record in formats.records(path, [*fields, "split"], plain_text=plain_text, on_read=self.on_read):
+            self.place = f"{path}, {place}"
             if isinstance(record, Unreadable):
-                self._reject(f"{path}, {place}", record)
+                self._reject(record)
                 continue
             if isinstance(record, DataWarning):
-                self.count(record, f"{path}, {place}")
+                self.count(record, self.place)
                 continue
             if by_split and isinstance(record, dict) and (split := split_named(str(record.get("split")))) in held_out:
                 self.dropped[f'records left out, as their "split" is {split}'] += 1
@@ -56,17 +58,17 @@ class Reader:
             try:
                 yield parse(record)
             except BadRecord as error:
-                self._reject(f"{path}, {place}", Unreadable(str(error)))
+                self._reject(Unreadable(str(error)))
             except RecursionError:
-                self._reject(f"{path}, {place}", Unreadable("the JSON is nested too deeply."))
+                self._reject(Unreadable("the JSON is nested too deeply."))
 
     def count(self, warning: DataWarning, place: str, times: int = 1) -> None:
         if not self.dropped[warning.kind]:
             log.warning("%s has %s. %s", printable(place), warning.kind, warning.remedy)
         self.dropped[warning.kind] += times
 
-    def _reject(self, place: str, bad: Unreadable) -> None:
-        place, reason = printable(place), printable(bad.reason)
+    def _reject(self, bad: Unreadable) -> None:
+        place, reason = printable(self.place), printable(bad.reason)
         if not self.skip:
             remedy = f" To skip bad records, add {self.skip_option}." if self.skip_option else ""
             raise UserError(f"{place}: {reason}{remedy}")

@@ -196,7 +196,7 @@ def test_packing_keeps_conversations_whole_and_longer_ones_are_bad_records(tmp_p
     pairs = [(f"{at:03}" + "q" * rng.randint(0, 12), "A" * rng.randint(1, 12)) for at in range(300)]
     pairs += [("fits", "A" * 38), ("just", "A" * 39), ("over", "A" * 40), ("q" * 60, "A")]
     settings = (*write_chats(tmp_path, pairs), "data.chat=true", f"data.seq_len={length}", "data.valid_fraction=0")
-    with pytest.raises(UserError, match=r"2 of 304 conversations are longer .* number 303, and the longest needs 66"):
+    with pytest.raises(UserError, match=r"2 of 304 conversations are longer .* line 303, and the longest needs 66"):
         stage_data(tmp_path / "run", *settings)
     data = stage_data(tmp_path / "run", *settings, "data.skip_bad_records=true")
     report = "\n".join(data.describe())

@@ -88,6 +88,12 @@ SCHEMAS = {
         THOUGHT,
         {"messages": conversation(["a"], [{"type": "thinking", "thinking": "c"}, {"type": "text", "text": "b"}])},
     ),
+    "blanks of pandas": (LONGER, LONGER | dict.fromkeys(("system", "context", "tools", "weight"), np.nan)),
+    "reasoning switch": (LONGER, {"instruction": "c", "output": "d", "history": [["a", "b"]], "reasoning": "off"}),
+    "answer in json": (
+        {"messages": conversation("a", '{"from": "Oslo", "value": 3}')},
+        {"prompt": "a", "completion": '{"from": "Oslo", "value": 3}'},
+    ),
     "reasoning column": (THOUGHT, {"question": "a", "reasoning": "c", "answer": "b"}),
 }
 
