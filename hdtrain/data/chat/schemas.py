@@ -13,6 +13,7 @@ Message = dict[str, Any]
 
 ROLES = ("system", "developer", "user", "assistant", "tool", "ipython", "function")
 REASONING = ("reasoning_content", "reasoning", "thinking", "thought")
+SIDES = ("chosen", "rejected")
 _CALLERS = ("function_call", "tool_call")
 _OTHER_NAMES = {
     "human": "user",
@@ -33,9 +34,9 @@ BESIDE_A_PROMPT = (*_SYSTEM, *_DETAILS, *_TOOLS, *_VARIABLES, "history")
 _CONTENT = (
     *(*_TURNS, *_QUESTIONS, *_ANSWERS, *BESIDE_A_PROMPT, *REASONING),
     *("passage", "choices", "options", "rationale"),
+    *(f"{side}_{name}" for side in SIDES for name in REASONING),
 )
-FIELDS = (*_CONTENT, *_MEDIA, *TOKEN_FIELDS, *RECORD_MARKS)
-SIDES = ("chosen", "rejected")
+FIELDS = (*_CONTENT, "enable_thinking", *_MEDIA, *TOKEN_FIELDS, *RECORD_MARKS)
 _TEXT_PARTS = (None, "text", "input_text", "output_text", *REASONING)
 
 
@@ -292,6 +293,8 @@ def _with_decoded(entry: dict[str, Any], name: str) -> dict[str, Any]:
 def _take_variables(rest: dict[str, Any]) -> dict[str, Any]:
     if not isinstance(variables := decoded(rest.pop("chat_template_kwargs", None)) or {}, dict):
         raise BadRecord(f'"chat_template_kwargs" is {excerpt(variables)}, not an object.')
+    if rest.get("enable_thinking") not in (None, "", variables.get("enable_thinking")):
+        raise BadRecord('"enable_thinking" would not reach the chat template. Put it into "chat_template_kwargs".')
     if "documents" not in variables:
         variables = variables | {"documents": objects(rest.pop("documents", None)) or None}
     return {name: value for name, value in variables.items() if value is not None}

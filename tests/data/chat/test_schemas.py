@@ -11,6 +11,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from hdtrain.data.chat.preferences import PairEncoder
+from hdtrain.data.chat.schemas import sides
+from hdtrain.data.read.values import BadRecord
 from hdtrain.errors import UserError
 from tests.data.support import read_chats
 from tests.support.chats import conversation
@@ -272,3 +274,11 @@ def test_marks_on_tokens_are_obeyed(tmp_path):
     ]
     path = write_jsonl(tmp_path / "a.jsonl", [{"input_ids": ids.tolist(), **each} for each in marks])
     assert read_chats(path, SIMPLE)[0] == ["a⟦bc⟧d⟦ef⟧"] * len(marks)
+
+
+@pytest.mark.parametrize("field", [{"enable_thinking": False}, {"chosen_reasoning": "Since 2 is even."}])
+def test_a_column_about_reasoning_is_not_taken_for_a_note(field):
+    pair = {"prompt": [{"role": "user", "content": "q"}], "chosen": "a", "rejected": "b"}
+    assert len(sides(pair)) == 2
+    with pytest.raises(BadRecord, match=f'"{next(iter(field))}" would not reach'):
+        sides(pair | field)
