@@ -145,7 +145,7 @@ class ModelConfig:
         return replace(self, head_dim=own.head_dim or self.head_dim, kv_heads=own.kv_heads or self.kv_heads)
 
     def recurrent_sections(self) -> dict[str, RecurrentConfig]:
-        return {name: value for name, value in vars(self).items() if isinstance(value, RecurrentConfig)}
+        return {name: getattr(self, name) for name in _RECURRENT_SECTIONS}
 
     def recurrent_mixer(self, layer: int) -> str | None:
         """The name of the section that has this layer."""
@@ -171,6 +171,9 @@ class ModelConfig:
     def query_factor(self) -> float:
         """On Q, so that kernels with the usual scale give `attention_scale`."""
         return 1.0 if self.attention_scale is None else self.attention_scale / self.head_dim**-0.5
+
+
+_RECURRENT_SECTIONS = [name for name, value in vars(ModelConfig()).items() if isinstance(value, RecurrentConfig)]
 
 
 def _in_pattern(pattern: list[bool], layer: int) -> bool:

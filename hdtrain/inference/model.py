@@ -119,8 +119,10 @@ class Model:
         with torch.random.fork_rng(devices), torch.inference_mode():
             # torch starts every process from one seed, so a run without a seed must draw its own.
             seed = int.from_bytes(os.urandom(7)) if decoding.seed is None else decoding.seed
-            for generator in (torch.default_generator, *(torch.cuda.default_generators[at.index] for at in devices)):
-                generator.manual_seed(derived_seed(seed, first))  # torch.manual_seed would reach every GPU
+            torch.default_generator.manual_seed(derived_seed(seed, first))  # torch.manual_seed would reach every GPU
+            for device in devices:
+                with torch.cuda.device(device):
+                    torch.cuda.manual_seed(derived_seed(seed, first))
             module.generate(
                 ids,
                 attention_mask=mask,

@@ -1,6 +1,7 @@
 """The order in which Megatron's 1F1B and interleaved schedules run a step, and how long that takes."""
 
 from collections.abc import Sequence
+from functools import cache
 
 from hdtrain.partition.flops import TRAINING_PASSES
 
@@ -8,6 +9,7 @@ Task = tuple[bool, int, int]  # whether forward, micro-batch, chunk
 _STEADY_ROUNDS = 3  # of pp micro-batches: by then every rank has left its warm-up
 
 
+@cache  # a plan asks for the same few orders many thousand times
 def rank_order(rank: int, pp: int, vpp: int, micro_batches: int) -> list[Task]:
     """Some forward passes to fill the pipeline, then a forward and a backward pass in turn."""
     table = [

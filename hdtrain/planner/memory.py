@@ -77,6 +77,7 @@ class MemoryModel:
         self._flops = layer_costs(plan, [config.data.seq_len])
         self._in_flight = cache(plan.in_flight)
         self._layers: dict[tuple[int, ...], list[_Layer]] = {}
+        self._rope_bytes: dict[tuple[int, range], float] = {}
 
     def footprints(
         self, config: Config, gpus: int, batch: MicroBatch, spans: list[range], count: int
@@ -158,7 +159,9 @@ class MemoryModel:
         head = activations.head_activations(batch) if span.stop == len(layers) else 0
         # An interleaved schedule has a send and a receive under way. One for each pass that is held covers them.
         sent = layers[span.stop].received if batch.parallel.vpp > 1 and span.stop < len(layers) else 0
-        return activations.rope_bytes(batch, span) + sum(map(batch.kv_bytes, passing)) + head + sent
+        if (key := (batch.tokens, span)) not in self._rope_bytes:
+            self._rope_bytes[key] = activations.rope_bytes(batch, span)
+        return self._rope_bytes[key] + sum(map(batch.kv_bytes, passing)) + head + sent
 
     def _layers_of(self, batch: MicroBatch) -> list[_Layer]:
         parallel = batch.parallel

@@ -10,6 +10,7 @@ from tests.support.commands import hdtrain, refusal
 from tests.support.hf import save_random_model
 
 LARGE = ("+stage=hd4", "model=qwen3-30b-a3b", "data.seq_len=4096", "train.global_batch=64")
+EIGHT_B = ("+stage=hd4", "model=qwen3-8b", "data.seq_len=4096")  # it has far fewer layouts to search
 
 
 def plan(*arguments):
@@ -68,13 +69,13 @@ def test_a_split_is_capped_where_skipped_layers_would_overfill_a_rank():
 
 
 def test_without_a_count_it_doubles_until_a_layout_fits():
-    found = plan(*LARGE)
+    found = plan(*EIGHT_B)
     assert found["layout"]["shown_as"] == "fastest" and found["layout"]["fits"]
-    assert plan(*LARGE, "--gpus", found["gpus"] // 2)["layouts"] == []
+    assert plan(*EIGHT_B, "--gpus", found["gpus"] // 2)["layouts"] == []
 
 
 def test_it_says_when_nothing_fits():
-    out = hdtrain("plan", *LARGE, "--gpus", 2).out
+    out = hdtrain("plan", *EIGHT_B, "--gpus", 1).out
     assert "DOES NOT FIT" in out and "The least changes that would" in out
 
 
@@ -130,11 +131,11 @@ def test_mistakes(arguments, message):
 
 
 def test_days_and_gpu_hours_follow_from_the_mfu():
-    modelled = plan(*LARGE, "--gpus", 32, "stage.tokens=1e9")
+    modelled = plan(*EIGHT_B, "--gpus", 8, "stage.tokens=1e9")
     last = modelled["stages"][-1]
     assert last["days"] == pytest.approx(last["steps"] * modelled["layout"]["step_seconds"] / 86400)
-    for stage in plan(*LARGE, "--gpus", 32, "--mfu", 0.5, "--peak-tflops", 200)["stages"]:
-        assert stage["gpu_hours"] == pytest.approx(stage["flops"] / 100e12 / 3600) == 32 * 24 * stage["days"]
+    for stage in plan(*EIGHT_B, "--gpus", 8, "--mfu", 0.5, "--peak-tflops", 200)["stages"]:
+        assert stage["gpu_hours"] == pytest.approx(stage["flops"] / 100e12 / 3600) == 8 * 24 * stage["days"]
     assert "is a share" in refusal("plan", *LARGE, "--mfu", 40)
 
 
@@ -146,15 +147,14 @@ def test_context_parallelism_fits_welm_80b_at_256k_on_256_gpus():
     assert f"parallel.cp={layouts[0]['cp']}" in layouts[0]["overrides"]
 
 
-EIGHT_B = ("+stage=hd4", "model=qwen3-8b", "data.seq_len=4096")
-
-
 @pytest.mark.parametrize(
     ("options", "expected"),
     [
         (["--gpu", "h100"], [(1, "optim.offload"), (1, "lora.rank data.seq_len"), (4, "")]),
         (["--gpu", "A100-80GB", "--host-memory", "64"], [(1, "optim.offload lora.rank")]),
-        (["--gpu", "a100-40gb"], [(1, "optim.offload lora.rank data.seq_len"), (8, "")]),
+        pytest.param(
+            ["--gpu", "a100-40gb"], [(1, "optim.offload lora.rank data.seq_len"), (8, "")], marks=pytest.mark.exhaustive
+        ),
     ],
 )
 def test_each_remedy_fits_and_has_no_change_to_spare(options, expected):

@@ -143,7 +143,7 @@ def reducing_on_the_host():
 MISTAKES = {
     **{
         f"{module} forgets the device": partial(forgets_the_device, module)
-        for module in ("model.batch", "model.moe.router", "model.builder", "model.mlp", "step.pipeline")
+        for module in ("model.batch", "model.moe.router", "model.builder", "model.moe.dispatch", "step.pipeline")
     },
     "cu_seqlens stay on the host": lambda: patch("hdkernels.documents.to_device", lambda tensor, device: tensor),
     "a device tensor goes to numpy": lambda: patch.object(Router, "rebalance", lambda router, load: load.numpy()),
