@@ -1,7 +1,7 @@
 """Weights that come from no file: seeded random ones, and those of a model with fewer streams."""
 
 import hashlib
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
 import torch
@@ -85,6 +85,23 @@ class WithNoise:
 
 
 @dataclass(frozen=True)
+class WithShiftedRows:
+    source: TensorSource
+    key: str
+    shifts: Mapping[int, Tensor]  # by row
+
+    def read(self, key: str, index: SliceIndex) -> Tensor:
+        values = self.source.read(key, index)
+        if key != self.key or not self.shifts:
+            return values
+        (rows, columns), values = index, values.to(torch.float32, copy=True)
+        for row, shift in self.shifts.items():
+            if rows.start <= row < rows.stop:
+                values[row - rows.start] += shift[columns].to(values.device)
+        return values
+
+
+@dataclass(frozen=True)
 class WithNewAdapters:
     """`source`, and adapters that change nothing yet: B is zero, and A is drawn as in PEFT."""
 
@@ -98,8 +115,12 @@ class WithNewAdapters:
         whole = torch.zeros(self.specs[key].shape)
         if key.endswith(A):
             bound = whole.shape[1] ** -0.5
-            whole.uniform_(-bound, bound, generator=torch.Generator().manual_seed(_seed_of(f"{self.seed}/{key}")))
+            whole.uniform_(-bound, bound, generator=generator_of(f"{self.seed}/{key}"))
         return whole[index]
+
+
+def generator_of(name: str) -> torch.Generator:
+    return torch.Generator().manual_seed(_seed_of(name))
 
 
 def _seed_of(name: str) -> int:

@@ -8,6 +8,7 @@ from hdtrain.partition.parameters import layer_specs
 from hdtrain.spec.lora import is_adapter
 from hdtrain.spec.part import Part, Side, TensorSpec
 from hdtrain.spec.recompute import Recompute
+from hdtrain.spec.tensors import head_key
 from hdtrain.spec.trainable import Trainable
 
 TRAINING_PASSES = 3  # forward, and twice that backward; recomputation is not counted
@@ -71,7 +72,7 @@ def spared_flops(plan: Plan, trainable: Trainable, tokens: int) -> int:
         passes = -TRAINING_PASSES if is_adapter(key) else not trainable.trains(key)
         return 2 * spec.size * spec.is_linear * passes
 
-    head = "embedding.0" if plan.model.tied_head else "head"
+    head = head_key(plan.model)
     per_token = 0 if trainable.trains(head) else head_flops(plan, 1)
     for layer in plan.layers:
         dense, expert = layer_specs(plan, layer, trainable.with_adapters)

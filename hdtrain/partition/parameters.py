@@ -7,6 +7,7 @@ from hdtrain.config.model import ModelConfig
 from hdtrain.config.schema import ParallelConfig
 from hdtrain.method.plan import LayerPlan, Plan
 from hdtrain.spec.part import Specs, TensorSpec
+from hdtrain.spec.tensors import head_key
 
 MUON_ELEMENTS_AT_ONCE = 2**26  # of the matrices that a rank orthogonalises together
 
@@ -56,7 +57,7 @@ def end_parameters(plan: Plan, span: range, tp: int, select: Select = dict) -> H
     model, table = plan.model, TensorSpec((vocab_per_rank(plan.model, tp), plan.model.hidden))
     specs = {f"embedding.{stream}": table for stream in range(plan.streams) if span.start == 0}
     if span.stop == len(plan.layers):
-        specs |= {"final_norm": TensorSpec((model.hidden,)), "embedding.0" if model.tied_head else "head": table}
+        specs |= {"final_norm": TensorSpec((model.hidden,)), head_key(model): table}
     return Held(sum(spec.size for spec in select(specs).values()))
 
 

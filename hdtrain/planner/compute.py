@@ -12,6 +12,7 @@ from hdtrain.planner.activations import LOGITS_AT_ONCE, MicroBatch, dispatch_chu
 from hdtrain.planner.hardware import Hardware
 from hdtrain.spec.part import FLOAT32, Side, TensorSpec
 from hdtrain.spec.recompute import Recompute
+from hdtrain.spec.tensors import head_key
 
 TILE = 128  # rows that a matmul kernel takes at once
 ATTENTION_BACKWARD = 2.5  # forward passes: it computes the scores again
@@ -114,6 +115,6 @@ def head_seconds(batch: MicroBatch, hardware: Hardware) -> Passes:
     model, rows = batch.plan.model, batch.tokens * batch.plan.supervised_streams
     words = vocab_per_rank(model, batch.parallel.tp)
     parts = -(-rows * words // LOGITS_AT_ONCE)
-    trains = batch.trainable.trains("embedding.0" if model.tied_head else "head")
+    trains = batch.trainable.trains(head_key(model))
     matmuls = _linear(hardware, rows / parts, words, model.hidden, batch.width, trains) * parts
     return matmuls + _memory_bound(hardware, rows * words * batch.width)

@@ -48,3 +48,7 @@ def is_trained(key: str) -> bool:
 
 def parameter_count(model: ModelConfig, streams: int) -> int:
     return sum(spec.held(1) for spec in tensor_specs(model, streams).values())
+
+
+def head_key(model: ModelConfig) -> str:
+    return "embedding.0" if model.tied_head else "head"

@@ -1,9 +1,11 @@
 """What a stage's weights and optimizer state start from: the seed, a base, the stage before, or its own checkpoint."""
 
 import logging
+from collections.abc import Mapping
 from functools import cached_property
 
 import torch
+from torch import Tensor
 
 from hdtrain.checkpoint.manifest import stage_folder
 from hdtrain.checkpoint.reader import MASTER, Checkpoint, state_prefix
@@ -15,10 +17,10 @@ from hdtrain.extensions import is_same_class
 from hdtrain.hf.export import Cast
 from hdtrain.hf.small_update import Rounded
 from hdtrain.method.growth import noisy_streams, source_key
-from hdtrain.model.initial_weights import RandomWeights, Replicated, WithNewAdapters, WithNoise
+from hdtrain.model.initial_weights import RandomWeights, Replicated, WithNewAdapters, WithNoise, WithShiftedRows
 from hdtrain.optim.optimizer import ADAM_STATE, NO_STEPS, StepCounts
 from hdtrain.spec.lora import adapter_specs, have_same_adapters, is_adapter
-from hdtrain.spec.tensors import is_among_patterns, pattern_of, tensor_specs
+from hdtrain.spec.tensors import head_key, is_among_patterns, pattern_of, tensor_specs
 from hdtrain.spec.trainable import ADAPTERS, Trainable
 from hdtrain.step.trainer import update_rule
 from hdtrain.stored import StoredModel
@@ -34,6 +36,7 @@ class InitialState:
     ) -> None:
         self.config, self._execution, self._source = config, execution, source
         self._checkpoint = checkpoint = source.checkpoint if source else None
+        self.head_shifts: Mapping[int, Tensor] = {}  # by token. Set them before `masters` is read
         self._streams = source.streams if source else 1
         self.resumed = checkpoint.manifest if checkpoint and checkpoint.folder.parent == stage_folder(config) else None
         self.trainable = Trainable.of(config, step=1 + (self.resumed.progress.step if self.resumed else 0))
@@ -64,6 +67,7 @@ class InitialState:
         noisy = noisy_streams(self._streams, config.stage.streams, config.model.tied_head)
         noise = config.train.table_noise
         weights = WithNoise(Replicated(weights, self._streams), noisy if noise else (), noise, seed, config.model)
+        weights = WithShiftedRows(weights, head_key(config.model), self.head_shifts)
         if not self._checkpoint and not (source and source.precision == "fp32"):
             weights = Cast(weights, self._execution.dtype, self._execution.float32)
         if self._keeps_adapters:

@@ -31,7 +31,6 @@ from hdtrain.stored import StoredModel, open_checkpoint
 from hdtrain.training import expansion, guard
 from hdtrain.training.callbacks import Callbacks, RunningStage
 from hdtrain.training.changes import changed_training, listed
-from hdtrain.training.frozen_head import check_frozen_head
 from hdtrain.training.initial_state import InitialState
 from hdtrain.training.monitoring.meter import Meter, expert_extremes, expert_shares
 from hdtrain.training.monitoring.metrics import Reporter, as_written
@@ -40,6 +39,7 @@ from hdtrain.training.reference import open_reference
 from hdtrain.training.saver import CannotGoOn, Saver, between_steps, causes_raised
 from hdtrain.training.start import Modules, save_frozen
 from hdtrain.training.stop import StopRequest
+from hdtrain.training.untrained_tokens import distinguishing_shifts
 from hdtrain.training.validation import validate, validate_objective
 
 log = logging.getLogger(__name__)
@@ -76,10 +76,11 @@ class Stage:
         self._describe()
         self._state = self._state_from(source)
         self._state.describe()
-        world.on_first_rank(lambda: check_frozen_head(self._state, source, data))
         self.progress = self._first_progress(source, base)
 
         taken_over = None if self._state.resumed else source
+        if taken_over and not self._reference:  # a reference would not have those rows
+            self._state.head_shifts = world.on_first_rank(lambda: distinguishing_shifts(config, taken_over, data))
         before = taken_over and expansion.measure_before(taken_over, config, execution, data, micro_batch)
         _release_memory()
         self._modules = Modules(config, execution, self._reference)

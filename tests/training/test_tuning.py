@@ -42,6 +42,17 @@ def test_lora_learns_an_end_token_that_the_base_never_trained(tied, tmp_path):
     assert scores(tmp_path / "export", documents)[0][-1] > -0.5  # among 40 equal rows it would be below -3.6
 
 
+@pytest.mark.parametrize(("tied", "key"), [(False, "head"), (True, "embedding.0")])
+def test_a_taught_token_that_was_never_trained_alone_gets_a_row_of_its_own_and_only_once(tied, key, tmp_path):
+    base = with_an_untrained_end(tmp_path / "base", tied=tied)
+    before = transformers.AutoModelForCausalLM.from_pretrained(base).lm_head.weight.detach()
+    for steps in (1, 2):
+        hdtrain("train", *tuning(base, tmp_path, "+stage=sft", "optim.lr=1e-9", f"train.steps={steps}"))
+        moved = (saved_tensors(tmp_path / "run/sft")[key] - before).norm(dim=1)
+        assert (moved > 1e-5).nonzero().flatten().tolist() == [END]
+        assert moved[END] == pytest.approx(0.5 * (before - before.mean(0)).norm(dim=1).median(), rel=1e-3)
+
+
 @pytest.mark.parametrize(
     ("tied", "key"),
     [(True, "optim.frozen=[embeddings]"), (False, "optim.frozen=[head]"), (False, "lora.train_head=false")],
