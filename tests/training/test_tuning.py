@@ -50,7 +50,8 @@ def test_a_taught_token_that_was_never_trained_alone_gets_a_row_of_its_own_and_o
         hdtrain("train", *tuning(base, tmp_path, "+stage=sft", "optim.lr=1e-9", f"train.steps={steps}"))
         moved = (saved_tensors(tmp_path / "run/sft")[key] - before).norm(dim=1)
         assert (moved > 1e-5).nonzero().flatten().tolist() == [END]
-        assert moved[END] == pytest.approx(0.5 * (before - before.mean(0)).norm(dim=1).median(), rel=1e-3)
+        unit = (before - before.mean(0)).norm(dim=1).median().item()
+        assert moved[END].item() == pytest.approx(0.5 * unit, rel=1e-3)
 
 
 @pytest.mark.parametrize(
