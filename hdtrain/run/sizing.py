@@ -6,6 +6,7 @@ from hdtrain.config.schema import Config
 from hdtrain.data.loader.size import TextSize
 
 MOST_STEP_TOKENS = 2**22
+TUNING_STEPS, FEWEST_STEP_TOKENS = 256, 256
 LONGEST_TEXT = 4096  # tokens in a sequence
 LONGEST_EXAMPLE = 32768  # for a model that states no context
 UNSTATED_CONTEXT = 256
@@ -20,9 +21,13 @@ def epochs(config: Config) -> float:
     return config.train.epochs or (3 if config.data.chat else 2 if config.train.objective == "distill" else 1)
 
 
-def step_tokens(budget: float) -> int:
-    """The useful batch grows with about the root of the budget: 256K tokens for 1B, and 4M from 70B on."""
-    return min(_power_below(16 * math.sqrt(budget)), MOST_STEP_TOKENS)
+def step_tokens(budget: float, *, of_examples: bool = False) -> int:
+    """The useful batch grows with about the root of the budget: 256K tokens for 1B, and 4M from 70B on.
+
+    A format is learnt by steps and not by tokens, so few conversations or pairs are taken in smaller batches.
+    """
+    tokens = min(_power_below(16 * math.sqrt(budget)), MOST_STEP_TOKENS)
+    return min(tokens, max(_power_below(budget / TUNING_STEPS), FEWEST_STEP_TOKENS)) if of_examples else tokens
 
 
 def budget_of_steps(steps: int) -> int:
@@ -33,7 +38,8 @@ def budget_of_steps(steps: int) -> int:
 def seq_len(config: Config, budget: float, context: int | None, examples: TextSize | None) -> int:
     """`context` is what the base was made for or trained at. Conversations and pairs must fit whole."""
     limit = config.model.max_length
-    length = min(max(step_tokens(budget) // 8, 32), _power_below(context or limit or UNSTATED_CONTEXT), LONGEST_TEXT)
+    tokens = step_tokens(budget, of_examples=config.data.chat or config.data.pairs)
+    length = min(max(tokens // 8, 32), _power_below(context or limit or UNSTATED_CONTEXT), LONGEST_TEXT)
     most = max(limit, context or 0) if limit else LONGEST_EXAMPLE
     if not (needed := examples.needed_length(most) if examples else 0):
         return length
@@ -45,8 +51,9 @@ def global_batch(budget: float, length: int, *, of_examples: bool = False) -> in
 
     One that a long conversation or pair has made long may hold little else, so no step should be that alone.
     """
-    fewest = 2 if of_examples and step_tokens(budget) < length <= budget / 2 else 1
-    return max(_power_below(step_tokens(budget) / length), min(8, _power_below(budget / length / 32)), fewest)
+    tokens = step_tokens(budget, of_examples=of_examples)
+    fewest = 2 if of_examples and tokens < length <= budget / 2 else 1
+    return max(_power_below(tokens / length), min(8, _power_below(budget / length / 32)), fewest)
 
 
 def warmup(steps: int) -> float:

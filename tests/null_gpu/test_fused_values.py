@@ -14,6 +14,7 @@ from hdtrain.distributed.settings import execution_of
 from hdtrain.fusion import compiler
 from hdtrain.method.plan import make_plan
 from hdtrain.model.batch import Batch
+from hdtrain.model.moe.slots import Slots
 from hdtrain.objectives import Distill
 from hdtrain.step.pipeline import build_chunks
 from tests.support.commands import ROOT
@@ -66,6 +67,8 @@ def calls_of_a_step(monkeypatch):
     Distill(temperature=2, next_token=0.25).at_head(logits, batch)
     model.layers.requires_grad_(False)
     model(batch)[0].backward()
+    outputs = torch.randn(12, config.model.hidden, generator=torch.Generator().manual_seed(0)).bfloat16()
+    Slots(torch.arange(12), torch.arange(12).view(4, 3), fuse=True, has_gaps=True).sum_by_row(outputs)  # as under ep
     compiler.fused.cache_clear()
     return list(calls.values())
 
@@ -76,7 +79,9 @@ def fused_in_the_source():
         module = ".".join(path.relative_to(ROOT).with_suffix("").parts)
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.Call) and ast.unparse(node.func).split(".")[-1] in ("fused", "fused_if"):
-                yield getattr(import_module(module), ast.unparse(node.args[-1]))
+                given = node.args[-1]
+                for name in (given.body, given.orelse) if isinstance(given, ast.IfExp) else [given]:
+                    yield getattr(import_module(module), ast.unparse(name))
 
 
 def with_many_rows(call):

@@ -160,13 +160,15 @@ def errors_on_ranks(folder):
         return hdtrain.train([*SMALL, "train.steps=5", f"run.dir={folder}/{name}"], data=data, callbacks=callbacks)
 
     def state():
-        return state_of_the_process(), len(dist.distributed_c10d._world.pg_map), atexit._ncallbacks()
+        counts = {"groups": len(dist.distributed_c10d._world.pg_map), "exit hooks": atexit._ncallbacks()}
+        return state_of_the_process() | counts
 
     def fails(error, saved, *callbacks, **arguments):
         before = state()
         with pytest.raises(error):
             train("disturbed", *callbacks, **arguments)
-        assert state() == before
+        changed = {name: (before[name], value) for name, value in state().items() if value != before[name]}
+        assert not changed, changed
         assert max(Path(folder, "disturbed/hd2").glob("step_*")).name == f"step_000000{saved}"
 
     train("whole", Exports())

@@ -23,7 +23,7 @@ SETTINGS = ("+stage=hd4", f"train.steps={STEPS}", "checkpoint.every=2", "checkpo
 # Each phase: the method that it is, and the longest wait in seconds between its start and the kill.
 PHASES = {
     "write": (sabotage.WRITE, 0.05),
-    "growth": ("hdtrain.training.stage:Stage._grow", 0.05),
+    "growth": ("hdtrain.training.start:Modules.start", 0.05),
     "step": (sabotage.STEP, 0.03),
     "publish": (sabotage.PUBLISH, 0.002),
     "prune": (sabotage.PRUNE, 0.0),
@@ -47,8 +47,10 @@ class Kill:
                 sabotage.wrap(method, partial(self._around, phase))
 
     def _around(self, phase, original, owner, *arguments):
-        if phase in ("step", "growth"):
-            self._now = (owner.config.stage.streams, arguments[0] if phase == "step" else 0)
+        if phase == "step":
+            self._now = (owner.config.stage.streams, arguments[0])
+        elif phase == "growth":
+            self._now = (arguments[0].config.stage.streams, 0)
         os.write(self._trace, f"+{phase}\n".encode())
         if phase == self.phase and self._now >= self.position:
             threading.Timer(self.delay, sabotage.kill).start()
