@@ -9,7 +9,7 @@ LORA = "lora.rank=16", "lora.train_head=false"
 ON_ONE_GPU = {
     "Qwen3-8B, hd4, offloaded": (72, ("model=qwen3-8b", *ALONE)),
     "Qwen3-8B, hd4, offloaded, LoRA": (42, ("model=qwen3-8b", *ALONE, *LORA)),
-    "Qwen3-1.7B, hd4, offloaded, LoRA": (22, ("model=qwen3-1.7b", *ALONE, *LORA)),
+    "Qwen3-1.7B, hd4, offloaded, LoRA": (22, ("model=qwen3-1.7b", *ALONE, *LORA, "train.micro_batch=1")),
 }
 AT_4K = ("data.seq_len=4096", "train.global_batch=1024")
 # These fit only with some recomputation.
