@@ -197,6 +197,8 @@ def errors_against_the_trainer(folder, requests):
 
 
 REPEATS = set(SOFTMAX) - {*NEW_PARTS, "llama", "glm4_moe", "ministral3"} | {"kimi_k2", "glm4_moe_lite"}
+# "preempted" has no window either, "shared, latent" is traced, and "mamba, two ranks" shares K and V beside a state.
+REPEATS |= {"no window", "shared, traced", "shared, deltanet", "fp8, latent"}
 SERVED = [name for name, case in CASES.items() if not case.refusal]
 
 
