@@ -143,6 +143,7 @@ def failing(hook, step, error, rank=0):
 def errors_on_ranks(folder):
     """The later ones in a process group that the program made itself."""
     import pytest
+    from tqdm import tqdm
 
     import hdtrain
     from hdtrain.run import heartbeat
@@ -171,6 +172,7 @@ def errors_on_ranks(folder):
         assert not changed, changed
         assert max(Path(folder, "disturbed/hd2").glob("step_*")).name == f"step_000000{saved}"
 
+    tqdm(disable=True)  # the first bar adds an exit hook, and either rank may be the one that tokenises
     train("whole", Exports())
     fails(KeyError, 1, failing("on_step", 1, KeyError("mine")), Slow())
     fails(SystemExit, 2, failing("before_step", 3, SystemExit(0), rank=1))
