@@ -15,7 +15,7 @@ from omegaconf._utils import get_yaml_loader
 
 from hdtrain.config.overrides import DEFAULT_GROUPS, KEYS, OPTIONAL_GROUPS, check_key
 from hdtrain.config.shapes import check_shape, holds_keys
-from hdtrain.errors import UserError, require, warn_once
+from hdtrain.errors import UserError, prefixed, require, warn_once
 
 SCHEME = "typed"
 SUFFIXES = (".yaml", ".yml")
@@ -38,10 +38,8 @@ class UserFiles(FileConfigSource):
         path, *others = self._files(config_path)
         for other in others:
             require(other.read_bytes() == path.read_bytes(), f"{path} and {other.name} differ. Keep only one of them.")
-        try:
+        with prefixed(path):
             values, package = _read(path, config_path.partition("/")[0])
-        except UserError as error:
-            raise UserError(f"{path}: {error}") from error
         return ConfigResult(self.provider, f"{SCHEME}://{self.path}", OmegaConf.create(values), {"package": package})
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from hdtrain.config.model import ModelConfig
-from hdtrain.errors import UserError, require
+from hdtrain.errors import UserError, prefixed, require
 from hdtrain.families import families
 from hdtrain.families.family import COMMON_KEYS, Family
 
@@ -91,7 +91,7 @@ def _is_plain_int4(quantization: dict[str, Any]) -> bool:
 
 def model_config(values: dict[str, Any], where: str) -> ModelConfig:
     """`values` is the content of the config.json that messages call `where`."""
-    try:
+    with prefixed(where):
         quantization_of(values)
         text = text_config(values)
         name, known = text.get("model_type"), families()
@@ -106,8 +106,6 @@ def model_config(values: dict[str, Any], where: str) -> ModelConfig:
         hf = _as_transformers_reads(text | {"model_type": family.transformers_type})
         _check_understood(family, text, hf, where, may_read_any=_needs_other_code(family, values))
         return family.model_config(hf)
-    except UserError as error:
-        raise UserError(f"{where}: {error}") from error
 
 
 def _as_transformers_reads(values: dict[str, Any]) -> Any:

@@ -71,8 +71,8 @@ class WithNoise:
         first, shape = rows.start // NOISE_ROWS, (NOISE_ROWS, self.model.hidden)
         runs = range(first, -(-rows.stop // NOISE_ROWS))
         # With the number of noisy tables in the seed, a table that gets noise at two expansions gets new noise.
-        seeds = (_seed_of(f"{self.seed}/{len(self.streams)}/{key}/{run}") for run in runs)
-        noise = torch.cat([torch.randn(shape, generator=torch.Generator().manual_seed(seed)) for seed in seeds])
+        generators = (generator_of(f"{self.seed}/{len(self.streams)}/{key}/{run}") for run in runs)
+        noise = torch.cat([torch.randn(shape, generator=generator) for generator in generators])
         noise = noise[rows.start - first * NOISE_ROWS :][: len(values), columns]
         return values.float() + self.scale * self._deviation(key) * noise.to(values.device)
 

@@ -4,7 +4,6 @@ Sample answers show the marks between the parts. The syntax of calls is the one 
 """
 
 import json
-import os
 import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -12,7 +11,7 @@ from functools import cached_property, partial
 from typing import Any
 
 from hdtrain.data.chat.schemas import REASONING
-from hdtrain.data.chat.template import ChatTemplate, any_of
+from hdtrain.data.chat.template import ChatTemplate, any_of, shared_header
 from hdtrain.data.read.values import BadRecord
 from hdtrain.serving.arguments import WORDS
 from hdtrain.serving.calls import SYNTAXES, CallReader, TemplateCallReader
@@ -58,7 +57,7 @@ class AnswerFormat:
             if mark not in text or (mark == THOUGHT and not text.startswith(header)):
                 return "", ""
             if not text.startswith(header):  # as when the prompt opens the reasoning, and a given answer has none
-                header = re.sub(r"<[^<>\s]*$", "", os.path.commonprefix([text, header]))  # noqa: RUF071  (not paths)
+                header = shared_header(text, header)
             end = self._ends.search(text, text.rindex("qzj"))
             return (text[len(header) : end.start()], end[0]) if end else (text[len(header) :].rstrip(), "")
         return "", ""

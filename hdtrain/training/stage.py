@@ -72,7 +72,7 @@ class Stage:
         execution = replace(execution, float32=source.float32) if source else execution
         self.config, self.execution, self.data, self.folder = config, execution, data, stage_folder(config)
         self._plugins, self._objective = plugins, plugins.objective(config)
-        self._reference, self._micro_batch = open_reference(config, self._objective), micro_batch
+        self._reference = open_reference(config, self._objective)
         self._describe()
         self._state = self._state_from(source)
         self._state.describe()
@@ -214,7 +214,7 @@ class Stage:
         log.info("%s: %s thaws after step %d.", config.stage.name, ", ".join(config.optim.frozen), step)
         self.trainer.optimizer.release()
         self._state = self._state_from(open_checkpoint(self.folder / checkpoint_name(step)))
-        self.trainer = self._modules.start(self._state, self._micro_batch, self._objective)
+        self.trainer = self._modules.start(self._state, self.trainer.micro_batch, self._objective)
         save_frozen(self._state, self.trainer.chunks, self.writer)
 
     def _step_and_report(self, step: int) -> None:

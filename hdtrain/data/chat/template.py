@@ -188,7 +188,7 @@ class ChatTemplate:
             raise BadRecord("the chat template does not write the message before an answer.")
         if written.startswith(prompt):
             return written.removeprefix(prompt)
-        header = re.sub(r"<[^<>\s]*$", "", shared_start(written, blank, prompt))  # not half of a tag
+        header = shared_header(written, blank, prompt)
         # Such a prompt may open the reasoning, which the template cuts from an answer that is already given.
         opened, content = prompt.removeprefix(header).strip(), answer["content"].lstrip()
         if opened and content.startswith(opened) and "tool_calls" not in answer:
@@ -272,6 +272,11 @@ def _as_marked(answers: Iterable[Span], marks: Sequence[Span]) -> list[Span]:
         *others, last = marks[first : bisect_left(marks, (end, 0))] or [(start, end)]
         spans += [*others, (last[0], end)]
     return spans
+
+
+def shared_header(*texts: str) -> str:
+    """What they begin with, but not half of a tag."""
+    return re.sub(r"<[^<>\s]*$", "", shared_start(*texts))
 
 
 def shared_start(*sequences: Any) -> Any:

@@ -16,7 +16,7 @@ from hdtrain.data.read.listing import Listing, choose_split, some_of
 from hdtrain.data.read.records import BUILTIN, DocumentParser, builtin_files
 from hdtrain.data.read.splits import TRAIN, VALIDATION
 from hdtrain.data.read.values import BadRecord
-from hdtrain.errors import UserError, require, warn_once
+from hdtrain.errors import prefixed, require, warn_once
 
 
 @dataclass(frozen=True)
@@ -91,11 +91,9 @@ def parse_sources(
     require(any(source.weight != 0 for source in sources), f"{key} gives every source the weight 0.")
     sources = [each for source in sources for each in _prefixes(source) or [source]]
     for source in sources:
-        try:
+        with prefixed(key):
             if source.indexed_prefix is None:
                 source.files()
-        except UserError as error:
-            raise UserError(f"{key}: {error}") from error
     return [source for source in sources if source.weight != 0]
 
 
