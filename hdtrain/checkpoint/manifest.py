@@ -39,9 +39,14 @@ class Progress:
     base: str | None = None  # that of the chain's init.checkpoint
     text: list[str] | None = None  # those of the sources in data.train, as the stage last read them
     skipped: list[int] = field(default_factory=list)  # the stage's recent steps that were
+    seconds: float = field(default=0.0, compare=False)  # that the stage had trained at the save
+    rollbacks: int = 0  # that the run had had
+    readings: list[dict[str, Any]] = field(default_factory=list)  # how the stage read its data: see training/batches.py
 
     def at_new_stage(self) -> "Progress":
-        return replace(self, step=0, tokens=0, recent_norms=[], changes=[], reference=None, skipped=[])
+        return replace(
+            self, step=0, tokens=0, recent_norms=[], changes=[], reference=None, skipped=[], seconds=0.0, readings=[]
+        )
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from typing import Any
 
 from hdtrain.checkpoint.index import Chunk
 from hdtrain.config.convert import from_dict
+from hdtrain.config.durability import KEEP
 from hdtrain.config.schema import Config
 from hdtrain.errors import UserError
 from hdtrain.spec.freezing import frozen_counters
@@ -25,6 +26,8 @@ _CLASSES = {
 
 def stored_config(values: dict[str, Any]) -> Config:
     """Keys that it lacks take their defaults. But before format 3, each stage had its schedule, and LoRA no head."""
+    if "keep_hours" not in (policy := values.get("checkpoint", {})) and policy.get("keep") == KEEP:
+        values = values | {"checkpoint": policy | {"keep": None}}  # that was the default
     optim, lora = {"schedule_over": "stage"} | values["optim"], values.get("lora", {})
     return from_dict(Config, values | {"optim": optim, "lora": {"train_head": not lora.get("rank")} | lora})
 

@@ -24,6 +24,7 @@ from hdtrain.checkpoint.files import (
 )
 from hdtrain.checkpoint.manifest import TOKENIZER, Manifest, checkpoint_name, checkpoint_step, checkpoints, checksum
 from hdtrain.checkpoint.reader import Checkpoint
+from hdtrain.checkpoint.retention import kept_steps, manifests_in
 from hdtrain.config.durability import CheckpointConfig
 from hdtrain.config.redaction import redacted
 from hdtrain.data.tokenizer import Tokenizer
@@ -103,7 +104,7 @@ class CheckpointWriter:
             self.wait()
 
     def prune(self) -> None:
-        """Removes all but the milestones and the newest checkpoints, once the last save is complete."""
+        """Removes the checkpoints that the policy does not keep, once the last save is complete."""
         if not self._pruned and dist.get_rank() == 0:
             self._thread.submit(self._prune)
         self._pruned = True
@@ -155,20 +156,11 @@ class CheckpointWriter:
 
     def _prune(self) -> None:
         shutil.rmtree(self._partial, ignore_errors=True)  # a killed run may have left one
-        for old in checkpoints(self._folder)[: -self._policy.keep]:
-            if not self._is_milestone(old):
+        kept = kept_steps(manifests_in(self._folder), self._policy)
+        for old in checkpoints(self._folder):
+            if checkpoint_step(old) not in kept:
                 # Renamed first, so that a kill during the removal leaves nothing that passes for a checkpoint.
                 shutil.rmtree(old.rename(self._partial), ignore_errors=True)
-
-    def _is_milestone(self, folder: Path) -> bool:
-        """By today's keys, or by those that it was saved with. So is the end of a stage that was later extended."""
-        try:
-            saved = Manifest.read(folder)
-        except (UserError, OSError):
-            return self._policy.is_milestone(checkpoint_step(folder))
-        return saved.finished or any(
-            each.is_milestone(saved.progress.step) for each in (self._policy, saved.config.checkpoint)
-        )
 
     def _failure(self, error: BaseException) -> BaseException:
         """The error to raise: a fault of the disk in plain words, anything else as it is."""

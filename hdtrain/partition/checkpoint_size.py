@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from hdtrain.config.durability import KEEP
 from hdtrain.config.schema import Config
 from hdtrain.spec.part import FLOAT32
 from hdtrain.spec.tensors import tensor_specs
@@ -37,7 +38,7 @@ def kept_checkpoints(config: Config) -> int:
     policy, steps = config.checkpoint, config.steps
     regular = (steps - 1) // policy.milestone_every if policy.milestone_every and steps else 0
     named = {step for step in policy.milestones if step < steps and step % (policy.milestone_every or steps)}
-    return min(max(1, steps), policy.keep + regular + len(named))
+    return min(max(1, steps), (policy.keep or KEEP) + regular + len(named))
 
 
 def kept_size(config: Config, width: int) -> int:

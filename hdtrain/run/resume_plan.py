@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from hdtrain.checkpoint.manifest import DamagedCheckpoint, checkpoints, newest_manifest, stage_folder
+from hdtrain.checkpoint.rollbacks import require_settled
 from hdtrain.config.schema import Config
 from hdtrain.errors import require
 from hdtrain.training.changes import Changes, changed_keys, changed_training, check_same_run, learning_rate_note, listed
@@ -23,6 +24,7 @@ class ResumePlan:
 
 def make_resume_plan(stages: Sequence[Config]) -> ResumePlan:
     """Goes on from the last stage that has a checkpoint: those before it may have been deleted."""
+    require_settled(stage_folder(stages[-1]).parent)
     started = [at for at, config in enumerate(stages) if checkpoints(stage_folder(config))]
     if not started:
         return ResumePlan(list(stages), [_fresh(config) for config in stages])

@@ -29,6 +29,7 @@ from hdtrain.spec.tensors import parameter_count, tensor_specs
 from hdtrain.spec.trainable import Trainable
 from hdtrain.stored import StoredModel, open_checkpoint
 from hdtrain.training import expansion, guard
+from hdtrain.training.batches import stream_of, with_reading
 from hdtrain.training.callbacks import Callbacks, RunningStage
 from hdtrain.training.changes import changed_training, listed
 from hdtrain.training.initial_state import InitialState
@@ -93,7 +94,8 @@ class Stage:
         self.expert_load = torch.empty(0, 0)  # of the last step
         self.reporter = Reporter(self.folder, self.progress.step) if dist.get_rank() == 0 else None
         rank, ranks = parallel_state.get_data_parallel_rank(), parallel_state.get_data_parallel_world_size()
-        self.batches = Prefetcher(data.blend(self.progress.data), config.train.global_batch, rank, ranks)
+        self.batches = Prefetcher(stream_of(data, config, self.progress.data), config.train.global_batch, rank, ranks)
+        self._began = time.monotonic() - self.progress.seconds
         self.writer = CheckpointWriter(self.folder, data.tokenizer, config.checkpoint)
         self._callbacks = Callbacks()
 
@@ -114,7 +116,7 @@ class Stage:
             "or choose a new run.dir.",
         )
         text = [corpus.fingerprint for corpus in self.data.corpora]
-        return replace(progress, base=base or progress.base, text=text, reference=reference)
+        return with_reading(replace(progress, base=base or progress.base, text=text, reference=reference), self.config)
 
     def _describe(self) -> None:
         config = self.config
@@ -294,6 +296,7 @@ class Stage:
     def _save_state(self) -> None:
         steps = self.trainer.optimizer.steps
         progress = replace(self.progress, optimizer_steps=steps.taken, missed_steps=dict(+Counter(steps.missed)))
+        progress = replace(progress, seconds=time.monotonic() - self._began)
         frozen, float32 = self._state.trainable.frozen_counters, self.execution.float32
         manifest = Manifest(self.config, self.execution.precision, progress, float32=sorted(float32), frozen=frozen)
         slices = owned_slices(self.trainer.chunks, self.trainer.optimizer)

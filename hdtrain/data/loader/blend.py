@@ -7,6 +7,8 @@ from dataclasses import asdict, dataclass
 from itertools import accumulate
 from typing import Any, Protocol
 
+import numpy as np
+
 from hdtrain.data.loader.packing import Packed, Sequences, Split, Stretch
 from hdtrain.data.sample import Sample
 
@@ -17,11 +19,14 @@ _GOLDEN_64 = 0x9E3779B97F4A7C15
 # Spans of text that are kept ready: for all sources, by their shares, and for any one. A source that has used its own
 # shuffles its shard again.
 SPANS_READY, MOST_OF_ONE, FEWEST_OF_ONE = 2**22, 2**18, 2**8
+_DRAWS_AT_ONCE = 2**18
 
 
 class SampleStream(Protocol):
     def position(self) -> dict[str, Any]: ...
     def take(self, count: int, rank: int = 0, ranks: int = 1) -> list[Sample]: ...
+    def skip(self, count: int) -> None: ...
+    def next_source(self) -> str: ...
 
 
 @dataclass(frozen=True)
@@ -66,9 +71,31 @@ class Blend:
         drawn = [self._draw() for _ in range(count)]
         return [shard[index] for shard, index in drawn[rank::ranks]]
 
+    def skip(self, count: int) -> None:
+        """Moves on as `take` would, and reads no tokens."""
+        counts, end = np.zeros(len(self._splits), np.int64), self._drawn + count
+        for first in range(self._drawn, end, _DRAWS_AT_ONCE):
+            draws = np.arange(first + 1, min(first + _DRAWS_AT_ONCE, end) + 1, dtype=np.uint64)
+            sources = np.searchsorted(self._bounds, draws * np.uint64(_GOLDEN_64) / 2.0**64, "right")
+            counts += np.bincount(sources, minlength=len(counts))
+        self._drawn = end
+        for source in np.flatnonzero(counts):
+            split = self._splits[source]
+            self._ready.pop(split.corpus.fingerprint, None)
+            cursor = self._cursors[split.corpus.fingerprint]
+            cursor.sequence += int(counts[source])
+            while cursor.sequence > (length := split.shard_length(cursor.shard, cursor.seq_len, self._seed)):
+                cursor.shard, cursor.sequence = cursor.shard + 1, cursor.sequence - length
+
+    def next_source(self) -> str:
+        return self._splits[self._source_of(self._drawn + 1)].corpus.name
+
+    def _source_of(self, draw: int) -> int:
+        return bisect(self._bounds, draw * _GOLDEN_64 % 2**64 / 2**64)
+
     def _draw(self) -> tuple[Stretch | Sequences, int]:
         self._drawn += 1
-        source = bisect(self._bounds, self._drawn * _GOLDEN_64 % 2**64 / 2**64)
+        source = self._source_of(self._drawn)
         name = self._splits[source].corpus.fingerprint
         cursor, ready = self._cursors[name], self._ready.get(name)
         while ready is None or cursor.sequence >= ready.end:

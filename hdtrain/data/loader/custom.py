@@ -61,7 +61,7 @@ class DataSource:
 class CustomData(StageData):
     def __init__(self, config: Config, tokenizer: Tokenizer | None, source: DataSource) -> None:
         super().__init__(config, tokenizer)
-        self._source, self._context = source, DataContext(config, self.tokenizer)
+        self._source, self._context, self.name = source, DataContext(config, self.tokenizer), type(source).__name__
         if not config.data.valid:
             held_out = zip(range(config.data.valid_sequences), source.validation(self._context), strict=False)
             self.validation = [self._checked(sample, f"validation, at {at},") for at, sample in held_out]
@@ -77,10 +77,10 @@ class CustomData(StageData):
         self.sample(0)
 
     def describe(self, most: int | None = None) -> Iterator[str]:
-        yield f"{type(self._source).__name__} makes the data, with {len(self.validation):,} sequences for validation"
+        yield f"{self.name} makes the data, with {len(self.validation):,} sequences for validation"
 
     def _checked(self, sample: Sample, call: str) -> Sample:
-        where, length, vocab = f"{type(self._source).__name__}.{call}", self._context.seq_len, self._config.model.vocab
+        where, length, vocab = f"{self.name}.{call}", self._context.seq_len, self._config.model.vocab
         require(isinstance(sample, Sample), f"{where} gave {type(sample).__name__}, not a Sample. Use hdtrain.pack.")
         arrays = {"tokens": sample.tokens, "targets": sample.targets, "real": sample.real, **sample.fields}
         for name, values in arrays.items():
@@ -123,6 +123,12 @@ class _Indices:
     def take(self, count: int, rank: int = 0, ranks: int = 1) -> list[Sample]:
         first, self._next = self._next, self._next + count
         return [self._data.sample(index) for index in range(first + rank, self._next, ranks)]
+
+    def skip(self, count: int) -> None:
+        self._next += count
+
+    def next_source(self) -> str:
+        return f"{self._data.name}.sample({self._next})"
 
 
 def write_records(records: Iterable[Any], folder: Path) -> Path:

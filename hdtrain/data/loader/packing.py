@@ -1,6 +1,6 @@
 """The order in which a corpus is read, and its cutting into sequences."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
@@ -77,6 +77,7 @@ class Split:
 
     corpus: Corpus
     fraction: float
+    _shard_tokens: dict[int, int] = field(default_factory=dict, compare=False, repr=False)  # by the first document
 
     @property
     def _holds_out_ends(self) -> bool:
@@ -125,14 +126,27 @@ class Split:
 
     def shard(self, number: int, length: int, seed: int) -> Sequences:
         """The `number`th shard to be read, counted through the epochs. A shard is every `shards`th document."""
+        spans = self._training_spans(self._first_document(number, seed))
+        return sequences(self.corpus, spans, length, [seed, *divmod(number, self.shards)])
+
+    def shard_length(self, number: int, length: int, seed: int) -> int:
+        """In sequences. That of a text's shard does not depend on its shuffle."""
+        if isinstance(self.corpus, Conversations):
+            return len(self.shard(number, length, seed))
+        if (first := self._first_document(number, seed)) not in self._shard_tokens:
+            self._shard_tokens[first] = int(np.diff(self._training_spans(first)).sum())
+        return -(-self._shard_tokens[first] // length)
+
+    def _first_document(self, number: int, seed: int) -> int:
         epoch, at = divmod(number, self.shards)
-        first = np.random.RandomState([seed, epoch]).permutation(self.shards)[at]
-        documents = np.arange(first, self.corpus.documents, self.shards)
-        spans = self.corpus.spans(documents)
+        return int(np.random.RandomState([seed, epoch]).permutation(self.shards)[at]) if self.shards > 1 else 0
+
+    def _training_spans(self, first: int) -> np.ndarray:
+        spans = self.corpus.spans(np.arange(first, self.corpus.documents, self.shards))
         held = self.held_documents
         here = held[held % self.shards == first] // self.shards
         spans[here, 1] = self._held_starts(spans[here])
-        return sequences(self.corpus, spans, length, [seed, epoch, at])
+        return spans
 
 
 class HeldOut(Split):

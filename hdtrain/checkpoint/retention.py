@@ -1,0 +1,39 @@
+"""Which of a stage's checkpoints pruning leaves, by their manifests alone."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from hdtrain.checkpoint.manifest import Manifest, checkpoint_step, checkpoints
+from hdtrain.config.durability import CheckpointConfig, Save
+from hdtrain.errors import UserError
+
+
+def kept_steps(saved: Mapping[int, Manifest | None], policy: CheckpointConfig) -> set[int]:
+    """`saved` has each checkpoint's manifest by its step, or None for one that cannot be read."""
+    saves = as_saves(saved, policy)
+    newest = saved[saves[-1].step] if saves else None
+    return {save.step for save in policy.kept(saves, is_finished=newest is not None and newest.finished)}
+
+
+def as_saves(saved: Mapping[int, Manifest | None], policy: CheckpointConfig) -> list[Save]:
+    """A milestone is one by today's keys or by its own. So is the end of a stage that was later extended."""
+
+    def save(step: int, manifest: Manifest | None) -> Save:
+        if manifest is None:
+            return Save(step, 0, policy.is_milestone(step))
+        is_milestone = manifest.finished or any(
+            each.is_milestone(step) for each in (policy, manifest.config.checkpoint)
+        )
+        return Save(step, manifest.progress.seconds / 3600, is_milestone)
+
+    return [save(step, saved[step]) for step in sorted(saved)]
+
+
+def manifests_in(stage_folder: Path) -> dict[int, Manifest | None]:
+    def read(folder: Path) -> Manifest | None:
+        try:
+            return Manifest.read(folder)
+        except (UserError, OSError):
+            return None
+
+    return {checkpoint_step(folder): read(folder) for folder in checkpoints(stage_folder)}
