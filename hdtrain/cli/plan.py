@@ -57,10 +57,12 @@ def run(options: argparse.Namespace) -> None:
     given |= {f"{name}_gib": _gib(name, getattr(options, name)) for name in ("memory", "host_memory")}
     hardware = replace(hardware_of(cluster, options.gpu), **{name: value for name, value in given.items() if value})
 
-    from hdtrain.run.chain import resolve_chain
+    from hdtrain.run.chain import has_text, resolve_chain
     from hdtrain.training.plugins import reference_plan
 
     chain = resolve_chain(options.overrides, options.config_dir)
+    for config in {repr(each.data): each for each in chain.stages}.values():
+        has_text(config)  # refuses unfinished shards, also where no choice needed the text
     for choice in chain.choices:
         log.info("%s", choice)
     proposal = propose(

@@ -13,7 +13,7 @@ class DataConfig:
     valid: Any = verbatim()  # held-out text; None takes valid_fraction of the training text
     valid_sets: Incidental[dict[str, Any]] = field(default_factory=dict)  # name → more held-out text, on its own curve
     tokenizer: str | None = verbatim()  # None is that of init.checkpoint, or else bytes for text and none for ids
-    text_field: str = "text"  # the field of a record that holds its text
+    text_field: str = "text"  # the field of a record that holds its text, unless its source names another
     chat: bool = False  # records are conversations, and only the assistant's tokens have a loss
     chat_template: str | None = verbatim()  # a Jinja file, or a model to take one from; None is the tokenizer's
     skip_bad_records: bool = False  # count them, rather than stop at the first

@@ -16,7 +16,7 @@ from hdtrain.config.redaction import setting_of
 from hdtrain.config.schema import Config
 from hdtrain.config.sweep import path_override
 from hdtrain.data.loader.custom import DataSource, write_records
-from hdtrain.data.loader.stage import cache_folder
+from hdtrain.data.loader.source_reader import cache_folder
 from hdtrain.distributed import world
 from hdtrain.errors import require
 from hdtrain.extensions import name_of

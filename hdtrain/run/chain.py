@@ -14,6 +14,7 @@ from hdtrain.config.limits import check_limits
 from hdtrain.config.model import ModelConfig
 from hdtrain.config.overrides import did_you_mean, key_of
 from hdtrain.config.schema import Config
+from hdtrain.data.indexed.shards import UnfinishedShards
 from hdtrain.data.loader.size import TextSize
 from hdtrain.data.loader.stage import NO_TEXT, stage_sources
 from hdtrain.errors import UserError, require
@@ -109,7 +110,7 @@ class ChainDraft:
             if text == "prepared":
                 require(config.data.train, NO_TEXT)
                 return TextSize(config, stage_tokenizer(config, unsized.source), read_earlier(config), prepare=True)
-            return unsized.text_size(config) if text == "estimated" and _has_text(config) else None
+            return unsized.text_size(config) if text == "estimated" and has_text(config) else None
 
         filled, choices = fill_open_keys(self.drafts, self.origin.context if self.origin else None, measure)
         stages = [replace(config, model=model) for config, model in zip(filled, self.models, strict=True)]
@@ -162,10 +163,12 @@ def draft_chain(overrides: Sequence[str], config_dir: Path | None) -> ChainDraft
     return ChainDraft(base, origin, drafts, models)
 
 
-def _has_text(config: Config) -> bool:
-    """A plan needs none, so what is wrong with it is left for training to say."""
+def has_text(config: Config) -> bool:
+    """A plan needs none, so what is wrong with it is left for training to say, but for shards that are lacking."""
     try:
         return bool(stage_sources(config)[0])
+    except UnfinishedShards:
+        raise
     except UserError:
         return False
 

@@ -6,7 +6,8 @@ from tempfile import TemporaryDirectory
 
 from hdtrain.checkpoint.manifest import Manifest, checkpoints, newest_manifest, stage_folder
 from hdtrain.config.schema import Config
-from hdtrain.data.loader.stage import SourceReader, cache_folder, stage_sources
+from hdtrain.data.loader.source_reader import SourceReader, cache_folder
+from hdtrain.data.loader.stage import stage_sources
 from hdtrain.data.read.records import BUILTIN
 from hdtrain.errors import UserError, require
 from hdtrain.run.chain import Chain

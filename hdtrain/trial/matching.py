@@ -27,7 +27,7 @@ def check_same_validation(name: str, config: Config, control: Config) -> None:
         f"The arm {name} has another data.source, and so other held-out text. Give all arms one data.valid.",
     )
     if not config.data.valid and config.data.train != control.data.train:
-        mine, theirs = ([source.name for source in stage_sources(each)[0]] for each in (config, control))
+        mine, theirs = ([source.label for source in stage_sources(each)[0]] for each in (config, control))
         require(
             mine == theirs,
             f"The arm {name} has other sources in data.train, and so it would hold out other text. "

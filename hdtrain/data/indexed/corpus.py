@@ -66,14 +66,14 @@ class Corpus:
                 )
         self._checked(np.array([self.survey.largest_id]))
 
-    def _starts(self, documents: np.ndarray) -> np.ndarray:
+    def starts(self, documents: np.ndarray) -> np.ndarray:
         sequences, count = self._index.take("documents", documents), self._index.sequences
         pointers = self._index.take("pointers", np.minimum(sequences, count - 1))
         return np.where(sequences < count, pointers // self._width, self.size)
 
     def spans(self, documents: np.ndarray) -> np.ndarray:
         """[documents, 2]: where each begins and ends. They must be in ascending order."""
-        return self._starts(np.stack([documents, documents + 1], axis=1).ravel()).reshape(-1, 2)
+        return self.starts(np.stack([documents, documents + 1], axis=1).ravel()).reshape(-1, 2)
 
     def read(self, spans: Iterable[tuple[int, int]]) -> list[np.ndarray]:
         return [self._checked(np.frombuffer(piece, self._index.dtype).astype(np.int64)) for piece in self._bytes(spans)]

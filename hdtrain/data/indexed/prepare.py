@@ -163,8 +163,12 @@ def prepare(
     workers: int | None = None,
     tokenizer_name: str | None = None,
     check: Callable[[Metadata], object] = lambda metadata: None,
+    shard: dict[str, Any] | None = None,
 ) -> Metadata:
-    """Writes PREFIX.bin, .meta and .idx, under the caller's lock. No `files` stands for the built-in corpus."""
+    """Writes PREFIX.bin, .meta and .idx, under the caller's lock. No `files` stands for the built-in corpus.
+
+    `shard` is the label of one, which alone may come out empty.
+    """
     sizes = [file.stat().st_size for file in files or ()]
     log.info("Tokenising %s%s", name, f" (files: {len(sizes):,}; {sum(sizes) / 1e6:,.1f} MB)" if files else "")
     progress = _Progress(sum(sizes))
@@ -188,10 +192,11 @@ def prepare(
 
     with progress.bar, writing(prefix, encoder.vocab) as writer:
         metadata = writer.metadata
+        metadata.shard = shard | {"checksum": 0} if shard else {}
         writer.write(_in_parallel(encoder.encode, _batches(items(metadata)), workers or default_workers()))
         metadata.skipped, metadata.unfinished_files = reader.skipped, reader.unfinished_files
         metadata.dropped = dict(+reader.dropped)
-        require(metadata.tokens, f"{name} holds no text{metadata.losses()}.")
+        require(metadata.tokens or shard, f"{name} holds no text{metadata.losses()}.")
         if unfilled:
             log.warning("No document came from %s.", some_of(unfilled))
         if tokenizer := encoder.tokenizer:

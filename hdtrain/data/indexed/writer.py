@@ -7,22 +7,29 @@ import os
 import shutil
 import struct
 import uuid
+import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 
 from hdtrain.errors import UserError, require
 
-FORMAT_VERSION = 1
+FORMAT_VERSION, SHARD_VERSION = 1, 2  # of a .meta, and of one that has `shard`
 OUTPUT_SUFFIXES = (".bin", ".meta", ".idx", ".lock")
 
 HEADER = struct.Struct("<9sQBQQ")  # mark, version, type of the ids, sequences, documents + 1
 _TYPE_CODES = {"uint16": 8, "int32": 4}
 _BLOCK_BYTES = 2**18
+_BASE, _PRIME = 0x1F3D5B79A3C6E825, 2**61 - 1
+
+
+def chained(first: int, second: int, documents: int = 1) -> int:
+    """The checksum of two runs of documents, from that of each. `documents` counts those of the second."""
+    return (first * pow(_BASE, documents, _PRIME) + second) % _PRIME
 
 
 class Tokens(NamedTuple):
@@ -47,6 +54,7 @@ class Metadata:
     skipped: int = 0
     unfinished_files: int = 0
     dropped: dict[str, int] = field(default_factory=dict)  # what else was left out, in words → how often
+    shard: dict[str, Any] = field(default_factory=dict)  # its `ShardSet.label`, and a `chained` checksum
 
     @classmethod
     def read(cls, prefix: str) -> "Metadata | None":
@@ -55,7 +63,7 @@ class Metadata:
         try:
             values = json.loads(path.read_bytes())
             version = values.pop("format")
-            require(version <= FORMAT_VERSION, f"{path} has format {version}, which needs a newer hdtrain.")
+            require(version <= SHARD_VERSION, f"{path} has format {version}, which needs a newer hdtrain.")
             return cls(**values)
         except FileNotFoundError:
             return None
@@ -84,8 +92,8 @@ class IndexedWriter:
     def write(self, documents: Iterable[Tokens]) -> None:
         folder, metadata, digest, sequences = self._folder, self.metadata, hashlib.sha256(), 0
         with (
-            _durable(folder / "bin") as data,
-            _durable(folder / "idx") as index,
+            durable(folder / "bin") as data,
+            durable(folder / "idx") as index,
             open(folder / "lengths", "w+b") as lengths,
             open(folder / "ends", "w+b") as ends,
         ):
@@ -96,7 +104,10 @@ class IndexedWriter:
                 data.write(ids.tobytes())
                 lengths.write(parts)
                 ends.write(struct.pack("<q", sequences))
-                digest.update(parts + ids.astype(np.int32).tobytes())  # the same, however wide the ids are stored
+                content = parts + ids.astype(np.int32).tobytes()  # the same, however wide the ids are stored
+                digest.update(content)
+                if metadata.shard:
+                    metadata.shard["checksum"] = chained(metadata.shard["checksum"], zlib.crc32(content))
                 metadata.tokens += len(ids)
                 metadata.documents += 1
                 metadata.largest_id = int(ids.max(initial=metadata.largest_id))
@@ -118,8 +129,9 @@ class IndexedWriter:
     def publish(self) -> None:
         """Data counts as finished by its .idx. So the old one goes first and the new one comes last."""
         values = {name: value for name, value in asdict(self.metadata).items() if value != {}}
-        with _durable(self._folder / "meta") as file:
-            file.write(json.dumps({"format": FORMAT_VERSION, **values}, indent=1).encode() + b"\n")
+        version = SHARD_VERSION if self.metadata.shard else FORMAT_VERSION
+        with durable(self._folder / "meta") as file:
+            file.write(json.dumps({"format": version, **values}, indent=1).encode() + b"\n")
         Path(self._prefix + ".idx").unlink(missing_ok=True)
         for name in ("bin", "meta", "idx"):
             os.replace(self._folder / name, f"{self._prefix}.{name}")
@@ -143,7 +155,7 @@ def writing(prefix: str, vocab: int) -> Iterator[IndexedWriter]:
 
 
 @contextmanager
-def _durable(path: Path) -> Iterator[IO[bytes]]:
+def durable(path: Path) -> Iterator[IO[bytes]]:
     with open(path, "wb") as file:
         yield file
         file.flush()

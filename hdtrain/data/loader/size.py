@@ -10,7 +10,8 @@ from tempfile import mkdtemp
 from hdtrain.config.schema import Config
 from hdtrain.data.indexed.conversations import Conversations
 from hdtrain.data.loader.packing import Split
-from hdtrain.data.loader.stage import SourceReader, cache_folder, epoch_tokens, source_passes, stage_sources
+from hdtrain.data.loader.source_reader import SourceReader, cache_folder
+from hdtrain.data.loader.stage import epoch_tokens, source_passes, stage_sources
 from hdtrain.data.read.opening import COMPRESSED_SUFFIXES
 from hdtrain.data.read.sources import Source
 from hdtrain.data.tokenizer import Tokenizer
@@ -70,4 +71,4 @@ class TextSize:
     def passes(self, budget: float, seq_len: int) -> dict[str, float]:
         """How often that budget reads each source."""
         passes = source_passes(self.sources, self.epochs(seq_len), budget)
-        return {source.name: count for source, count in zip(self.sources, passes, strict=True)}
+        return {source.label: count for source, count in zip(self.sources, passes, strict=True)}

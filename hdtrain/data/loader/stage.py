@@ -5,28 +5,23 @@ import logging
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import partial
-from itertools import chain, islice
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from hdtrain.config.schema import Config
-from hdtrain.data.chat.encoder import ChatEncoder
-from hdtrain.data.chat.preferences import PairEncoder
-from hdtrain.data.chat.template import with_template
-from hdtrain.data.indexed.cache import cached_prefix, earlier_prefix
-from hdtrain.data.indexed.conversations import Conversations, Pairs, without_rejected
+from hdtrain.data.indexed.conversations import Conversations, without_rejected
 from hdtrain.data.indexed.corpus import Corpus
-from hdtrain.data.indexed.migrations import WHOLE_RECORDS, CutConversations, CutPairs
-from hdtrain.data.indexed.prepare import Encoder, TextEncoder
+from hdtrain.data.indexed.migrations import WHOLE_RECORDS
 from hdtrain.data.loader.blend import Blend, SampleStream
 from hdtrain.data.loader.packing import HeldOut, Sequences, Split, sequences
-from hdtrain.data.read.data_warnings import FEWEST_SKIPPED
-from hdtrain.data.read.records import BUILTIN, DocumentParser, Reader
+from hdtrain.data.loader.source_reader import SourceReader, cache_folder
+from hdtrain.data.read.records import BUILTIN
 from hdtrain.data.read.sources import Source, parse_sources
 from hdtrain.data.sample import NO_TARGET, Sample
 from hdtrain.data.tokenizer import Tokenizer
 from hdtrain.distributed import world
-from hdtrain.errors import UserError, printable, require
+from hdtrain.errors import require
 
 log = logging.getLogger(__name__)
 
@@ -52,6 +47,7 @@ def stage_sources(config: Config) -> tuple[list[Source], list[Source], dict[str,
             f"{config.stage.name} reads {kind}, but {source.name} holds plain text or tokens. "
             f"Set data.train, and data.valid if you use it, to JSONL files of {{{form}}}.",
         )
+        require(not source.text_field, f"{config.stage.name} reads {kind}. Take out the text_field of {source.name}.")
     require(
         data.chat or data.pairs or not data.chat_template,
         "data.chat_template is set, but only +stage=sft and +stage=dpo read conversations.",
@@ -93,22 +89,6 @@ def apportion(total: int, shares: Sequence[float], limits: Sequence[int]) -> lis
     return [won[at] for at in range(len(shares))]
 
 
-def cache_folder(config: Config) -> Path:
-    return Path(config.data.cache_dir or Path(config.run.dir) / ".cache").expanduser()
-
-
-def _reading(config: Config, tokenizer: Tokenizer | None) -> tuple[Encoder, type[Corpus]]:
-    """What tokenises the stage's records, and what reads those tokens."""
-    data, vocab = config.data, config.model.vocab
-    if data.chat:
-        return ChatEncoder(with_template(tokenizer, data.chat_template), vocab), Conversations
-    if data.pairs:
-        if tokenizer is None or data.chat_template:  # pairs of plain text need no template
-            tokenizer = with_template(tokenizer, data.chat_template)
-        return PairEncoder(tokenizer, vocab), Pairs
-    return TextEncoder(tokenizer, DocumentParser(data.text_field, vocab, "data.text_field=")), Corpus
-
-
 def repetition(config: Config, source: str, passes: float) -> str | None:
     """What is wrong with reading a source so often, if anything. Whole steps overshoot train.epochs."""
     if passes <= max(config.data.most_epochs, 2 * (config.train.epochs or 0)):
@@ -117,55 +97,6 @@ def repetition(config: Config, source: str, passes: float) -> str | None:
         f"the budget would read {source} about {passes:,.0f} times. Lower the budget, or give more text. "
         f"If that is meant, raise data.most_epochs={config.data.most_epochs:g}."
     )
-
-
-class SourceReader:
-    """Opens sources as the stage reads them. Raw ones are tokenised into `cache`, unless they are there.
-
-    `earlier` has the fingerprints of the conversations or pairs with which a release up to 8af08a6 began the stage.
-    """
-
-    def __init__(self, config: Config, tokenizer: Tokenizer | None, cache: Path, earlier: Collection[str] = ()) -> None:
-        self._config, self._cache, self.earlier = config, cache, earlier
-        self.encoder, self._corpus_type = _reading(config, tokenizer)
-
-    def open(self, source: Source) -> Corpus:
-        config, skip = self._config, self._config.data.skip_bad_records
-        if prefix := source.indexed_prefix:
-            return Corpus(prefix, source.name, config.model.vocab)
-        kind = self._corpus_type
-        if self.earlier and isinstance(self.encoder, ChatEncoder):
-            kind = CutPairs if config.data.pairs else CutConversations
-            prefix = earlier_prefix(source, self.encoder, self.encoder.first_recipe, cache_folder(config), skip=skip)
-        prefix = prefix or cached_prefix(source, self.encoder, self._cache, skip_bad_records=skip)
-        corpus = kind(prefix, source.name, config.model.vocab)
-        require(
-            not (self.earlier and source.training) or corpus.fingerprint in self.earlier,
-            f"An earlier release began {config.stage.name}, and {source.name} now gives other tokens than it did then. "
-            f"Put back the file and {cache_folder(config)}, or go on in a new run.dir with init.checkpoint set to the "
-            "stage's last step_… folder.",
-        )
-        return corpus
-
-    def check_lengths(self, source: Source, corpus: Conversations) -> None:
-        """A record that is too long is a bad one. Its length is known only once data.seq_len has been chosen."""
-        length, skip = self._config.data.seq_len, self._config.data.skip_bad_records
-        overlong, total = corpus.overlong(length), len(corpus.bounds) - 1
-        if not len(overlong):
-            return
-        what = f"{source.name}: {len(overlong):,} of {total:,} {corpus.unit} are longer than data.seq_len={length}"
-        is_most = len(overlong) >= FEWEST_SKIPPED and 2 * len(overlong) > total
-        if skip and not is_most:
-            log.warning("%s, and are skipped.", what)
-            return
-        reader = Reader(skip, training=source.training)  # the tokens do not say where they came from
-        places = (reader.place for file in source.files() for _ in self.encoder.read(file, reader))
-        raise UserError(
-            f"{what}. The first is {printable(next(islice(places, overlong[0], None)))}, and the longest needs "
-            f"{corpus.needs.max():,} tokens. Raise data.seq_len, or shorten them."
-            + " To skip bad records, add data.skip_bad_records=true."
-            * (not is_most)
-        )
 
 
 def epoch_tokens(split: Split, length: int, seed: int) -> int:
@@ -215,8 +146,8 @@ class StageData:
             if source.indexed_prefix:
                 split.corpus.check_tokenizer(self.tokenizer)
                 if Path(source.indexed_prefix).is_dir():
-                    name = source.indexed_prefix
-                    log.info("Reading %s.bin. For the folder of the same name, write %s/", name, source.name)
+                    name = source.shards.folder if source.shards else f"{source.indexed_prefix}.bin"
+                    log.info("Reading %s. For the folder of the same name, write %s/", name, source.indexed_prefix)
         return splits
 
     def _sample(self, held: Sequence[Split], shares: Sequence[float]) -> list[Sample]:
