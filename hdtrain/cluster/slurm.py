@@ -22,6 +22,23 @@ def queued_jobs() -> dict[int, str]:
     return {int(number): name for number, name in re.findall(r"^(\d+) (.*)$", listing, re.MULTILINE)}
 
 
+def queued_tasks() -> list[tuple[int, int, str]]:
+    """The same for the tasks of job arrays: the array's number, the task's, and the name."""
+    listing = _call("squeue", "--all", "--array", "--noheader", "--format=%F %K %j")
+    return [(int(array), int(task), name) for array, task, name in re.findall(r"(?m)^(\d+) (\d+) (.*)$", listing)]
+
+
+def configuration() -> str:
+    return _call("scontrol", "show", "config")
+
+
+def submit_alone(job: Job) -> int:
+    """Beside whatever else its folder has in the queue."""
+    job.folder.mkdir(parents=True, exist_ok=True)
+    write_whole(job.folder / f"{job.stage}.sbatch", job.script, private=True)
+    return _sbatch(job, "--requeue")
+
+
 def jobs_of_run(job: Job, queue: dict[int, str]) -> list[int]:
     return sorted(number for number, name in queue.items() if name.endswith(job.run_tag))
 

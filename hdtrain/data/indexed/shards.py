@@ -16,7 +16,7 @@ from hdtrain.errors import UserError, require
 
 SHARDS_SUFFIX, MANIFEST = ".shards", "shards.json"
 MANIFEST_VERSION = 1
-MOST_RANGES = 20  # in a message
+MOST_RANGES, LONGEST_COMMAND = 20, 2000  # in a message
 
 
 class UnfinishedShards(UserError):
@@ -134,8 +134,10 @@ class ShardSet:
         stale = [index for index in lacking if self._published(index)]
         kinds = {"missing or unfinished": sorted({*lacking} - {*stale}), "made from other inputs or options": stale}
         problems = "; ".join(f"{kind}: {shards_named(numbers)}" for kind, numbers in kinds.items() if numbers)
+        is_short = len(self.command) < LONGEST_COMMAND  # a shell may have expanded a glob
+        command = self.command if is_short else f"the command in {self.folder / MANIFEST}, with"
         raise UnfinishedShards(
             f"{self.prefix} lacks {len(lacking):,} of its {self.count:,} shards ({problems}). "
             f"If no job is making them, run this in {self.work_dir}{' for each' * (len(lacking) > 1)}, or with "
-            f"--submit {self.count} in the place of --shard: {self.command} --shard {lacking[0]}/{self.count}"
+            f"--submit {self.count} in the place of --shard: {command} --shard {lacking[0]}/{self.count}"
         )

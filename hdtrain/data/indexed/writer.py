@@ -70,6 +70,9 @@ class Metadata:
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise UserError(f"{path} is damaged. Prepare the data again, or delete this file.") from error
 
+    def summary(self) -> str:
+        return f"{self.tokens:,} tokens in {self.documents:,} documents{self.losses()}"
+
     def losses(self) -> str:
         """What the input held that the tokens do not, as a clause to append."""
         counts = {

@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterator, Sequence
 from itertools import takewhile
 from pathlib import Path
 
+from hdtrain.data.indexed.shards import is_shard_folder
 from hdtrain.data.indexed.writer import OUTPUT_SUFFIXES
 from hdtrain.data.read.formats import CSV_SUFFIXES, RECORD_SUFFIXES, SUFFIXES
 from hdtrain.data.read.opening import content_suffix, without_compression
@@ -82,7 +83,7 @@ class Listing:
             return
         stems = {_stem(file) for file in read if content_suffix(file) != ".py"}
         weights = {file: _size(file) / _MOST_OF_A_COPY for file in held_out}
-        for file in self._passed_over:
+        for file in (each for path in self._passed_over for each in _tokens_of(path)):
             if file.suffix not in (".idx", ".meta") and not _is_media(file):
                 is_copy = _stem(file) in stems or file.suffix in (".bin", ".tar")
                 weights[file] = _size(file) / (_MOST_OF_A_COPY if is_copy else 1)
@@ -133,7 +134,9 @@ class Listing:
         for match in matches:
             if run_dir and match.resolve().is_relative_to(run_dir):
                 self._leave_out(match, "the run's own")
-            elif match.is_dir():
+            elif match != path and any(map(is_shard_folder, match.parents[:2])):
+                self._leave_out(match, "part of prepared shards")
+            elif match.is_dir() and not is_shard_folder(match):
                 self._add_folder(match)
             elif _is_output(match):
                 self._pass_over(match, _TOKENISED)
@@ -196,7 +199,7 @@ class Listing:
         for path in paths:
             if path.name.startswith("."):
                 self._leave_out(path, "hidden")
-            elif not path.is_dir():
+            elif not path.is_dir() or is_shard_folder(path):
                 yield path
             elif path.resolve() == self._run_dir:
                 self._leave_out(path, "the run's own")
@@ -222,6 +225,10 @@ def choose_split(searched: Path, files: Sequence[Path], wanted: str) -> tuple[li
         if kept := [file for file in files if splits[file] in choice]:
             return kept, {file: split for file, split in splits.items() if split not in choice}
     return list(files), {}
+
+
+def _tokens_of(path: Path) -> list[Path]:
+    return list(path.glob("*.bin")) if is_shard_folder(path) else [path]
 
 
 def _is_note(file: Path) -> bool:
@@ -254,7 +261,7 @@ def _is_description(file: Path) -> bool:
 
 
 def _is_output(file: Path) -> bool:
-    return file.suffix in OUTPUT_SUFFIXES and not file.is_dir()
+    return (file.suffix in OUTPUT_SUFFIXES and not file.is_dir()) or is_shard_folder(file)
 
 
 def some_of(paths: Sequence[Path]) -> str:
