@@ -27,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--text-field", default="text", metavar="NAME", help="the field that holds the text")
     parser.add_argument("--skip-bad-records", action="store_true", help="count them, rather than stop at the first")
     parser.add_argument("--keep-doubtful", action="store_true", help="accept any amount of doubtful text, such as HTML")
-    parser.add_argument("--overwrite", action="store_true", help="replace PREFIX.* once the new files are whole")
+    parser.add_argument("--overwrite", action="store_true", help="replace PREFIX.*, or shards made in another way")
     parser.add_argument("--workers", type=int, metavar="N", help="tokenising threads (default: one a core, up to 16)")
     group = parser.add_argument_group(
         "in shards", "--submit takes keys among the inputs, such as cluster.partition=cpu"
@@ -72,7 +72,7 @@ def run(options: argparse.Namespace) -> None:
     from hdtrain.data.read.splits import TRAIN
 
     cluster = task_cluster(keys, options.config_dir, options.workers) if options.submit else None
-    prefix = os.path.expanduser(options.output).removesuffix(".bin").removesuffix(".idx").removesuffix(SHARDS_SUFFIX)
+    prefix = os.path.expanduser(options.output).removesuffix(".bin").removesuffix(".idx")
     listing = Listing(options.inputs, wanted=TRAIN)
     listing.report()
     name = options.inputs[0] + (" and the other inputs" if options.inputs[1:] else "")
@@ -90,7 +90,7 @@ def run(options: argparse.Namespace) -> None:
         log.info("Wrote %s.bin and .idx: %s. Train on it with data.train=%s", prefix, metadata.summary(), prefix)
         return
 
-    tokenizer = _tokenizer(options.tokenizer)
+    tokenizer, prefix = _tokenizer(options.tokenizer), prefix.removesuffix(SHARDS_SUFFIX)
     shards = shard_set(options, prefix, count, listing.files, tokenizer)
     if cluster:
         submit(options, shards, cluster)

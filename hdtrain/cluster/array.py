@@ -36,8 +36,8 @@ class Array(Job):
 def task_cluster(overrides: Sequence[str], config_dir: Path | None, workers: int | None) -> ClusterConfig:
     """A cluster's file describes the nodes for training. So a task gets GPUs and memory only by the command line."""
     cluster, typed = compose(overrides, config_dir=config_dir).cluster, set(map(key_of, overrides))
-    for key in ("cluster.nodes", "cluster.ranks_per_node"):
-        require(key not in typed, f"A shard is one process on one node. Take out {key}.")
+    for key in (f"cluster.{name}" for name in ("nodes", "ranks_per_node", "stop_seconds", "retries")):
+        require(key not in typed, f"A shard is one process, which runs once from start to end. Take out {key}.")
     cpus = cluster.cpus_per_rank if "cluster.cpus_per_rank" in typed else workers or cluster.cpus_per_rank
     cluster = replace(
         cluster,
@@ -76,21 +76,13 @@ def make_arrays(
     require("\\" not in str(folder), f"Slurm cannot number the logs in {folder}. Choose a path with no backslash.")
     container = container_prefix(cluster, Path.cwd(), [folder, shards.folder.absolute()])
     python = cluster.python or ("python" if container else sys.executable)
-    command = ["srun", "--export=ALL", f"--cpus-per-task={cluster.cpus_per_rank}", *cluster.srun_options, *container]
-    command += [python, "-P", "-m", "hdtrain.cli.shard"]
+    srun = ["srun", "--export=ALL", f"--cpus-per-task={cluster.cpus_per_rank}", *cluster.srun_options, *container]
+    lines = [srun, [python, "-P", "-m", "hdtrain", "prepare"], *([argument] for argument in arguments)]
+    command = [" ".join(map(shell_word, words)) for words in lines]
     arrays = []
     for block, indices in groupby(sorted(wanted), lambda index: index // size):
         shard = f'"--shard=$(({block * size} + SLURM_ARRAY_TASK_ID))/{shards.count}"'
-        body = [
-            "set -e",
-            f"cd {shell_word(str(Path.cwd()))}",
-            *cluster.setup,
-            "",
-            "# Through a pipe: a URL may hold a secret, and anyone can read a command line.",
-            " \\\n    ".join([r"printf '%s\0'", shard, *map(shell_word, arguments)]) + " |",
-            "    " + " ".join(map(shell_word, command)),
-            "",
-        ]
+        body = ["set -e", f"cd {shell_word(str(Path.cwd()))}", *cluster.setup, " \\\n    ".join([*command, shard]), ""]
         options = [f"--array={','.join(ranges([index % size for index in indices]))}", *_sbatch_options(cluster)]
         arrays.append(Array(f"prepare{block:0{5 - digits}}", folder, options, "\n".join(body), digits=digits))
     return arrays
