@@ -23,6 +23,12 @@ def require_local(name: str, value: object) -> None:
         raise UserError(f"{name} is a URL ({value}), but must be a local path. Copy the files, or mount the store.")
 
 
+def url_below(url: str, name: str) -> str:
+    """Of a URL or a path. A query stays last."""
+    place, mark, query = url.partition("?") if is_url(url) else (url, "", "")
+    return f"{place.rstrip('/')}/{name}{mark}{query}"
+
+
 def any_path(name: str) -> Path:
     """For a URL, an object with the methods of a Path that lists and opens through fsspec.
 
@@ -64,3 +70,11 @@ def _replace(path: Path, text: str, private: bool) -> None:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -12,12 +12,11 @@ import torch
 from torch import Tensor
 
 from hdtrain.checkpoint.index import Chunk, Index, packed, unpacked, write_index
-from hdtrain.checkpoint.manifest import checksum
+from hdtrain.checkpoint.manifest import FROZEN, checksum
 from hdtrain.checkpoint.megatron_index import write_megatron_index
 from hdtrain.checkpoint.reader import Checkpoint
 from hdtrain.distributed.placement import TensorSlice
-
-FROZEN = "frozen_"  # begins the name of such a file
+from hdtrain.files import sync
 
 SavedSlice = tuple[str, TensorSlice, Tensor]  # with its key's prefix
 
@@ -85,11 +84,3 @@ def link_files(files: Iterable[TensorFile], source: Path, target: Path) -> None:
         except OSError:  # another file system, or one without hard links
             shutil.copyfile(source / file.name, target / file.name)
             sync(target / file.name)
-
-
-def sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

@@ -17,6 +17,8 @@ from hdtrain.errors import UserError, require
 FORMAT_VERSION = 3
 MANIFEST = "hdtrain.json"
 TOKENIZER = "tokenizer"
+FROZEN = "frozen_"  # begins the name of a file that checkpoints share
+PIN = ".mirroring"  # a file that keeps a checkpoint from being pruned while it is copied
 
 
 class DamagedCheckpoint(UserError):
@@ -68,7 +70,11 @@ class Manifest:
 
     @classmethod
     def read(cls, folder: Path) -> "Manifest":
-        values = _checked_values(folder)
+        return cls.parse(_text(folder), folder)
+
+    @classmethod
+    def parse(cls, text: bytes, folder: Path) -> "Manifest":
+        values = _checked_values(text, folder)
         try:
             config = stored_config(values["config"])
             progress = Progress(**stored_progress(values["progress"], config))
@@ -79,13 +85,18 @@ class Manifest:
             raise UserError(f"{folder} has a setting that this hdtrain lacks ({reason}). Upgrade hdtrain.") from error
 
 
-def _checked_values(folder: Path) -> dict[str, Any]:
+def _text(folder: Path) -> bytes:
     try:
-        values: dict[str, Any] = json.loads((folder / MANIFEST).read_bytes())
-        if values.pop("checksum") != _own_checksum(values):
-            raise ValueError("it does not match its checksum")
+        return (folder / MANIFEST).read_bytes()
     except FileNotFoundError as error:
         raise DamagedCheckpoint(f"{folder / MANIFEST} is missing.") from error
+
+
+def _checked_values(text: bytes, folder: Path) -> dict[str, Any]:
+    try:
+        values: dict[str, Any] = json.loads(text)
+        if values.pop("checksum") != _own_checksum(values):
+            raise ValueError("it does not match its checksum")
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise DamagedCheckpoint(f"{folder / MANIFEST} is damaged: {error}.") from error
     require(
@@ -112,7 +123,7 @@ def checksum(path: Path) -> str:
 def damage(folder: Path, rank: int = 0, ranks: int = 1) -> str | None:
     """What is wrong with this rank's share of a checkpoint's files, if anything."""
     try:
-        files = _checked_values(folder)["files"]
+        files = _checked_values(_text(folder), folder)["files"]
     except DamagedCheckpoint as error:
         return str(error)
     for name in sorted(files)[rank::ranks]:

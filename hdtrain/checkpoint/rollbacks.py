@@ -9,11 +9,10 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from hdtrain.checkpoint.files import sync
 from hdtrain.checkpoint.manifest import Manifest
 from hdtrain.config.schema import Config
 from hdtrain.errors import UserError, require
-from hdtrain.files import write_whole
+from hdtrain.files import sync, write_whole
 
 FILE, VERSION = "rollbacks.json", 1  # in run.dir
 

@@ -7,6 +7,9 @@ depends on the layout or on Megatron's version.
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+import hdtrain.distributed  # noqa: F401  (must precede Megatron)
+
+# isort: split
 import torch
 from megatron.core import parallel_state
 from torch import Tensor, nn

@@ -3,6 +3,7 @@
 import logging
 import shutil
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import asdict, replace
 from itertools import chain, islice
 from pathlib import Path
@@ -12,17 +13,24 @@ import yaml
 
 from hdtrain.background import Background
 from hdtrain.checkpoint.files import (
-    FROZEN,
     SavedSlice,
     TensorFile,
     frozen_files,
     link_files,
     on_host,
-    sync,
     write_file,
     write_indexes,
 )
-from hdtrain.checkpoint.manifest import TOKENIZER, Manifest, checkpoint_name, checkpoint_step, checkpoints, checksum
+from hdtrain.checkpoint.manifest import (
+    FROZEN,
+    PIN,
+    TOKENIZER,
+    Manifest,
+    checkpoint_name,
+    checkpoint_step,
+    checkpoints,
+    checksum,
+)
 from hdtrain.checkpoint.reader import Checkpoint
 from hdtrain.checkpoint.retention import kept_steps, manifests_in
 from hdtrain.config.durability import CheckpointConfig
@@ -30,6 +38,7 @@ from hdtrain.config.redaction import redacted
 from hdtrain.data.tokenizer import Tokenizer
 from hdtrain.distributed import world
 from hdtrain.errors import UserError, require
+from hdtrain.files import sync
 
 log = logging.getLogger(__name__)
 
@@ -158,9 +167,10 @@ class CheckpointWriter:
         shutil.rmtree(self._partial, ignore_errors=True)  # a killed run may have left one
         kept = kept_steps(manifests_in(self._folder), self._policy)
         for old in checkpoints(self._folder):
-            if checkpoint_step(old) not in kept:
+            if checkpoint_step(old) not in kept and not (self._policy.mirror and (old / PIN).exists()):
                 # Renamed first, so that a kill during the removal leaves nothing that passes for a checkpoint.
-                shutil.rmtree(old.rename(self._partial), ignore_errors=True)
+                with suppress(FileNotFoundError):  # the mirror removes what it had pinned
+                    shutil.rmtree(old.rename(self._partial), ignore_errors=True)
 
     def _failure(self, error: BaseException) -> BaseException:
         """The error to raise: a fault of the disk in plain words, anything else as it is."""

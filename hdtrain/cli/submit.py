@@ -25,7 +25,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> None:
     commands = expand_sweep(options.overrides, options.config_dir) if options.multirun else [options.overrides]
-    compose(commands[0], config_dir=options.config_dir)  # a mistyped key need not wait for torch
+    config = compose(commands[0], config_dir=options.config_dir)  # a mistyped key need not wait for torch
+    if config.checkpoint.mirror:
+        from hdtrain.run.restore import restore
+
+        restore([compose(each, config_dir=options.config_dir) for each in commands], dry_run=options.dry_run)
     if options.multirun:
         from hdtrain.run.sweep import warn_of_unswept_differences
 
@@ -41,6 +45,7 @@ def submit_runs(
     commands: Sequence[Sequence[str]], config_dir: Path | None, dry_run: bool, strict: bool = False
 ) -> None:
     from hdtrain.cluster.stages import plan_run
+    from hdtrain.run.mirroring import catch_up
 
     runs = [plan_run(overrides, config_dir) for overrides in commands]
     for planned in runs:
@@ -52,6 +57,9 @@ def submit_runs(
     for line in dict.fromkeys(line for planned in runs for line in planned.too_large):
         require(not strict, line)
         log.warning("%s", line)
+    for overrides, planned in zip(commands, runs, strict=True):
+        if not (planned.jobs or dry_run):
+            catch_up(compose(overrides, config_dir=config_dir))
     chains = [planned.jobs for planned in runs if planned.jobs]
     if not chains:
         log.info("Every stage is finished, so there is nothing to submit.")

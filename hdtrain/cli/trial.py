@@ -39,6 +39,7 @@ def run(options: argparse.Namespace) -> None:
 
     from hdtrain.report.page import render
     from hdtrain.report.runs import read_runs
+    from hdtrain.run.restore import restore, restore_together
     from hdtrain.run.sweep import is_finished, train_runs
     from hdtrain.trial.arms import Design, make_arms
     from hdtrain.trial.cost import describe_cost
@@ -48,7 +49,11 @@ def run(options: argparse.Namespace) -> None:
 
     chosen = options.streams, options.arm, options.seeds, options.equal_flops
     design = Design(options.overrides, *chosen, options.config_dir)
-    arms = make_arms(replace(design, text="estimated") if options.submit or options.dry_run else design)
+    is_alone = options.submit or options.dry_run
+    if config.checkpoint.mirror:
+        configs = [run.config for arm in make_arms(replace(design, text="estimated")) for run in arm.runs.values()]
+        restore(configs, dry_run=options.dry_run) if is_alone else restore_together(configs)
+    arms = make_arms(replace(design, text="estimated") if is_alone else design)
     # Seed by seed, so that the first comparison is whole as early as can be.
     runs = [arm.runs[seed] for seed in arms[0].runs for arm in arms]
     unfinished = [run for run in runs if not is_finished(run.config) and not run.divergence]

@@ -2,13 +2,15 @@
 
 import math
 import re
+from pathlib import Path
 from typing import Any
 
+from hdtrain.config.convert import flatten
 from hdtrain.config.fields import settings
 from hdtrain.config.model import GlobalAttentionConfig, ModelConfig
 from hdtrain.config.schema import Config
 from hdtrain.errors import require
-from hdtrain.files import require_local
+from hdtrain.files import is_url, require_local
 
 # That can be frozen. The first two are one part.
 PARTS = ("embeddings", "tables", "head", "backbone", "attention", "mlp", "experts", "router", "norms")
@@ -20,8 +22,7 @@ def check_config(config: Config) -> None:
         re.fullmatch(r"\w[\w-]*", config.stage.name),
         f"stage.name is {config.stage.name!r}; it names a folder, so use letters, digits, - and _.",
     )
-    require(config.run.dir, "run.dir is empty. Name the folder that will hold the run.")
-    check_local(config)
+    check_places(config)
     _check_values(config)
     require(config.data.seq_len > 1, "data.seq_len is 1, but a sequence needs at least 2 tokens.")
     check_model(config.model)
@@ -33,6 +34,20 @@ def check_config(config: Config) -> None:
         all(step > 0 for step in config.checkpoint.milestones),
         f"checkpoint.milestones is {config.checkpoint.milestones}, but steps count from 1.",
     )
+
+
+def check_places(config: Config) -> None:
+    require(config.run.dir, "run.dir is empty. Name the folder that will hold the run.")
+    check_local(config)
+    for key in flatten(config.stages):
+        require(not key.endswith(".checkpoint.mirror"), f"stages.{key} is set, but a run has one checkpoint.mirror.")
+    if (mirror := config.checkpoint.mirror) and not is_url(path := re.sub(r"^(file|local):(//)?", "", mirror)):
+        one, other = (Path(each).expanduser().resolve() for each in (path, config.run.dir))
+        require(
+            not (one.is_relative_to(other) or other.is_relative_to(one)),
+            f"checkpoint.mirror is {mirror} and run.dir is {config.run.dir}, so one lies in the other. "
+            "Choose a place that would outlive run.dir.",
+        )
 
 
 def check_local(config: Config) -> None:

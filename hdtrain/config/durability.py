@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from hdtrain.config.fields import fraction, from_zero
+from hdtrain.config.fields import fraction, from_zero, verbatim
 
 KEEP, KEEP_HOURS = 2, 12.0
 
@@ -23,6 +23,8 @@ class CheckpointConfig:
     keep_hours: float | None = from_zero(None)  # also keep one this old; None is 12, or 0 (none) if `keep` is set
     milestones: list[int] = field(default_factory=list)  # steps of a stage that are saved, and never pruned
     milestone_every: int = from_zero(0)  # so are the multiples of this; 0 is none
+    mirror: str | None = verbatim(may_be_url=True)  # a URL or folder that gets a copy of the run, to restore it from
+    mirror_wait_minutes: float = from_zero(60.0)  # how long a finished run waits for its last copy
 
     def is_milestone(self, step: int) -> bool:
         return step in self.milestones or (self.milestone_every > 0 and step % self.milestone_every == 0)

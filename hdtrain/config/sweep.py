@@ -12,20 +12,22 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Glob, Transformer
 from hydra.errors import HydraException
 
-from hdtrain.config.checks import check_local
+from hdtrain.config.checks import check_places
 from hdtrain.config.compose import compose, options
 from hdtrain.config.convert import as_literal
 from hdtrain.config.overrides import DEFAULT_GROUPS, OPTIONAL_GROUPS, VERBATIM_KEYS, key_of, quoted
 from hdtrain.config.redaction import redacted
+from hdtrain.config.schema import Config
 from hdtrain.errors import UserError, require
+from hdtrain.files import url_below
 
 MOST_RUNS = 1000
 LONGEST_NAME = 200  # file systems take 255 bytes
-_SHARED_KEYS = ("run.dir", "data.cache_dir")
+_SHARED_KEYS = ("run.dir", "data.cache_dir", "checkpoint.mirror")
 
 
 def expand_sweep(overrides: Sequence[str], config_dir: Path | None = None) -> list[list[str]]:
-    """The complete overrides of each combination, with a sub-folder of run.dir for it and a data cache for all.
+    """The complete overrides of each combination, with a sub-folder for it and a data cache for all.
 
     A folder's name depends on its own values alone, so a sweep that is run again with more values resumes.
     """
@@ -47,14 +49,22 @@ def expand_sweep(overrides: Sequence[str], config_dir: Path | None = None) -> li
         run = [f"{override.partition('=')[0]}={value}" for override, value in zip(overrides, chosen, strict=True)]
         config = compose(run, config_dir=config_dir)
         require(config.run.dir, "run.dir is empty. Name the folder that will hold the sweep.")
-        check_local(config)
+        check_places(config)
         root = Path(config.run.dir)
-        run = [override for override in run if key_of(override) != "run.dir"] + [path_override("run.dir", root / name)]
+        run = placed_below(run, config, name)
         runs.append(run if config.data.cache_dir else [*run, path_override("data.cache_dir", root / ".cache")])
     return runs
 
 
-def path_override(key: str, path: Path) -> str:
+def placed_below(overrides: Sequence[str], config: Config, name: str) -> list[str]:
+    """With a sub-folder of the run.dir of `config`, and of its mirror."""
+    own = [path_override("run.dir", Path(config.run.dir) / name)]
+    if config.checkpoint.mirror:
+        own.append(path_override("checkpoint.mirror", url_below(config.checkpoint.mirror, name)))
+    return [override for override in overrides if key_of(override) not in map(key_of, own)] + own
+
+
+def path_override(key: str, path: Path | str) -> str:
     text = as_literal(str(path))  # it has been resolved once already
     return f"{key}={quoted(text) if _is_hydra_syntax(text) else text}"
 

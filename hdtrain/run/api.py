@@ -23,6 +23,7 @@ from hdtrain.extensions import name_of
 from hdtrain.logs import log_shown
 from hdtrain.objectives.base import Objective
 from hdtrain.run.heartbeat import ranks_joined
+from hdtrain.run.restore import restore_together
 from hdtrain.run.runner import TrainResult, checked_draft, train_chain
 from hdtrain.torch_state import plain_torch
 from hdtrain.training.callbacks import Callback
@@ -56,6 +57,7 @@ def train(
     if objective is not None:
         overrides.append(f"train.objective={quoted(name_of(objective))}")
     with _the_only_run(), plain_torch(), log_shown():
+        restore_together([compose(overrides, config_dir=folder)])
         if isinstance(data, DataSource):
             overrides.append(f"data.source={quoted(name_of(data))}")
         elif data is not None:

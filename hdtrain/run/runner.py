@@ -27,12 +27,14 @@ from hdtrain.run.chain import Chain, ChainDraft, draft_chain
 from hdtrain.run.duration import describe_duration
 from hdtrain.run.heartbeat import ranks_joined
 from hdtrain.run.memory import out_of_memory_explained, warn_of_host_memory
+from hdtrain.run.mirroring import mirrored
 from hdtrain.run.resume_plan import ResumePlan, make_resume_plan
 from hdtrain.run.staleness import check_finished_work
 from hdtrain.step.trainer import update_rule
 from hdtrain.stored import StoredModel, open_checkpoint
 from hdtrain.torch_state import plain_torch
 from hdtrain.training.data_loading import stage_data
+from hdtrain.training.guard import Diverged
 from hdtrain.training.monitoring.metrics import whole_lines
 from hdtrain.training.plugins import BY_KEYS, Plugins, reference_plan
 from hdtrain.training.saver import on_any_rank
@@ -92,7 +94,14 @@ def train_chain(chain: Chain, plugins: Plugins = BY_KEYS) -> TrainResult:
             log.info("%s", note)
         for warning in chain.warnings():
             log.warning("%s", warning)
-        finished, newest = _run_stages(chain, resume_plan.to_run, stop, plugins), _newest(chain)
+        with mirrored(target) as wait_for_mirror:
+            try:
+                finished, newest = _run_stages(chain, resume_plan.to_run, stop, plugins), _newest(chain)
+            except Diverged:  # all ranks raise it, and no job follows that would catch up
+                wait_for_mirror(stop.arrived)
+                raise
+            if finished:
+                wait_for_mirror(stop.arrived)
         if finished:
             log.info("Done: the model is in %s", stage_folder(target))
         else:

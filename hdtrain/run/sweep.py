@@ -12,6 +12,7 @@ from hdtrain.config.schema import Config
 from hdtrain.distributed import world
 from hdtrain.errors import prefixed
 from hdtrain.run.chain import Chain, resolve_chain
+from hdtrain.run.restore import restore_together
 from hdtrain.run.resume_plan import make_resume_plan
 from hdtrain.run.runner import checked_draft, checked_resume_plan, train_chain
 from hdtrain.training.guard import Diverged, recorded_divergence
@@ -23,6 +24,7 @@ log = logging.getLogger(__name__)
 
 def train_sweep(commands: Sequence[Sequence[str]], config_dir: Path | None) -> bool:
     """Returns whether it is done."""
+    restore_together([compose(command, config_dir=config_dir) for command in commands])
     warn_of_unswept_differences(commands, config_dir)
     if finished := train_runs(commands, config_dir):
         root = Path(compose(commands[0], config_dir=config_dir).run.dir).parent

@@ -12,7 +12,7 @@ from hdtrain.config.compose import compose
 from hdtrain.config.convert import flatten
 from hdtrain.config.overrides import key_of
 from hdtrain.config.schema import Config
-from hdtrain.config.sweep import path_override
+from hdtrain.config.sweep import path_override, placed_below
 from hdtrain.errors import UserError, prefixed, require
 from hdtrain.run.chain import Reading, resolve_chain
 from hdtrain.run.duration import sequence_flops
@@ -21,7 +21,7 @@ from hdtrain.trial.matching import check_same_validation
 
 VALIDATIONS = 8  # in a run, unless train.valid_every is given: a verdict needs to see the gap move
 MOST_RUNS = 200
-_OF_ALL_ARMS = ("run.dir", "train.seed", "stage", "stage.name", "data.valid", "data.seq_len")
+_OF_ALL_ARMS = ("run.dir", "checkpoint.mirror", "train.seed", "stage", "stage.name", "data.valid", "data.seq_len")
 
 
 @dataclass(frozen=True)
@@ -88,14 +88,14 @@ def make_arms(design: Design) -> list[Arm]:
     require(len(own) * len(seeds) <= MOST_RUNS, f"This trial has more than {MOST_RUNS} runs.")
 
     def arm(name: str, *overrides: str) -> Arm:
-        runs, root = {}, Path(template.run.dir)
+        runs = {}
         with prefixed(f"In the arm {name}"):
             keys = _merged(shared, overrides)
             if compose(keys, config_dir=design.config_dir).train.progressive:
                 keys = _merged(_with_chain_budget(shared, template, overrides), overrides)
             for seed in seeds[:1] if design.text == "unread" else seeds:
-                folder = root / (f"{name}-seed{seed}" if design.seeds else name)
-                command = _merged(keys, [f"train.seed={seed}", path_override("run.dir", folder)])
+                folder = f"{name}-seed{seed}" if design.seeds else name
+                command = placed_below(_merged(keys, [f"train.seed={seed}"]), template, folder)
                 runs[seed] = TrialRun(command, resolve_chain(command, design.config_dir, design.text).stages)
         return Arm(name, list(overrides), runs)
 

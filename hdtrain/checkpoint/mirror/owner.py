@@ -1,0 +1,55 @@
+"""One run for each mirror. The run's folder and the mirror hold the same token, which a restore replaces."""
+
+import json
+import os
+import uuid
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from hdtrain.checkpoint.mirror.store import Copy, MirrorStore, Saved
+from hdtrain.errors import UserError, require
+from hdtrain.files import url_below, write_whole
+
+VERSION = 1
+STATE = ".mirror"  # a folder in run.dir
+OWNER = f"{STATE}/owner.json"
+
+
+def is_claimed(store: MirrorStore, folder: Path, local: Sequence[Saved], copies: Sequence[Copy]) -> bool:
+    """Whether the mirror names the run in `folder` as its owner. It refuses one that this run may not claim."""
+    own, taken = _token(folder), f"checkpoint.mirror is {store.url}, which holds"
+    if (text := store.read(OWNER)) is None:
+        is_related = {each.text for each in local} & {copy.text for copy in copies}
+        require(is_related or not (local and copies), f"{taken} checkpoints of another run. Choose another mirror.")
+        return False
+    release = f"delete {url_below(store.url, OWNER)}"
+    try:
+        record = json.loads(text)
+        require(record["version"] <= VERSION, f"{store.url} is from a later release. Upgrade hdtrain.")
+        token, other = record["token"], Path(record["folder"])
+    except (ValueError, KeyError, TypeError):
+        raise UserError(f"The mirror's record of its owner is damaged. If it is this run's, {release}.") from None
+    is_here = os.path.realpath(other) == os.path.realpath(folder)
+    if token == own and (is_here or _token(other) != own):  # else the folder was copied, not moved
+        return is_here
+    require(
+        is_here and not local,
+        f"{taken} {'another run that had this run.dir' if is_here else f'the run {other}'}. Choose another mirror. "
+        f"If that run has ended, and is to go on in an empty run.dir here, {release}.",
+    )
+    return False
+
+
+def claim(store: MirrorStore, folder: Path) -> None:
+    """The folder first: a kill in between leaves a claim that can be made again."""
+    record = {"version": VERSION, "token": _token(folder) or uuid.uuid4().hex, "folder": os.path.abspath(folder)}
+    (folder / STATE).mkdir(parents=True, exist_ok=True)
+    write_whole(folder / OWNER, text := json.dumps(record, indent=1) + "\n")
+    store.write(OWNER, text.encode())
+
+
+def _token(folder: Path) -> str | None:
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        return str(json.loads((folder / OWNER).read_bytes())["token"])
+    return None

@@ -1,0 +1,168 @@
+"""Bringing back from checkpoint.mirror what a run's folder has lost, before anything reads that folder."""
+
+import logging
+import shutil
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
+from functools import partial
+from pathlib import Path
+
+from hdtrain.checkpoint import rollbacks
+from hdtrain.checkpoint.lock import RunLock
+from hdtrain.checkpoint.manifest import MANIFEST, checksum
+from hdtrain.checkpoint.mirror import owner
+from hdtrain.checkpoint.mirror.contents import RUN_RECORDS, STAGE_RECORDS, ahead, run_checkpoints, saved_in
+from hdtrain.checkpoint.mirror.copier import FILES_AT_ONCE
+from hdtrain.checkpoint.mirror.store import FOR_PEOPLE, Copy, MirrorStore
+from hdtrain.config.checks import check_places
+from hdtrain.config.schema import Config
+from hdtrain.errors import UserError, require, without_secrets
+from hdtrain.files import sync, url_below
+from hdtrain.object_store import StoreError, patiently
+from hdtrain.run import waiting
+from hdtrain.run.heartbeat import ranks_joined
+
+log = logging.getLogger(__name__)
+
+GLANCE_SECONDS = 20.0  # that a run which has checkpoints waits for the store's answer
+
+
+def restore_together(configs: Sequence[Config]) -> None:
+    """Every rank calls this, and they share the download."""
+    if any(config.checkpoint.mirror for config in configs):
+        with ranks_joined(configs[0].parallel.timeout_minutes):
+            restore(configs)
+
+
+def restore(configs: Sequence[Config], *, dry_run: bool = False) -> None:
+    for config in configs:
+        if config.checkpoint.mirror:
+            check_places(config)
+            _restore(Path(config.run.dir).expanduser(), config.checkpoint.mirror, dry_run)
+
+
+def _restore(folder: Path, url: str, dry_run: bool) -> None:
+    is_empty = waiting.on_first_rank(lambda: not run_checkpoints(folder))
+    try:
+        _Restore(folder, url, is_empty).run(dry_run)
+    except StoreError as error:
+        require(
+            not is_empty,
+            f"{folder} has no checkpoint, and its checkpoint.mirror, which may have some, cannot be used. {error} "
+            "To start from step 0 without a mirror, leave the key out.",
+        )
+        log.warning("The run goes on from its folder, as the mirror cannot be read. %s", error)
+
+
+class _Restore:
+    def __init__(self, folder: Path, url: str, is_empty: bool) -> None:
+        self._folder, self._url, self._is_empty, self._shown = folder, url, is_empty, without_secrets(url)
+        self._staging = folder / owner.STATE / "restoring"
+
+    def run(self, dry_run: bool) -> None:
+        is_claimed, copies = waiting.on_first_rank(self._look_in_time)
+        if dry_run and copies:
+            log.warning(
+                "%s would first be restored to %s. What follows leaves that out.", self._folder, copies[-1].name
+            )
+        if dry_run or not (copies or (self._is_empty and not is_claimed)):
+            return
+        with ExitStack() as held:
+            lock = RunLock(self._folder)
+            held.callback(lock.release)
+            waiting.on_first_rank(lock.acquire)
+            _, copies = waiting.on_first_rank(self._look_in_time)  # until now another command could have restored it
+            chosen, damaged = self._fetch_newest(copies)
+            waiting.on_first_rank(partial(self._publish, chosen, damaged))
+
+    def _look_in_time(self) -> tuple[bool, list[Copy]]:
+        if self._is_empty:
+            return patiently(self._url, self._look)
+        try:
+            return waiting.in_a_thread(self._look).result(GLANCE_SECONDS)
+        except TimeoutError:
+            raise StoreError(f"{self._url} has not answered in {GLANCE_SECONDS:g} s.") from None
+
+    def _look(self) -> tuple[bool, list[Copy]]:
+        """Whether the mirror names this folder, and its copies that are further."""
+        store, local = MirrorStore(self._url), saved_in(self._folder)
+        copies, record = store.copies(), rollbacks.read_rollbacks(self._folder)
+        is_claimed = owner.is_claimed(store, self._folder, local, copies)
+        if not local and (text := store.read(rollbacks.FILE)):
+            record = max(record, rollbacks.parse_rollbacks(text, url_below(self._url, rollbacks.FILE)), key=len)
+        further = ahead(copies, self._folder, local, record)
+        require(
+            further or local or not record,
+            f"{self._folder} has no checkpoint, and a rollback undid all those in {self._url}. To start from step 0, "
+            "choose another checkpoint.mirror.",
+        )
+        return is_claimed, further
+
+    def _fetch_newest(self, copies: Sequence[Copy]) -> tuple[list[Copy], list[tuple[Copy, list[str]]]]:
+        """Each stage's newest intact copy, the furthest first, and the damaged ones with their bad files."""
+        chosen: dict[str, Copy] = {}
+        damaged = []
+        for copy in (copy for copy in reversed(copies) if copy.stage not in chosen):
+            log.info("Restoring %s (%.3g GB) from %s.", copy.name, sum(copy.sizes.values()) / 1e9, self._shown)
+            if bad := copy.missing or [file for own in waiting.together(partial(self._fetch, copy)) for file in own]:
+                log.warning("That copy is damaged: %s is missing, or does not match its checksum.", bad[0])
+                damaged.append((copy, bad))
+                waiting.on_first_rank(partial(shutil.rmtree, self._staging / copy.name, ignore_errors=True))
+            else:
+                chosen[copy.stage] = copy
+        require(
+            chosen or not (self._is_empty and damaged),
+            f"{self._folder} has no checkpoint, and every copy in {self._url} is damaged. To start from step 0, "
+            "choose another checkpoint.mirror.",
+        )
+        return list(chosen.values()), damaged
+
+    def _fetch(self, copy: Copy) -> list[str]:
+        """This rank's share, without what an earlier try has brought. Returns the damaged files."""
+        (rank, ranks), store, target = waiting.rank_and_ranks(), MirrorStore(self._url), self._staging / copy.name
+
+        def is_intact(file: str) -> bool:
+            path, expected = target / file, copy.manifest.files[file]
+            if ".." in Path(file).parts or not path.is_relative_to(target):
+                return False
+            if not (path.is_file() and checksum(path) == expected):
+                path.parent.mkdir(parents=True, exist_ok=True)
+                patiently(self._url, lambda: store.download(f"{copy.name}/{file}", path))
+                if checksum(path) != expected:
+                    return False
+            sync(path)
+            return True
+
+        files = sorted(copy.manifest.files)[rank::ranks]
+        with ThreadPoolExecutor(FILES_AT_ONCE) as threads:
+            return [file for file, intact in zip(files, threads.map(is_intact, files), strict=True) if not intact]
+
+    def _publish(self, chosen: Sequence[Copy], damaged: Sequence[tuple[Copy, list[str]]]) -> None:
+        """The furthest checkpoint takes its name first, so no kill leaves a run that goes on from an earlier one."""
+        store = MirrorStore(self._url)
+        patiently(self._url, lambda: owner.claim(store, self._folder))
+        for copy, files in damaged:
+            with suppress(UserError):
+                store.withdraw(copy, set(files) & set(copy.manifest.files))
+        names = [name for name in RUN_RECORDS if chosen and not (self._folder / name).exists()]
+        places = {name: self._folder / name for name in names}
+        for copy in chosen:
+            places |= {f"{copy.stage}/{name}": self._folder / copy.stage / name for name in STAGE_RECORDS}
+            places[f"{copy.name}/{FOR_PEOPLE}"] = self._staging / copy.name / FOR_PEOPLE
+            (self._folder / copy.stage).mkdir(exist_ok=True)
+            self._write(self._staging / copy.name / MANIFEST, copy.text)
+        for name, path in places.items():
+            if (content := patiently(self._url, partial(store.read, name))) is not None:
+                self._write(path, content)
+        for copy in chosen:
+            (self._staging / copy.name).rename(self._folder / copy.name)
+            sync(self._folder / copy.stage)
+        shutil.rmtree(self._staging, ignore_errors=True)
+        if chosen:
+            log.info("Restored %s up to %s.", self._folder, chosen[0].name)
+
+    def _write(self, path: Path, content: bytes) -> None:
+        (whole := self._staging / "record").write_bytes(content)
+        sync(whole)
+        whole.replace(path)
