@@ -30,7 +30,7 @@ class RunLock:
         self._folder = run_folder
         self._file: BinaryIO | None = None
 
-    def acquire(self) -> None:
+    def acquire(self, remedy: str = "Stop that run, or choose a new run.dir.") -> None:
         self._folder.mkdir(parents=True, exist_ok=True)
         # A file, as NFS locks a folder on one machine only. It is never removed: two runs could then lock one each.
         self._file = file = open(self._folder / LOCK, "a+b", buffering=0)  # noqa: SIM115  (see release)
@@ -40,7 +40,7 @@ class RunLock:
         except BlockingIOError:
             file.seek(0)
             holder = file.read().decode(errors="replace").strip() or "another process"
-            raise UserError(f"{self._folder} is in use by {holder}. Stop that run, or choose a new run.dir.") from None
+            raise UserError(f"{self._folder} is in use by {holder}. {remedy}") from None
         except OSError as error:
             log.warning("%s cannot be locked (%s): take care to start no second run in it.", self._folder, error)
         file.truncate(0)

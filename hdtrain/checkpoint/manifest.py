@@ -3,7 +3,9 @@
 import json
 import re
 import zlib
+from copy import deepcopy
 from dataclasses import asdict, dataclass, field, replace
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -76,13 +78,19 @@ class Manifest:
     def parse(cls, text: bytes, folder: Path) -> "Manifest":
         values = _checked_values(text, folder)
         try:
-            config = stored_config(values["config"])
+            config = deepcopy(_parsed_config(json.dumps(values["config"])))
             progress = Progress(**stored_progress(values["progress"], config))
             later = {name: values[name] for name in ("float32", "frozen") if name in values}
             return cls(config, values["precision"], progress, values["files"], **later)
         except (OmegaConfBaseException, TypeError) as error:
             reason = str(error).splitlines()[0]
             raise UserError(f"{folder} has a setting that this hdtrain lacks ({reason}). Upgrade hdtrain.") from error
+
+
+@lru_cache(maxsize=32)
+def _parsed_config(text: str) -> Config:
+    """That is slow, and each pruning reads all manifests of a stage, which mostly have the same."""
+    return stored_config(json.loads(text))
 
 
 def _text(folder: Path) -> bytes:

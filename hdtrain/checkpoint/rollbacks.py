@@ -15,6 +15,7 @@ from hdtrain.errors import UserError, require
 from hdtrain.files import sync, write_whole
 
 FILE, VERSION = "rollbacks.json", 1  # in run.dir
+ASIDE = "rolled-back-"
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,11 @@ class Rollback:
     @property
     def aside(self) -> str:
         """The folder, in that of each stage, of what it undid."""
-        return f"rolled-back-{self.number}"
+        return f"{ASIDE}{self.number}"
+
+    @property
+    def skipped(self) -> str:
+        return f"the {self.batches:,} batch{'es' * (self.batches != 1)} that followed step {self.step} of {self.stage}"
 
     @property
     def point(self) -> tuple[str, int, int]:

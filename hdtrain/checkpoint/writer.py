@@ -42,6 +42,7 @@ from hdtrain.files import sync
 
 log = logging.getLogger(__name__)
 
+PARTIAL = ".partial"  # in a stage's folder: the checkpoint being written or removed
 LAST_CHANCE_SECONDS = 10.0  # what a failing run gives the save in progress
 
 
@@ -50,7 +51,7 @@ class CheckpointWriter:
 
     def __init__(self, stage_folder: Path, tokenizer: Tokenizer | None, policy: CheckpointConfig) -> None:
         self._folder, self._tokenizer, self._policy = stage_folder, tokenizer, policy
-        self._partial, self._frozen = stage_folder / ".partial", stage_folder / ".frozen"
+        self._partial, self._frozen = stage_folder / PARTIAL, stage_folder / ".frozen"
         self._frozen_files: list[TensorFile] = []
         self._group = world.background_group()
         self._thread = Background("checkpoint")

@@ -18,6 +18,7 @@ COMMANDS = {
     "submit": "send a run to Slurm",
     "prepare": "tokenise text into Megatron's indexed format",
     "preview": "show a run's sequences as the model will get them",
+    "rollback": "take a run back to a checkpoint, and skip the batches after it",
     "score": "log-probabilities of documents",
     "eval": "loss on your files, and lm-evaluation-harness tasks",
     "generate": "continue prompts",

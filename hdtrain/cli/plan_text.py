@@ -87,7 +87,8 @@ def _answer(proposal: Proposal) -> Iterator[str]:
         yield f"That is {total['days'] / baseline['days']:.2f}× the n=1 baseline, which takes {_spent(baseline)}."
     yield (
         f"A checkpoint of {proposal['stage']} takes {_bytes(proposal['stages'][-1]['checkpoint_bytes'])}. "
-        f"Up to {total['kept_checkpoints']:,} are kept, in {_bytes(total['kept_bytes'])}."
+        f"The run keeps {total['kept_checkpoints']:,}, in {_bytes(total['kept_bytes'])}, "
+        f"and needs up to {_bytes(total['peak_disk_bytes'])} on the way."
     )
 
 

@@ -57,6 +57,9 @@ def submit_runs(
     for line in dict.fromkeys(line for planned in runs for line in planned.too_large):
         require(not strict, line)
         log.warning("%s", line)
+    for shortage in filter(None, (planned.disk_shortage for planned in runs)):
+        require(dry_run, shortage)  # a dry run may be on another machine, with another disk
+        log.warning("Without --dry-run, this would be refused here. %s", shortage)
     for overrides, planned in zip(commands, runs, strict=True):
         if not (planned.jobs or dry_run):
             catch_up(compose(overrides, config_dir=config_dir))

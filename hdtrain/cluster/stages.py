@@ -16,6 +16,7 @@ from hdtrain.errors import prefixed, require
 from hdtrain.planner.estimate import USABLE_MEMORY, Estimator
 from hdtrain.planner.hardware import GIB, hardware_of
 from hdtrain.run.chain import Chain, resolve_chain
+from hdtrain.run.disk import disk_shortage
 from hdtrain.run.resume_plan import ResumePlan, make_resume_plan
 from hdtrain.run.runner import check_stage, first_lines
 from hdtrain.run.staleness import check_finished_work
@@ -31,6 +32,7 @@ class Run:
     jobs: list[Job]
     warnings: list[str]
     too_large: list[str]  # a line for each stage that will not fit, by the planner
+    disk_shortage: str | None
 
 
 def plan_run(overrides: Sequence[str], config_dir: Path | None) -> Run:
@@ -46,7 +48,11 @@ def plan_run(overrides: Sequence[str], config_dir: Path | None) -> Run:
     _check_weights(chain, resume_plan)
     _check_repetition(chain, resume_plan)
     too_large = list(filter(None, map(_too_large, resume_plan.to_run)))
-    return Run(target.run.dir, first_lines(chain, resume_plan, on_cluster=True), jobs, chain.warnings(), too_large)
+    notes, shortage = (
+        first_lines(chain, resume_plan, on_cluster=True),
+        disk_shortage(chain, resume_plan, on_cluster=True),
+    )
+    return Run(target.run.dir, notes, jobs, chain.warnings(), too_large, shortage)
 
 
 def _check_weights(chain: Chain, resume_plan: ResumePlan) -> None:

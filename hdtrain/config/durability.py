@@ -23,6 +23,7 @@ class CheckpointConfig:
     keep_hours: float | None = from_zero(None)  # also keep one this old; None is 12, or 0 (none) if `keep` is set
     milestones: list[int] = field(default_factory=list)  # steps of a stage that are saved, and never pruned
     milestone_every: int = from_zero(0)  # so are the multiples of this; 0 is none
+    check_disk: bool = True  # refuse to start if the disk cannot hold what will be kept
     mirror: str | None = verbatim(may_be_url=True)  # a URL or folder that gets a copy of the run, to restore it from
     mirror_wait_minutes: float = from_zero(60.0)  # how long a finished run waits for its last copy
 

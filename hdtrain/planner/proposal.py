@@ -7,7 +7,7 @@ from typing import Any
 
 from hdtrain.config.schema import Config, ParallelConfig
 from hdtrain.method.plan import Plan, make_plan
-from hdtrain.partition.checkpoint_size import checkpoint_size, kept_checkpoints, kept_size
+from hdtrain.partition.checkpoint_size import DiskUse, chain_peak, checkpoint_size, disk_use
 from hdtrain.partition.flops import TRAINING_PASSES, layer_flops, training_flops
 from hdtrain.partition.parameters import active_parameters, backbone_parameters, vocabulary_parameters
 from hdtrain.partition.pipeline import split_layers
@@ -55,15 +55,15 @@ def propose(
     def estimator_of(changed: Config) -> Estimator:
         return Estimator(changed, hardware, _lengths(changed, document), reference_of(changed))
 
-    def budget(stage: Config, estimate: Estimate) -> dict[str, Any]:
+    def budget(stage: Config, estimate: Estimate, before: Config | None = None) -> dict[str, Any]:
         modelled = (
             estimate.config.train.global_batch * _sequence_flops(estimator_of(estimate.config)) / estimate.seconds
         )
         rate = mfu * gpus * hardware.peak_tflops * 1e12 if mfu else modelled
-        return _budget(estimator_of(stage), gpus, rate, price)
+        return _budget(estimator_of(stage), gpus, rate, price, before)
 
-    budgets = [budget(stage, _as_it_would_run(estimator_of(stage), shown)) for stage in stages[:-1]]
-    budgets.append(budget(config, shown))
+    estimates = [*(_as_it_would_run(estimator_of(stage), shown) for stage in stages[:-1]), shown]
+    budgets = list(map(budget, [*stages[:-1], config], estimates, [None, *stages]))
     base = _baseline_layout(estimator_of(_with_one_stream(config)), shown) if plan.streams > 1 and not mfu else shown
     baseline = [budget(_with_one_stream(stage), base) for stage in stages]
     remedies = [] if fitting else find_remedies(config, gpus, estimator_of)
@@ -195,10 +195,13 @@ def _sequence_flops(estimator: Estimator) -> int:
     return step_flops(estimator.plan, estimator.trainable, estimator.reference, estimator.lengths)
 
 
-def _budget(estimator: Estimator, gpus: int, flops_per_second: float, price: float | None) -> dict[str, Any]:
+def _budget(
+    estimator: Estimator, gpus: int, flops_per_second: float, price: float | None, before: Config | None
+) -> dict[str, Any]:
     config = estimator.config
     flops = float(config.steps * config.train.global_batch * _sequence_flops(estimator))
     gpu_hours = gpus * flops / flops_per_second / 3600
+    disk = disk_use(config, estimator.width, gpu_hours / gpus, before)
     return {
         "name": config.stage.name,
         "streams": config.stage.streams,
@@ -210,14 +213,17 @@ def _budget(estimator: Estimator, gpus: int, flops_per_second: float, price: flo
         "gpu_hours": gpu_hours,
         "cost": None if price is None else price * gpu_hours,
         "checkpoint_bytes": checkpoint_size(config, estimator.width).total,
-        "kept_checkpoints": kept_checkpoints(config),
-        "kept_bytes": kept_size(config, estimator.width),
+        "kept_checkpoints": disk.checkpoints,
+        "kept_bytes": disk.kept,
+        "peak_disk_bytes": disk.peak,
     }
 
 
 def _total(budgets: list[dict[str, Any]]) -> dict[str, Any]:
     keys = "steps", "tokens", "flops", "days", "gpu_hours", "cost", "kept_checkpoints", "kept_bytes"
-    return {key: None if budgets[0][key] is None else sum(budget[key] for budget in budgets) for key in keys}
+    sums = {key: None if budgets[0][key] is None else sum(budget[key] for budget in budgets) for key in keys}
+    disks = (DiskUse(each["kept_checkpoints"], each["kept_bytes"], each["peak_disk_bytes"]) for each in budgets)
+    return sums | {"peak_disk_bytes": chain_peak(disks)}
 
 
 def _layout(estimate: Estimate, asked: Config) -> dict[str, Any]:

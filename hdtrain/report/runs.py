@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from hdtrain.checkpoint.manifest import Manifest, checkpoints, newest_manifest
+from hdtrain.checkpoint.rollbacks import ASIDE
 from hdtrain.config.redaction import redacted
 from hdtrain.config.schema import Config
 from hdtrain.errors import UserError, require
@@ -83,7 +84,8 @@ def _stage_folders(path: Path) -> dict[Path, list[Path]]:
         return {path: [path]}
     runs: dict[Path, list[Path]] = {}
     for file in sorted(path.glob(f"*/{METRICS}")) + sorted(path.glob(f"*/*/{METRICS}")):
-        runs.setdefault(file.parent.parent, []).append(file.parent)
+        if not file.parent.name.startswith(ASIDE):
+            runs.setdefault(file.parent.parent, []).append(file.parent)
     return runs
 
 

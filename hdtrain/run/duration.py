@@ -37,6 +37,12 @@ def describe_duration(work: Sequence[tuple[Config, int]], *, on_cluster: bool, p
     return f"{flops:.2e} FLOPs with validation: about {time} {where}, at an assumed MFU of {ASSUMED_MFU:.0%}"
 
 
+def least_hours(config: Config, plugins: Plugins = BY_KEYS, *, on_cluster: bool) -> float:
+    """Of all its steps, at the devices' peak."""
+    flops = config.steps * config.train.global_batch * sequence_flops(config, plugins)
+    return flops / _peak_rate(config, on_cluster) / 3600
+
+
 def _peak_rate(config: Config, on_cluster: bool) -> float:
     tflops = config.train.peak_tflops
     if on_cluster and config.cluster.gpus_per_node:

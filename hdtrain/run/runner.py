@@ -1,6 +1,7 @@
 """Bringing a run folder to the end of a stage."""
 
 import logging
+import os
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -24,6 +25,7 @@ from hdtrain.partition.pipeline import split_layers
 from hdtrain.partition.ranks import check_layout
 from hdtrain.run.allocation import allocate, check_gpus_found
 from hdtrain.run.chain import Chain, ChainDraft, draft_chain
+from hdtrain.run.disk import disk_shortage
 from hdtrain.run.duration import describe_duration
 from hdtrain.run.heartbeat import ranks_joined
 from hdtrain.run.memory import out_of_memory_explained, warn_of_host_memory
@@ -90,6 +92,7 @@ def train_chain(chain: Chain, plugins: Plugins = BY_KEYS) -> TrainResult:
         held.callback(lock.release)
         chain, resume_plan = _claim(chain, resume_plan, lock, plugins)
         world.on_first_rank(lambda: check_finished_work(chain, resume_plan, plugins))
+        world.on_first_rank(lambda: _check_disk(chain, resume_plan, plugins))
         for note in first_lines(chain, resume_plan, plugins):
             log.info("%s", note)
         for warning in chain.warnings():
@@ -145,6 +148,13 @@ def _claim(chain: Chain, resume_plan: ResumePlan, lock: RunLock, plugins: Plugin
             chain = replace(chain, origin=origin)
         world.on_first_rank(lambda: origin.write(stage_folder(chain.stages[-1]).parent))
     return chain, world.on_first_rank(lambda: checked_resume_plan(chain, plugins))
+
+
+def _check_disk(chain: Chain, resume_plan: ResumePlan, plugins: Plugins) -> None:
+    """A job that goes on with a run has nobody to tell, and may still train for days."""
+    if shortage := disk_shortage(chain, resume_plan, plugins):
+        require(chain.newest and "SLURM_JOB_ID" in os.environ, shortage)
+        log.warning("%s", shortage)
 
 
 def _run_stages(chain: Chain, to_run: Sequence[Config], stop: StopRequest, plugins: Plugins) -> bool:

@@ -1,5 +1,6 @@
 """The batches of a stage: what rollbacks leave out of them, and the record by which any can be read again."""
 
+import logging
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
@@ -9,8 +10,10 @@ from hdtrain.config.convert import from_dict
 from hdtrain.config.data import DataConfig
 from hdtrain.config.redaction import redacted
 from hdtrain.config.schema import Config
-from hdtrain.data.loader.gaps import WithGaps
+from hdtrain.data.loader.gaps import WithGaps, passed
 from hdtrain.data.loader.stage import StageData
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -54,7 +57,11 @@ def with_reading(progress: Progress, config: Config) -> Progress:
     new, last = Reading.of(config, progress), reading_at(progress, progress.step + 1)
     is_same = last is not None and replace(last, step=new.step, position=new.position) == new
     readings = progress.readings if is_same else [*progress.readings, asdict(new)]
-    return replace(progress, readings=readings, rollbacks=len(read_rollbacks(stage_folder(config).parent)))
+    record = read_rollbacks(stage_folder(config).parent)
+    for each in skips(record, config):
+        if each.start >= passed(progress.data):
+            log.info("%s: since a rollback, the run leaves out %s.", config.stage.name, each.skipped)
+    return replace(progress, readings=readings, rollbacks=record[-1].number if record else 0)
 
 
 def stream_of(data: StageData, config: Config, position: dict[str, Any]) -> WithGaps:

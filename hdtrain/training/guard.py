@@ -4,9 +4,10 @@ import json
 import logging
 import math
 from dataclasses import asdict, replace
+from itertools import takewhile
 from statistics import median
 
-from hdtrain.checkpoint.manifest import Progress, checkpoints, stage_folder
+from hdtrain.checkpoint.manifest import Progress, checkpoint_step, checkpoints, stage_folder
 from hdtrain.checkpoint.migrations import stored_config
 from hdtrain.config.redaction import redacted
 from hdtrain.config.schema import Config
@@ -63,11 +64,17 @@ def divergence(config: Config, progress: Progress, valid_loss: float) -> str | N
 
 
 def diverged(config: Config, progress: Progress, symptom: str) -> Diverged:
-    kept = ", ".join(folder.name for folder in checkpoints(stage_folder(config))) or "none yet"
+    found = checkpoints(stage_folder(config))
+    kept, remedy = ", ".join(folder.name for folder in found) or "none yet", "Go on"
+    earlier = list(takewhile(lambda name: name != config.stage.name, config.chain.steps))
+    if last := found or (earlier and checkpoints(stage_folder(config).with_name(earlier[-1]))):
+        remedy = (
+            f"`hdtrain preview` with the same keys and --step shows a batch. `hdtrain rollback {last[-1].parent} "
+            f"--to {checkpoint_step(last[-1])} --skip N`, or to an earlier step, leaves out the N after it. Or go on"
+        )
     return Diverged(
         f"{config.stage.name} stops at step {progress.step}, as {symptom}. Its checkpoints are untouched: {kept}. "
-        "Go on with a lower optim.lr or with failures.spike_factor. If the steps right after the newest checkpoint "
-        "fail, move that one away first."
+        f"{remedy} with a lower optim.lr or with failures.spike_factor."
     )
 
 

@@ -49,7 +49,9 @@ def test_the_totals_are_the_stages_and_the_baseline_is_the_plan_of_one_stream():
     seconds = alone["total"]["steps"] * alone["recommended"]["step_seconds"]
     assert chain["baseline"]["cost"] == pytest.approx(2 * 2 * seconds / 3600)
     sizes = [stage["checkpoint_bytes"] for stage in chain["stages"]]
-    assert sizes[-1] == 14 * chain["parameters"]["total"] and chain["total"]["kept_bytes"] == 2 * sum(sizes)
+    assert sizes[-1] == 14 * chain["parameters"]["total"]
+    longer = [size for size, stage in zip(sizes, chain["stages"], strict=True) if stage["days"] * 24 > 1.75]
+    assert chain["total"]["kept_bytes"] == 2 * sum(sizes) + sum(longer)  # those keep their first after an hour too
 
 
 def test_the_listed_layouts_fit_in_order_and_their_overrides_give_them():

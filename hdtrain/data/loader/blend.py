@@ -79,7 +79,7 @@ class Blend:
             sources = np.searchsorted(self._bounds, draws * np.uint64(_GOLDEN_64) / 2.0**64, "right")
             counts += np.bincount(sources, minlength=len(counts))
         self._drawn = end
-        for source in np.flatnonzero(counts):
+        for source in np.flatnonzero(counts).tolist():
             split = self._splits[source]
             self._ready.pop(split.corpus.fingerprint, None)
             cursor = self._cursors[split.corpus.fingerprint]

@@ -8,6 +8,7 @@ import numpy as np
 
 from hdtrain.data.sample import NO_TARGET, Sample
 from hdtrain.data.tokenizer import Tokenizer
+from hdtrain.errors import printable
 
 LEGEND = "⟦…⟧ encloses the tokens that have a loss. No document sees another."
 # What a terminal would obey or hide, and the brackets themselves.
@@ -15,7 +16,7 @@ _ESCAPED = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069⟦�
 
 
 def sequence_lines(
-    number: int, sample: Sample, tokenizer: Tokenizer | None, most: int | None, *, pairs: bool = False
+    number: int, sample: Sample, source: str, tokenizer: Tokenizer | None, most: int | None, *, pairs: bool = False
 ) -> Iterator[str]:
     """Of a run of more than `most` tokens, the middle is left out."""
     for index, (start, end) in enumerate(pairwise(accumulate(sample.lengths, initial=0)), 1):
@@ -26,7 +27,8 @@ def sequence_lines(
         learnt = np.append(False, targets != NO_TARGET)
         ids = np.append(sample.tokens[start:end], targets[-1:][learnt[-1:]])  # a last target has no place of its own
         name = f"pair {(index + 1) // 2}, {'chosen' if index % 2 else 'rejected'}" if pairs else f"document {index}"
-        yield f"── sequence {number}, {name}: {end - start:,} tokens, {learnt.sum():,} targets"
+        counts = f"{end - start:,} tokens, {learnt.sum():,} targets"
+        yield f"── sequence {number}, {name}: {counts}, from {printable(source)}"
         pieces = []
         for has_loss, run in groupby(zip(ids.tolist(), learnt, strict=False), lambda pair: pair[1]):
             text = _shortened([token for token, _ in run], tokenizer, most)

@@ -7,6 +7,7 @@ import pytest
 from hdtrain.data.indexed.corpus import Corpus
 from hdtrain.data.loader import packing
 from hdtrain.data.loader.blend import Blend
+from hdtrain.data.loader.gaps import WithGaps
 from hdtrain.data.loader.packing import Packed, Split
 from tests.data.support import write_indexed
 
@@ -69,3 +70,28 @@ def test_the_order_survives_a_change_in_the_number_of_ranks(splits):
         seen += [sample.tokens[0] for turn in zip(*shares, strict=True) for sample in turn]
         position = blends[0].position()
     assert seen == expected
+
+
+@pytest.mark.parametrize("drawn", [0, 2**40])
+def test_skipping_ends_where_reading_does(drawn, splits, tmp_path, monkeypatch):
+    monkeypatch.setattr(packing, "SHARD_TOKENS", 200)
+    splits.append(Split(numbered_corpus(tmp_path / "a", np.random.RandomState(0).choice([1, 9, 50], 60))[0], 0.1))
+    reading, skipping = (Blend(splits, [0.2, 0.3, 0.5], 10, 0, {"drawn": drawn}) for _ in range(2))
+    for count in [*range(40), 1500]:
+        reading.take(count)
+        skipping.skip(count)
+        assert skipping.position() == reading.position()
+        assert pairs(skipping.take(2)) == pairs(reading.take(2))
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 3])
+def test_ranks_share_a_batch_that_has_gaps(ranks, splits):
+    gaps = [range(20, 31), range(3, 4), range(6, 8), range(22, 25), range(29, 33)]
+    whole = Blend(splits, [0.5, 0.5], 10, 0, {}).take(80)
+    expected = [sample for at, sample in enumerate(whole) if not any(at in gap for gap in gaps)]
+    for rank in range(ranks):
+        position = {}
+        for first in range(0, 36, 6):
+            stream = WithGaps(Blend(splits, [0.5, 0.5], 10, 0, position), gaps)
+            assert pairs(stream.take(6, rank, ranks)) == pairs(expected[first : first + 6][rank::ranks])
+            position = stream.position()
