@@ -30,7 +30,8 @@ def disk_shortage(
         folder, width = stage_folder(config), _width(config, on_cluster)
         saves = as_saves(manifests_in(folder), config.checkpoint)
         present = {save: _own_bytes(folder / checkpoint_name(save.step)) for save in saves}
-        use = disk_use(config, width, least_hours(config, plugins, on_cluster=on_cluster), before, present)
+        hours = least_hours(config, plugins, on_cluster=on_cluster) if config.steps else 0
+        use = disk_use(config, width, hours, before, present)
         by_disk[_nearest(folder).stat().st_dev].append((config, width, use))
         before = config
     return next(filter(None, map(_shortage, by_disk.values())), None)

@@ -17,6 +17,7 @@ from hdtrain.config.convert import flatten
 from hdtrain.data.loader.gaps import passed, stretches
 from hdtrain.errors import UserError, require
 from hdtrain.files import sync
+from hdtrain.run.mirroring import follow_rollback
 from hdtrain.training.batches import reading_at
 from hdtrain.training.changes import changed_training, listed
 from hdtrain.training.guard import DIVERGED
@@ -64,6 +65,7 @@ def roll_back(folder: Path, step: int, batches: int | None) -> None:
         if new.batches is not None or any(any(_undone(run_dir / name, new)) for name in (new.stage, *new.later)):
             write_rollbacks(run_dir, [*record, new])
             record = _settled(run_dir, [*record, new])
+        follow_rollback(run_dir)
     for each in skips(record, saved.config):
         if each.start >= new.start:
             again = " That was so before: for more, raise --skip." * (each.point == new.point and each.number < number)

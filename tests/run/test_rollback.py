@@ -213,6 +213,16 @@ def test_preview_follows_the_changes_of_each_resume(whole, run, corpus):
     assert (skip := read_rollbacks(run)[0]).end - skip.start == 3 + 3 + 4
 
 
+def test_a_run_that_is_lost_right_after_a_rollback_comes_back_with_it(whole, tmp_path):
+    keys = whole.keys(
+        tmp_path / "run", "+stage=hd1", f"checkpoint.mirror={tmp_path}/mirror", "checkpoint.milestones=[2]"
+    )
+    train(*keys)
+    hdtrain("rollback", tmp_path / "run/hd1", "--to=2", "--skip=2")
+    shutil.rmtree(tmp_path / "run")
+    assert ids(*train(*keys)) == batches_of(whole, 5, 6)
+
+
 SOURCE = """
 import numpy as np, hdtrain
 class Counting(hdtrain.DataSource):
