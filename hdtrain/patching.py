@@ -6,7 +6,8 @@ from contextlib import contextmanager
 
 @contextmanager
 def replaced(owner: object, name: str, value: object) -> Iterator[None]:
-    original, was_inherited = getattr(owner, name), name not in vars(owner)
+    # As it is stored: `getattr` gives a pybind11 method as a function that no longer binds.
+    was_inherited, original = name not in vars(owner), vars(owner).get(name)
     setattr(owner, name, value)
     try:
         yield

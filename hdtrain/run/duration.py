@@ -20,6 +20,15 @@ def sequence_flops(config: Config, plugins: Plugins = BY_KEYS) -> int:
     return step_flops(plan, Trainable.of(config), reference_plan(config, plugins), [config.data.seq_len])
 
 
+def later_steps(config: Config, stages: Sequence[Config], plugins: Plugins = BY_KEYS) -> float:
+    """How many of its steps would cost as much as the `stages` after it."""
+
+    def of_a_step(stage: Config) -> int:
+        return stage.train.global_batch * sequence_flops(stage, plugins)
+
+    return sum(stage.steps * of_a_step(stage) / of_a_step(config) for stage in stages[stages.index(config) + 1 :])
+
+
 def describe_duration(work: Sequence[tuple[Config, int]], *, on_cluster: bool, plugins: Plugins = BY_KEYS) -> str:
     """`work` has stages, each with the steps that it has left."""
     flops = seconds = gpu_seconds = 0.0

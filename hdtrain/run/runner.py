@@ -26,7 +26,7 @@ from hdtrain.partition.ranks import check_layout
 from hdtrain.run.allocation import allocate, check_gpus_found
 from hdtrain.run.chain import Chain, ChainDraft, draft_chain
 from hdtrain.run.disk import disk_shortage
-from hdtrain.run.duration import describe_duration
+from hdtrain.run.duration import describe_duration, later_steps
 from hdtrain.run.heartbeat import ranks_joined
 from hdtrain.run.memory import out_of_memory_explained, warn_of_host_memory
 from hdtrain.run.mirroring import mirrored
@@ -175,7 +175,8 @@ def _run_stages(chain: Chain, to_run: Sequence[Config], stop: StopRequest, plugi
             base = chain.origin.fingerprint if chain.origin else None
             micro_batch, recomputation = allocate(config, reference_plan(config, plugins))
             execution = checked_execution(config, recomputation)
-            if not Stage(config, execution, _source(chain), data, micro_batch, plugins, base).run(stop):
+            later = later_steps(config, to_run, plugins)
+            if not Stage(config, execution, _source(chain), data, micro_batch, plugins, base).run(stop, later):
                 return False
     return True
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -26,6 +27,7 @@ from hdtrain.model.model import HiddenDecodingModel
 from hdtrain.model.te_builder import TEBuilder
 from hdtrain.objectives.base import NEXT_TOKEN, Objective
 from hdtrain.partition.pipeline import split_layers
+from hdtrain.step.timers import InPhase, Phase
 
 
 def build_chunks(
@@ -52,6 +54,7 @@ def run_schedule(
     objective: Objective = NEXT_TOKEN,
     reference_chunks: Sequence[nn.Module] = (),
     losses_by_sequence: list[Tensor] | None = None,
+    phase: InPhase = nullcontext,
 ) -> Tensor:
     """Runs this data-parallel rank's samples. In training, gradients end divided by the count over all ranks.
 
@@ -59,7 +62,8 @@ def run_schedule(
     pipeline rank also appends each micro-batch's next-token losses to `losses_by_sequence`.
     """
     kind = Batch if parallel_state.get_context_parallel_world_size() == 1 else ContextBatch
-    batches = [kind(samples[at : at + micro_batch], objective.count) for at in range(0, len(samples), micro_batch)]
+    with phase(Phase.FORWARD):
+        batches = [kind(samples[at : at + micro_batch], objective.count) for at in range(0, len(samples), micro_batch)]
     totals = torch.zeros(2 + len(objective.metrics), dtype=torch.float64, device=world.device())
     is_pipelined = parallel_state.get_pipeline_model_parallel_world_size() > 1
 
@@ -75,22 +79,22 @@ def run_schedule(
             losses_by_sequence.append(-result.logprobs.view(batch.sequences, -1).sum(1, dtype=torch.float64))
         return result.loss, count, None
 
+    def run(chunk: nn.Module, batch: Batch, at_head: Callable[[Batch, Logits], Any]) -> Any:
+        with phase(Phase.FORWARD):
+            output = chunk(batch, partial(at_head, batch))
+        batch.rotations.clear()  # else every micro-batch's cos and sin would last the whole step
+        return output
+
     def forward(chunk: nn.Module, batch: Batch) -> Any:
         if reference_chunks and not is_pipelined:  # just in time, so that only one micro-batch's result is held
             with torch.no_grad():
-                _forward(reference_chunks[0], batch, keep)
-        return _forward(chunk, batch, loss)
+                run(reference_chunks[0], batch, keep)
+        return run(chunk, batch, loss)
 
     if reference_chunks and is_pipelined:
-        _schedule(reference_chunks, batches, partial(_forward, at_head=keep), train=False)
+        _schedule(reference_chunks, batches, partial(run, at_head=keep), train=False)
     _schedule(chunks, batches, forward, train=train)
     return totals * (parallel_state.get_tensor_model_parallel_rank() == 0)
-
-
-def _forward(chunk: nn.Module, batch: Batch, at_head: Callable[[Batch, Logits], Any]) -> Any:
-    output = chunk(batch, partial(at_head, batch))
-    batch.rotations.clear()  # else every micro-batch's cos and sin would last the whole step
-    return output
 
 
 def _schedule(

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 
 import torch
@@ -17,6 +18,7 @@ from hdtrain.optim.muon import Muon
 from hdtrain.optim.optimizer import NO_STEPS, Optimizer, StepCounts, UpdateRule
 from hdtrain.spec.trainable import Trainable
 from hdtrain.step.pipeline import run_schedule
+from hdtrain.step.timers import InPhase, Phase
 
 UPDATE_RULES = {"adamw": UpdateRule, "muon": Muon}
 
@@ -64,29 +66,34 @@ class Trainer:
         self._moe, self._moe_layers = plan.model.moe, [layer.index for layer in plan.layers if layer.moe]
         self._routers = routers_of(chunks)
 
-    def step(self, samples: Sequence[Sample], lr: float, largest_norm: float = math.inf) -> StepResult:
+    def step(
+        self, samples: Sequence[Sample], lr: float, largest_norm: float = math.inf, phase: InPhase = nullcontext
+    ) -> StepResult:
         """`samples` are this data-parallel rank's. Every rank gets the same result, so all skip a step or none."""
         self.is_in_passes = True
-        self.optimizer.zero_grad()
-        totals = run_schedule(
-            self.optimizer.wrapped,
-            samples,
-            self.micro_batch,
-            train=True,
-            objective=self.objective,
-            reference_chunks=self.reference_chunks,
-        )
-        self.is_in_passes = False
-        on_device = self._summed_over_ranks(totals, self.optimizer.squared_gradient_norm())
-        on_host = on_device.cpu()  # the one wait for the device
+        with phase(Phase.BACKWARD):  # all that serves the gradient, but for the forward passes within
+            self.optimizer.zero_grad()
+            totals = run_schedule(
+                self.optimizer.wrapped,
+                samples,
+                self.micro_batch,
+                train=True,
+                objective=self.objective,
+                reference_chunks=self.reference_chunks,
+                phase=phase,
+            )
+            self.is_in_passes = False
+            on_device = self._summed_over_ranks(totals, self.optimizer.squared_gradient_norm())
+            on_host = on_device.cpu()  # the one wait for the device
         scalars, by_expert = len(totals) + 1, (2, len(self._moe_layers), self._moe.experts)
         count, *sums, squared = on_host[:scalars].tolist()
         loss, *metrics = (value / max(count, 1) for value in sums)
         grad_norm = math.sqrt(squared)
         applied = math.isfinite(loss) and math.isfinite(grad_norm) and grad_norm <= largest_norm
         if applied:
-            self.optimizer.step(lr, grad_norm)
-            self._follow_load(on_device[scalars:].view(by_expert)[0])
+            with phase(Phase.OPTIMIZER):
+                self.optimizer.step(lr, grad_norm)
+                self._follow_load(on_device[scalars:].view(by_expert)[0])
         load, terms = on_host[scalars:].view(by_expert)
         named = dict(zip(self.objective.metrics, metrics, strict=True))
         return StepResult(loss, grad_norm, applied, self._balance_loss(load, terms / max(count, 1)), load, named)

@@ -26,6 +26,7 @@ class RunningStage:
     step: int  # the last that is done
     model: Sequence[nn.Module]  # this rank's pipeline chunks, with this rank's shards of the weights
     _stop: StopRequest
+    later_steps: float = 0  # the FLOPs of the command's later stages, in steps of this one
 
     def request_stop(self) -> None:
         """All ranks save after this step, and the run ends. The same call or command goes on from there."""

@@ -27,13 +27,14 @@ from hdtrain.method.plan import make_plan
 from hdtrain.optim.schedule import learning_rate
 from hdtrain.spec.tensors import parameter_count, tensor_specs
 from hdtrain.spec.trainable import Trainable
+from hdtrain.step.timers import Phase
 from hdtrain.stored import StoredModel, open_checkpoint
 from hdtrain.training import expansion, guard
 from hdtrain.training.batches import stream_of, with_reading
 from hdtrain.training.callbacks import Callbacks, RunningStage
 from hdtrain.training.changes import changed_training, listed
 from hdtrain.training.initial_state import InitialState
-from hdtrain.training.monitoring.meter import Meter, expert_extremes, expert_shares
+from hdtrain.training.monitoring.meter import Meter, expert_shares, step_metrics
 from hdtrain.training.monitoring.metrics import Reporter, as_written
 from hdtrain.training.plugins import BY_KEYS, Plugins
 from hdtrain.training.reference import open_reference
@@ -90,7 +91,7 @@ class Stage:
             after = validate(self.trainer.chunks, data, self.trainer.micro_batch).metrics
             expansion.record(taken_over, config, before, after | validate_objective(self.trainer, data))
 
-        self.meter = Meter(config, self.trainer.chunks[0].plan, self._reference.planned if self._reference else None)
+        self.meter = Meter(config, self.trainer.chunks, self._reference.planned if self._reference else None)
         self.expert_load = torch.empty(0, 0)  # of the last step
         self.reporter = Reporter(self.folder, self.progress.step) if dist.get_rank() == 0 else None
         rank, ranks = parallel_state.get_data_parallel_rank(), parallel_state.get_data_parallel_world_size()
@@ -149,14 +150,14 @@ class Stage:
         for line in self.data.describe():
             log.info("%s: %s", config.stage.name, line)
 
-    def run(self, stop: StopRequest) -> bool:
+    def run(self, stop: StopRequest, later_steps: float = 0) -> bool:
         """Returns whether the stage is finished. If it is not, it was asked to stop and has saved."""
         stop.defer_interrupts()
-        with causes_raised(), ExitStack() as closing:
+        with causes_raised(), self.meter.timers.timing_waits(), ExitStack() as closing:
             closing.push(lambda kind, error, trace: self._end_callbacks(error))
             closing.callback(self.writer.close)
             closing.callback(self.batches.close)
-            self._train(stop)
+            self._train(stop, later_steps)
         return self.progress.step == self.config.steps
 
     def _end_callbacks(self, error: BaseException | None) -> None:
@@ -167,12 +168,12 @@ class Stage:
         else:
             end()
 
-    def _train(self, stop: StopRequest) -> None:
+    def _train(self, stop: StopRequest, later_steps: float) -> None:
         def announce(step: int) -> None:
             self._callbacks.after_save(self.folder / checkpoint_name(step))
 
         config, saver = self.config, Saver(self.config, self.progress.step, self.writer, self._save, announce)
-        running = RunningStage(config, self.folder, self.progress.step, self.trainer.chunks, stop)
+        running = RunningStage(config, self.folder, self.progress.step, self.trainer.chunks, stop, later_steps)
         try:
             save_frozen(self._state, self.trainer.chunks, self.writer)
             between_steps(lambda: self._callbacks.start(self._plugins.callbacks(config), running))
@@ -182,8 +183,10 @@ class Stage:
                 if Trainable.of(config, step) != self._state.trainable:
                     self._resume_in_place(saver)
                 self._step_and_report(step)
-                if saver.after_step(self.progress, stop):
-                    break
+                with self.meter.timers.phase(Phase.SAVE):
+                    is_leaving = saver.after_step(self.progress, stop)
+                if is_leaving:
+                    return self.meter.log_last_save()
         except CannotGoOn as reason:
             try:
                 if saver.is_behind(self.progress):
@@ -212,7 +215,8 @@ class Stage:
     def _resume_in_place(self, saver: Saver) -> None:
         """When other weights train, ranks own other shards. So the stage starts again from its own checkpoint."""
         config, step = self.config, self.progress.step
-        saver.save_now(self.progress)
+        with self.meter.timers.phase(Phase.SAVE):
+            saver.save_now(self.progress)
         log.info("%s: %s thaws after step %d.", config.stage.name, ", ".join(config.optim.frozen), step)
         self.trainer.optimizer.release()
         self._state = self._state_from(open_checkpoint(self.folder / checkpoint_name(step)))
@@ -225,14 +229,17 @@ class Stage:
             line = self._train_step(step)
         every = config.train.valid_every  # counted over the schedule, so a chain is validated where its baseline is
         if step == config.steps or (every and (config.schedule_offset + step) % every == 0):
-            validation = validate(self.trainer.chunks, self.data, self.trainer.micro_batch)
-            line, detail = line | validation.metrics, validation.detail
-            try:
-                line |= validate_objective(self.trainer, self.data)
-            except BaseException as error:
-                if dist.get_world_size() > 1:  # the others wait in a collective, and would take no part in a save
-                    raise
-                failure = error
+            started = time.perf_counter()
+            with self.meter.timers.phase(Phase.VALIDATION):
+                validation = validate(self.trainer.chunks, self.data, self.trainer.micro_batch)
+                line, detail = line | validation.metrics, validation.detail
+                try:
+                    line |= validate_objective(self.trainer, self.data)
+                except BaseException as error:
+                    if dist.get_world_size() > 1:  # the others wait in a collective, and would take no part in a save
+                        raise
+                    failure = error
+            line["validation_time"] = time.perf_counter() - started
 
         def report() -> None:
             if self.reporter:
@@ -257,11 +264,11 @@ class Stage:
 
     def _train_step(self, step: int) -> dict[str, Any]:
         config, before, started = self.config, self.progress, time.perf_counter()
-        samples, position = between_steps(partial(self._take_batch, step))
+        with self.meter.timers.phase(Phase.DATA):
+            samples, position = between_steps(partial(self._take_batch, step))
         lr = learning_rate(config, step)
-        result = self.trainer.step(samples, lr, guard.largest_norm(config, before))
-        world.synchronize()
-        cost = self.meter.measure(samples, self._state.trainable, time.perf_counter() - started)
+        result = self.trainer.step(samples, lr, guard.largest_norm(config, before), self.meter.timers.phase)
+        cost = self.meter.measure(samples, self._state.trainable, started)
         after = replace(
             before,
             step=step,
@@ -271,17 +278,8 @@ class Stage:
             data=position,
         )
         self.progress, self.expert_load = guard.judge(config, after, result), result.expert_load
-        return {
-            **{name: getattr(after, name) for name in ("step", "tokens", "total_tokens", "total_flops")},
-            "loss": result.loss,
-            **{f"objective/{name}": value for name, value in result.metrics.items()},
-            "grad_norm": result.grad_norm,
-            "lr": lr,
-            **cost,
-            **expert_extremes(result.expert_load),
-            **({} if result.balance_loss is None else {"balance_loss": result.balance_loss}),
-            **({} if result.applied else {"skipped": True}),
-        }
+        counts = {name: getattr(after, name) for name in ("step", "tokens", "total_tokens", "total_flops")}
+        return counts | step_metrics(result, lr) | cost
 
     def _save(self) -> None:
         between_steps(self._sync_reports)

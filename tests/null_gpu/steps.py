@@ -80,7 +80,8 @@ class Rank:
         stage.batches.lengths = lengths or [self.config.data.seq_len]
         torch.cuda.reset_peak_memory_stats()
         before, graphs, started = device.counts(), counters["stats"]["unique_graphs"], time.perf_counter()
-        line = stage._train_step(stage.progress.step + 1)
+        with stage.meter.timers.timing_waits():
+            line = stage._train_step(stage.progress.step + 1)
         if stage.reporter:
             stage.reporter.record(line)
         seconds, (launches, waits, modules) = time.perf_counter() - started, device.counts() - before

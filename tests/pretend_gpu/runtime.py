@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import time
 from contextlib import nullcontext
 from types import SimpleNamespace
 
@@ -32,6 +33,19 @@ class _StreamOrEvent:
 
     def record_event(self, event=None):
         return self
+
+
+class _Event(_StreamOrEvent):
+    def __init__(self, enable_timing=False, **options):
+        self._is_timed, self._seconds = enable_timing, None
+
+    def record(self, stream=None):
+        self._seconds = time.perf_counter() if self._is_timed else None
+
+    query = _always(True)
+
+    def elapsed_time(self, end):
+        return 1000 * (end._seconds - self._seconds)
 
 
 class _Device(nullcontext):
@@ -71,7 +85,7 @@ def install():
     cuda.max_memory_allocated = cuda.memory_allocated = cuda.memory_reserved = _always(1)
     cuda.get_rng_state = cuda.random.get_rng_state = _always(torch.get_rng_state())
     cuda.set_rng_state = cuda.nvtx.range_push = cuda.nvtx.range_pop = torch.Tensor.record_stream = _always(None)
-    cuda.Stream = cuda.Event = _StreamOrEvent
+    cuda.Stream, cuda.Event = _StreamOrEvent, _Event
     cuda.current_stream = cuda.default_stream = _always(stream)
     cuda.device = _Device
     cuda.cudart = _always(SimpleNamespace(cudaHostRegister=_always(0), cudaHostUnregister=_always(0)))

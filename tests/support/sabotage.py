@@ -25,7 +25,10 @@ PRUNE = "hdtrain.checkpoint.writer:CheckpointWriter._prune"
 
 # A router with a bias, which is state outside the optimizer.
 EXPERT_BIAS = ("model.moe.router=sigmoid", "model.moe.expert_bias=true", "model.layers=2", "model.mirror_layers=1")
-_CLOCKED = {"step_time", "tokens_per_second", "flops_per_second", "mfu", "memory_gib"}
+_CLOCKED = {
+    *("step_time", "data_time", "forward_time", "backward_time", "communication_time", "optimizer_time", "save_time"),
+    *("validation_time", "slowest_rank", "tokens_per_second", "flops_per_second", "mfu", "memory_gib"),
+}
 
 
 def wrap(method, around, patch=setattr):
