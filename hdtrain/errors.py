@@ -12,7 +12,7 @@ HIDDEN = "***"
 _SECRETS = [
     re.compile(pattern)
     for pattern in (
-        r"(\w:/[^\s?]{0,2000}\?)[^\s'\"]*[^\s'\".,;:)\]]",  # a query, which may be a signature
+        r"(https?:/[^\s?]{0,2000}\?|\w:/[^\s?]{0,2000}\?(?=[^\s/]*=))[^\s'\"]*[^\s'\".,;:)\]]",  # a query, not a glob
         r"(\w://[^\s#]{0,2000}#)\w+=[^\s'\"]*",
         r"(\w://?)[^\s/:@]*:\S*(?=@(?!sha256:))",  # user:password@
         r"(\w://|https?:/)[^\s/@]+(?=@(?!sha256:))",  # token@

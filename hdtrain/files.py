@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, cast
 
 from hdtrain.errors import UserError
+from hdtrain.store_path import store_path
 
 
 def is_url(path: str | os.PathLike[str]) -> bool:
@@ -29,24 +30,27 @@ def url_below(url: str, name: str) -> str:
     return f"{place.rstrip('/')}/{name}{mark}{query}"
 
 
-def any_path(name: str) -> Path:
-    """For a URL, an object with the methods of a Path that lists and opens through fsspec.
-
-    A local path stays pathlib's, as fsspec cannot open a pipe.
-    """
-    if not is_url(name):
-        return Path(name).expanduser()
-    from upath import UPath
-
-    return cast(Path, UPath(name))
+def any_path(name: str, cache: Path | None = None) -> Path:
+    """For a URL, a StorePath, which has the methods of a Path that look and read. `cache` is the run's."""
+    return cast(Path, store_path(name, cache)) if is_url(name) else Path(name).expanduser()
 
 
 def glob_matches(pattern: Any) -> list[Path]:
     """Of a path from `any_path`. As in a shell, a wildcard matches no hidden name."""
     if isinstance(pattern, Path):
         return sorted(map(Path, glob.glob(str(pattern), recursive=True)))
-    matches = map(pattern.with_segments, pattern.fs.glob(pattern.path))
+    matches = pattern.matches()
     return sorted(match for match in matches if all(part in pattern.parts for part in match.parts if part[0] == "."))
+
+
+def stamp(file: Any) -> list[Any]:
+    """Its name, its size, and what changes with its content. A store's file costs no request.
+
+    On a disk that includes the time of the last change of any kind, as `cp -p` and `rsync` set the other one.
+    """
+    status = file.stat()
+    version = [status.st_mtime_ns, status.st_ctime_ns] if isinstance(file, Path) else [status.version]
+    return [str(file.resolve()), status.st_size, *version]
 
 
 def write_whole(path: Path, text: str, *, private: bool = False) -> None:

@@ -1,16 +1,38 @@
-"""From a folder or a hub name to a local folder."""
+"""From a folder, a hub name or a URL to a local folder."""
 
+import hashlib
+import json
+import logging
+import os
 import re
-from collections.abc import Sequence
+import shutil
+import tempfile
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from fnmatch import fnmatchcase
+from functools import cache
 from pathlib import Path
+from threading import Event
+
+from filelock import FileLock
 
 from hdtrain.errors import UserError, require
+from hdtrain.files import any_path, is_url, stamp
+from hdtrain.store_reader import BLOCK_BYTES
 
 TOKENIZER_FILES = ("*.json", "*.model", "merges.txt", "vocab.txt", "*.jinja")
+FILES_AT_ONCE = 8
+
+log = logging.getLogger(__name__)
 
 
-def local_folder(name: str, patterns: Sequence[str]) -> Path:
-    """Downloads the files that match `patterns` if `name` is no folder here. Code and pickles never match."""
+def local_folder(name: str, patterns: Sequence[str], run_cache: Path | None = None, *, large: bool = False) -> Path:
+    """Downloads the files that match `patterns` if `name` is no folder here. Code and pickles never match.
+
+    Only a run takes a URL. What is not `large` is kept once the run has a folder: a plan makes none.
+    """
+    if run_cache and is_url(name):
+        return _fetched(any_path(name, run_cache), patterns, run_cache / "fetched", large or run_cache.parent.is_dir())
     require("://" not in name, f"{name} is a URL. Give a local folder, or a model of the hub as OWNER/NAME.")
     path = Path(name).expanduser()
     if path.is_dir():
@@ -26,3 +48,62 @@ def local_folder(name: str, patterns: Sequence[str]) -> Path:
     except Exception as error:  # its errors share no base with those of its HTTP client
         reason = (str(error).strip().splitlines() or [type(error).__name__])[0]
         raise UserError(f"There is no folder {name}, and the hub gave no model of that name: {reason}") from error
+
+
+def _fetched(source: Path, patterns: Sequence[str], copies: Path, keep: bool) -> Path:
+    """A copy is named after the versions of its files, and takes that name when it is whole."""
+    require(not source.is_file(), f"{source} is a file. Name the folder that holds the model.")
+    require(source.is_dir(), f"There is no folder {source}.")
+    files = {name: file for name, file in _files_in(source) if any(fnmatchcase(name, each) for each in patterns)}
+    key = hashlib.sha256(json.dumps(sorted(map(stamp, files.values()))).encode()).hexdigest()[:16]
+    folder = (copies if keep or (copies / key).is_dir() else Path(_scratch().name)) / key
+    if not folder.is_dir():
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(folder.with_suffix(".lock")):
+            if not folder.is_dir():
+                _fetch(source, files, folder)
+    return folder
+
+
+def _files_in(folder: Path, prefix: str = "") -> Iterator[tuple[str, Path]]:
+    for path in folder.iterdir():
+        name = str(path).rpartition("/")[2]
+        if name and not name.startswith("."):  # a key may have any name, such as ..
+            yield from _files_in(path, f"{prefix}{name}/") if path.is_dir() else [(prefix + name, path)]
+
+
+@cache
+def _scratch() -> tempfile.TemporaryDirectory[str]:
+    return tempfile.TemporaryDirectory(prefix="hdtrain-")
+
+
+def _fetch(source: Path, files: dict[str, Path], folder: Path) -> None:
+    partial, ended = folder.with_suffix(".partial"), Event()
+    shutil.rmtree(partial, ignore_errors=True)
+    partial.mkdir()
+    size, free = sum(file.stat().st_size for file in files.values()), shutil.disk_usage(partial).free
+    require(
+        size < free,
+        f"{source} has {size / 1e9:,.1f} GB, but {folder.parent} has {free / 1e9:,.1f} GB free. "
+        "Make room, or set data.cache_dir.",
+    )
+    if any(name.endswith((".safetensors", ".distcp")) for name in files):
+        log.info("Fetching %s (%s MB) into %s", source, f"{size / 1e6:,.1f}", folder)
+
+    def copy(name: str) -> None:
+        (partial / name).parent.mkdir(parents=True, exist_ok=True)
+        with files[name].open("rb") as file, open(partial / name, "wb") as copied:
+            while not ended.is_set() and (block := file.read(BLOCK_BYTES)):
+                copied.write(block)
+            copied.flush()
+            os.fsync(copied.fileno())
+
+    pool = ThreadPoolExecutor(FILES_AT_ONCE)
+    try:
+        for done in as_completed([pool.submit(copy, name) for name in files]):
+            done.result()
+        partial.rename(folder)
+    finally:
+        ended.set()
+        pool.shutdown(cancel_futures=True)
+        shutil.rmtree(partial, ignore_errors=True)

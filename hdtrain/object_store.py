@@ -2,6 +2,7 @@
 
 import errno
 import logging
+import re
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -29,6 +30,15 @@ class StoreError(UserError):
     def __init__(self, message: str, passing: bool = False) -> None:
         super().__init__(message)
         self.passing = passing
+
+
+def replaced(url: str) -> StoreError:
+    return StoreError(f"{url} was replaced while it was read. Run the command again once it is written.")
+
+
+def has_credentials(url: str) -> bool:
+    """A password, a token or a signature. A ? alone is a glob's, and abfs://CONTAINER@ACCOUNT has no secret."""
+    return bool(re.search(r"://?[^/@]*:.*@|https?://?[^/]*@|[?#][^/]*=", url))
 
 
 @contextmanager
@@ -82,7 +92,7 @@ def _explained(url: str, error: Exception) -> StoreError:
     if isinstance(error, PermissionError) or status in (401, 403):
         return StoreError(f"{url}: the store refuses access ({said}). Check {keys}, and what they may do there.")
     if "FileExpired" in kinds or status == 412:
-        return StoreError(f"{url} was replaced while it was read. Run the command again once it is written.")
+        return replaced(url)
     if kinds & _NO_TRUST:
         return StoreError(f"{url}: no secure connection to the store ({said}). Check {endpoint}, and its certificate.")
     if kinds & (_NO_CONNECTION | _BAD_REPLY):

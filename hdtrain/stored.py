@@ -2,21 +2,24 @@
 
 import hashlib
 import logging
+import os
+import re
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
 import torch
 
-from hdtrain.checkpoint.manifest import MANIFEST, TOKENIZER, checkpoints, checksum, damage
+from hdtrain.checkpoint.manifest import MANIFEST, TOKENIZER, Manifest, checkpoint_step, checkpoints, checksum, damage
 from hdtrain.checkpoint.reader import MASTER, WEIGHTS, Checkpoint, Section
 from hdtrain.config.checks import check_model
 from hdtrain.config.model import HDConfig, ModelConfig, MoEConfig
 from hdtrain.data.tokenizer import Tokenizer, load_tokenizer
 from hdtrain.distributed.placement import TensorSource
 from hdtrain.errors import UserError, prefixed, require
+from hdtrain.files import any_path, is_url
 from hdtrain.hf.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Adapter, adapter_settings
 from hdtrain.hf.config import model_config, read_json
 from hdtrain.hf.export_config import MODEL_TYPE, read_stream_config
@@ -41,13 +44,14 @@ class StoredModel:
     streams: int
     checkpoint: Checkpoint | None = None  # ours, with optimizer state and a data position
     named_by_stage: bool = False  # so it is whichever checkpoint was the newest
+    run_cache: Path | None = field(default=None, compare=False)  # takes what a URL names
 
     @property
     def unfinished(self) -> str | None:
         """How far its stage has come, if it was named by that stage's folder and training has not reached the end."""
         if self.checkpoint is None or not self.named_by_stage or (saved := self.checkpoint.manifest).finished:
             return None
-        return f"{self.folder.parent} is unfinished, at step {saved.progress.step:,} of {saved.config.steps:,}."
+        return f"{os.path.dirname(self.name)} is unfinished, at step {saved.progress.step:,} of {saved.config.steps:,}."
 
     @property
     def plan(self) -> Plan:
@@ -75,7 +79,9 @@ class StoredModel:
 
     @cached_property
     def folder(self) -> Path:
-        return local_folder(self.name, [*TOKENIZER_FILES, "model*.safetensors"])
+        if self.checkpoint is not None:
+            return self.checkpoint.folder
+        return local_folder(self.name, [*TOKENIZER_FILES, "model*.safetensors"], self.run_cache, large=True)
 
     @cached_property
     def weights(self) -> Section | SafetensorsWeights:
@@ -133,9 +139,11 @@ class StoredModel:
 
     @cached_property
     def tokenizer(self) -> Tokenizer | None:
+        """A plan needs it, and no weights."""
         if self.checkpoint is not None:
-            return Tokenizer.from_saved(self.folder / TOKENIZER) if (self.folder / TOKENIZER).is_dir() else None
-        folder = local_folder(self.name, TOKENIZER_FILES)  # a plan needs no weights
+            saved = local_folder(self.name, [f"{TOKENIZER}/*"], self.run_cache) / TOKENIZER
+            return Tokenizer.from_saved(saved) if saved.is_dir() else None
+        folder = local_folder(self.name, TOKENIZER_FILES, self.run_cache)
         return _tokenizer_in(folder, folder)
 
     def verify(self, rank: int = 0, ranks: int = 1) -> None:
@@ -153,7 +161,7 @@ class AdaptedModel(StoredModel):
 
     @cached_property
     def folder(self) -> Path:
-        return local_folder(self.name, [*TOKENIZER_FILES, ADAPTER_WEIGHTS])
+        return local_folder(self.name, [*TOKENIZER_FILES, ADAPTER_WEIGHTS], self.run_cache)
 
     @cached_property
     def weights(self) -> SafetensorsWeights:
@@ -174,48 +182,84 @@ def _tokenizer_in(folder: Path, model_folder: Path) -> Tokenizer | None:
         return carry_generation_config(load_tokenizer(str(folder)), model_folder)
 
 
+class _CheckpointInStore(Checkpoint):
+    """All but its manifest is fetched when first used."""
+
+    def __init__(self, url: str, run_cache: Path) -> None:
+        self._url, self._run_cache = url, run_cache
+        with prefixed(url):
+            self.manifest = Manifest.read(local_folder(url, [MANIFEST], run_cache))
+
+    @cached_property
+    def folder(self) -> Path:  # type: ignore[override]
+        return local_folder(self._url, ["*"], self._run_cache, large=True)
+
+
 def open_checkpoint(folder: Path) -> StoredModel:
-    checkpoint = Checkpoint(folder)
+    return _of_checkpoint(str(folder), Checkpoint(folder))
+
+
+def _of_checkpoint(name: str, checkpoint: Checkpoint) -> StoredModel:
     config = checkpoint.manifest.config
     model = config.model
     if config.is_tuning and not model.moe.bias_rate:  # that was the stage's, and pretraining on from it needs a rate
         model = replace(model, moe=replace(model.moe, bias_rate=MoEConfig.bias_rate))
-    return StoredModel(str(folder), model, config.hd, config.stage.streams, checkpoint)
+    return StoredModel(name, model, config.hd, config.stage.streams, checkpoint)
 
 
-def open_model(name: str) -> StoredModel:
-    """A stage folder (its newest checkpoint), a checkpoint folder, a Hugging Face folder or adapter, or a hub name."""
-    stored = _open(name)
+def open_model(name: str, run_cache: Path | None = None) -> StoredModel:
+    """A stage folder (its newest checkpoint), a checkpoint folder, a Hugging Face folder or adapter, or a hub name.
+
+    With a `run_cache`, any of those folders may be a URL.
+    """
+    stored = _open(name, run_cache)
     if stored.unfinished:
         log.warning("%s That step is used.", stored.unfinished)
     return stored
 
 
-def open_finished(name: str, key: str | None = None) -> StoredModel:
+def open_finished(name: str, key: str | None = None, run_cache: Path | None = None) -> StoredModel:
     """For what is built on a model: a stopped run ends with status 0, so a script goes on as if it were done."""
     with prefixed(key) if key else nullcontext():
-        stored = _open(name)
+        stored = _open(name, run_cache)
         require(not stored.unfinished, f"{stored.unfinished} Train it to its end, or name that step: {stored.name}")
     return stored
 
 
-def _open(name: str) -> StoredModel:
-    folder = local_folder(name, ["config.json", ADAPTER_CONFIG])
-    if (folder / MANIFEST).exists():
-        return open_checkpoint(folder)
-    if found := checkpoints(folder):
-        return replace(open_checkpoint(found[-1]), named_by_stage=True)
-    if stages := sorted(str(stage) for stage in folder.iterdir() if stage.is_dir() and checkpoints(stage)):
+def _open(name: str, run_cache: Path | None) -> StoredModel:
+    descriptions = ["config.json", ADAPTER_CONFIG]
+    in_store = run_cache is not None and is_url(name)
+    folder = any_path(name, run_cache) if in_store else local_folder(name, descriptions)
+    found = [folder] if (folder / MANIFEST).exists() else _checkpoints(folder)
+    if found:
+        checkpoint = _CheckpointInStore(str(found[-1]), run_cache) if in_store and run_cache else Checkpoint(found[-1])
+        stored = _of_checkpoint(str(found[-1]), checkpoint)
+        return replace(stored, named_by_stage=found[-1] != folder, run_cache=run_cache)
+    if folder.is_dir() and (stages := sorted(str(stage) for stage in folder.iterdir() if _checkpoints(stage))):
         raise UserError(f"{name} is a run. Name one of its stages: {', '.join(stages)}.")
-    return _open_adapter(name, folder) if (folder / ADAPTER_CONFIG).is_file() else _open_hugging_face(name, folder)
+    folder = local_folder(name, descriptions, run_cache) if in_store else folder
+    if (folder / ADAPTER_CONFIG).is_file():
+        return _open_adapter(name, folder, run_cache)
+    return replace(_open_hugging_face(name, folder), run_cache=run_cache)
 
 
-def _open_adapter(name: str, folder: Path) -> AdaptedModel:
+def _checkpoints(folder: Path) -> list[Path]:
+    """A store cannot rename, so there a checkpoint is whole once it has its manifest."""
+    if not folder.is_dir():
+        return []
+    if isinstance(folder, Path):
+        return checkpoints(folder)
+    steps = (path for path in folder.iterdir() if re.fullmatch(r"step_\d+", path.name))
+    return sorted((path for path in steps if (path / MANIFEST).exists()), key=checkpoint_step)
+
+
+def _open_adapter(name: str, folder: Path, run_cache: Path | None) -> AdaptedModel:
     base_name = adapter_settings(folder)["base_model_name_or_path"]
     with prefixed(f"{name} is an adapter of base_model_name_or_path in its {ADAPTER_CONFIG}"):
-        base = _open_hugging_face(base_name, local_folder(base_name, ["config.json"]))
-    adapter = Adapter(local_folder(name, [ADAPTER_CONFIG, ADAPTER_WEIGHTS]), base.model)
-    return AdaptedModel(name, adapter.model, base.hd, base.streams, base=base, adapter=adapter)
+        base = _open_hugging_face(base_name, local_folder(base_name, ["config.json"], run_cache))
+    base = replace(base, run_cache=run_cache)
+    adapter = Adapter(local_folder(name, [ADAPTER_CONFIG, ADAPTER_WEIGHTS], run_cache), base.model)
+    return AdaptedModel(name, adapter.model, base.hd, base.streams, run_cache=run_cache, base=base, adapter=adapter)
 
 
 def _open_hugging_face(name: str, folder: Path) -> StoredModel:

@@ -10,6 +10,7 @@ from hdtrain.files import require_local
 
 # All other arguments refuse a URL, so that a new one never takes it for a local path.
 _FREE_TEXT = ("prompts", "title", "host", "api_key", "served_model_name", "vllm_args")
+_TEXT_FILES = ("inputs", "data", "documents")
 
 
 class Parser(argparse.ArgumentParser):
@@ -18,7 +19,7 @@ class Parser(argparse.ArgumentParser):
 
     def refuse_urls(self, options: argparse.Namespace) -> None:
         for action in self._actions:
-            if action.dest not in _FREE_TEXT:
+            if action.dest not in _FREE_TEXT + _TEXT_FILES:
                 name = action.option_strings[0] if action.option_strings else action.metavar or action.dest
                 require_local(str(name), getattr(options, action.dest, None))
 

@@ -9,14 +9,14 @@ from pathlib import Path
 
 from hdtrain.cli.arguments import add_kernel_arguments, kernel_choice
 from hdtrain.errors import require
-from hdtrain.files import write_whole
+from hdtrain.files import any_path, write_whole
 
 log = logging.getLogger(__name__)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a stage, checkpoint or Hugging Face folder, or a hub name")
-    parser.add_argument("documents", type=Path, metavar="DOCS.jsonl", help='lines of {"text": …} or {"input_ids": […]}')
+    parser.add_argument("documents", metavar="DOCS.jsonl", help='lines of {"text": …} or {"input_ids": […]}')
     parser.add_argument("--output", type=Path, required=True, metavar="DIR", help="for probes.json and the figures")
     parser.add_argument("--text-field", default="text", metavar="NAME", help="the field that holds the text")
     parser.add_argument("--max-tokens", type=int, metavar="N", help="use only the first N tokens of the file")
@@ -25,7 +25,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> None:
     output, most = options.output, options.max_tokens
-    require(options.documents.exists(), f"There is no file {options.documents}.")
+    file = any_path(options.documents)
+    require(file.exists(), f"There is no file {options.documents}.")
     require(most is None or most > 0, f"--max-tokens is {most}, but must be above 0.")
     require(output.is_dir() or not output.exists(), f"--output {output} is a file. Name a folder.")
 
@@ -41,7 +42,7 @@ def run(options: argparse.Namespace) -> None:
         f"{options.model} has one stream, so there is nothing to compare. Probe a later stage, or expand it with "
         f"hdtrain train +stage=hd4 init.checkpoint={options.model} train.steps=0.",
     )
-    documents = list(jsonl_documents(options.documents, options.text_field, stored.model.vocab))
+    documents = list(jsonl_documents(file, options.text_field, stored.model.vocab))
     tokenizer = stored.tokenizer if any(isinstance(document, str) for document in documents) else None
     encoded = _first_tokens(token_ids(documents, tokenizer, end=False), most)
     require(encoded, f"{options.documents} holds no tokens.")

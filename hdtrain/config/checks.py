@@ -53,7 +53,7 @@ def check_places(config: Config) -> None:
 def check_local(config: Config) -> None:
     for key, value, rule in settings(config):
         # The keys under `stages` are checked with their stage.
-        if not rule.may_be_url and key not in ("custom", "stages"):
+        if not (rule.may_be_url or rule.is_input) and key not in ("custom", "stages"):
             require_local(key, value)
 
 

@@ -1,18 +1,18 @@
 """The keys under `data`."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
-from hdtrain.config.fields import fraction, from_zero, verbatim
+from hdtrain.config.fields import fraction, from_zero, path_or_url, paths_or_urls, verbatim
 from hdtrain.config.resume_rules import Incidental, PerStage
 
 
 @dataclass
 class DataConfig:
-    train: Any = verbatim()  # files, folders, globs or prefixes, or a blend of them
-    valid: Any = verbatim()  # held-out text; None takes valid_fraction of the training text
-    valid_sets: Incidental[dict[str, Any]] = field(default_factory=dict)  # name → more held-out text, on its own curve
-    tokenizer: str | None = verbatim()  # None is that of init.checkpoint, or else bytes for text and none for ids
+    train: Any = path_or_url()  # files, folders, globs, their URLs or prefixes, or a blend of them
+    valid: Any = path_or_url()  # held-out text; None takes valid_fraction of the training text
+    valid_sets: Incidental[dict[str, Any]] = paths_or_urls()  # name → more held-out text, on its own curve
+    tokenizer: str | None = path_or_url()  # None is that of init.checkpoint, or else bytes for text and none for ids
     text_field: str = "text"  # the field of a record that holds its text, unless its source names another
     chat: bool = False  # records are conversations, and only the assistant's tokens have a loss
     chat_template: str | None = verbatim()  # a Jinja file, or a model to take one from; None is the tokenizer's

@@ -17,6 +17,7 @@ class Rule:
     below_one: bool = False
     verbatim: bool = False  # a path or a name: taken from the command line as typed
     may_be_url: bool = False  # any other key refuses one, as it would pass for a local path
+    is_input: bool = False  # a path that is only read, and so may be a store's URL
     secret: bool = False  # never stored or shown
 
     @property
@@ -48,6 +49,14 @@ def fraction(default: float, *, below_one: bool = False) -> Any:
 
 def verbatim(default: str | None = None, *, may_be_url: bool = False) -> Any:
     return _ruled(default, Rule(verbatim=True, may_be_url=may_be_url))
+
+
+def path_or_url() -> Any:
+    return _ruled(None, Rule(verbatim=True, is_input=True))
+
+
+def paths_or_urls() -> Any:
+    return field(default_factory=dict, metadata={"rule": Rule(is_input=True)})
 
 
 @dataclass(frozen=True)

@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 
-from hdtrain.config.fields import fraction, verbatim
+from hdtrain.config.fields import fraction, path_or_url
 
 
 @dataclass
 class DistillConfig:
-    teacher: str | None = verbatim()  # a model with the student's vocabulary, of any size and any n
+    teacher: str | None = path_or_url()  # a model with the student's vocabulary, of any size and any n
     temperature: float = 1.0  # of both softmaxes; the KL is multiplied by its square
     next_token: float = fraction(0.0)  # the share of the next-token loss; the KL has the rest
 

@@ -8,7 +8,7 @@ from typing import Any
 from hdtrain.config.cluster import ClusterConfig
 from hdtrain.config.data import DataConfig
 from hdtrain.config.durability import CheckpointConfig, FailuresConfig
-from hdtrain.config.fields import choice, fraction, from_zero, verbatim
+from hdtrain.config.fields import choice, fraction, from_zero, path_or_url, verbatim
 from hdtrain.config.kernels import ATTENTION, SWITCH
 from hdtrain.config.lora import LoRAConfig
 from hdtrain.config.model import HDConfig, ModelConfig
@@ -48,7 +48,7 @@ class TrainConfig:
     tokens: Incidental[float | None] = None  # a budget for the whole chain, shared out over its stages
     epochs: Incidental[float | None] = None  # the same in passes over data.train
     objective: PerStage[str] = verbatim("next_token")  # or distill, dpo, or your own as FILE.py:CLASS or MODULE:CLASS
-    reference: str | None = verbatim()  # the reference model of DPO and the like; None is init.checkpoint
+    reference: str | None = path_or_url()  # the reference model of DPO and the like; None is init.checkpoint
     callbacks: Incidental[list[str]] = field(default_factory=list)  # each as FILE.py:CLASS or MODULE:CLASS
 
 
@@ -108,7 +108,7 @@ class RunConfig:
 
 @dataclass
 class InitConfig:
-    checkpoint: str | None = verbatim()  # the trained model to start from; None is from scratch
+    checkpoint: str | None = path_or_url()  # the trained model to start from; None is from scratch
 
 
 @dataclass

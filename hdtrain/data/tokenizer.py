@@ -147,11 +147,11 @@ def _digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
 
 
-def load_tokenizer(name: str) -> Tokenizer:
-    """`bytes`, a folder or a hub name."""
+def load_tokenizer(name: str, run_cache: Path | None = None) -> Tokenizer:
+    """`bytes`, a folder, a hub name, or for a run a URL."""
     if name == BYTES:
         return _byte_tokenizer()
-    folder = local_folder(name, TOKENIZER_FILES)
+    folder = local_folder(name, TOKENIZER_FILES, run_cache)
     # From a config.json alone, Transformers makes a tokenizer with an empty vocabulary.
     require(
         any(any(folder.glob(pattern)) for pattern in ("tokenizer.json", "*.model", "vocab.*", "tekken.json")),

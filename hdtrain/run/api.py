@@ -20,6 +20,7 @@ from hdtrain.data.loader.source_reader import cache_folder
 from hdtrain.distributed import world
 from hdtrain.errors import require
 from hdtrain.extensions import name_of
+from hdtrain.files import is_url
 from hdtrain.logs import log_shown
 from hdtrain.objectives.base import Objective
 from hdtrain.run.heartbeat import ranks_joined
@@ -62,8 +63,10 @@ def train(
             overrides.append(f"data.source={quoted(name_of(data))}")
         elif data is not None:
             is_path = isinstance(data, str | os.PathLike)
-            file = Path(data) if is_path else _as_file(data, compose(overrides, config_dir=folder))  # type: ignore[arg-type]
-            overrides += [path_override("data.train", file), "data.source=null"]  # a config file may name one
+            file: Any = data if is_path else _as_file(data, compose(overrides, config_dir=folder))  # type: ignore[arg-type]
+            # A Path would take one of a URL's two slashes.
+            name = file if isinstance(file, str) and is_url(file) else Path(file)
+            overrides += [path_override("data.train", name), "data.source=null"]  # a config file may name one
         return train_chain(checked_draft(overrides, folder, plugins).resolve("prepared"), plugins)
 
 

@@ -16,7 +16,7 @@ from hdtrain.config.overrides import did_you_mean, key_of
 from hdtrain.config.schema import Config
 from hdtrain.data.indexed.shards import UnfinishedShards
 from hdtrain.data.loader.size import TextSize
-from hdtrain.data.loader.stage import NO_TEXT, stage_sources
+from hdtrain.data.loader.stage import NO_TEXT, cache_folder, stage_sources
 from hdtrain.errors import UserError, require
 from hdtrain.families.balance import LARGEST_IMPORTED
 from hdtrain.method.growth import can_grow
@@ -25,6 +25,7 @@ from hdtrain.run import migrations
 from hdtrain.run.defaults import fill_open_keys
 from hdtrain.run.origin import Origin, recorded_origin
 from hdtrain.spec.lora import check_lora
+from hdtrain.store_path import forget_listings
 from hdtrain.stored import StoredModel, open_checkpoint, open_finished
 from hdtrain.training.changes import branch_notes, check_same_backbone
 from hdtrain.training.data_loading import read_earlier, stage_tokenizer
@@ -127,6 +128,7 @@ def resolve_chain(overrides: Sequence[str], config_dir: Path | None = None, text
 
 
 def draft_chain(overrides: Sequence[str], config_dir: Path | None) -> ChainDraft:
+    forget_listings()
     last = draft(overrides, config_dir=config_dir)
     if corrections := migrations.as_the_preset_was(last):
         last = draft(overrides := [*corrections, *overrides], config_dir=config_dir)
@@ -159,7 +161,8 @@ def draft_chain(overrides: Sequence[str], config_dir: Path | None) -> ChainDraft
     names = [config.stage.name for config in unsized]
     require(target.run.until in (None, *names), f"run.until is {target.run.until}. Choose from: {', '.join(names)}.")
     if origin and not base and not _checkpoints(unsized):
-        base = open_finished(origin.name, "init.checkpoint")  # the run's checkpoints are of other stages than these
+        # The run's checkpoints are of other stages than these.
+        base = open_finished(origin.name, "init.checkpoint", cache_folder(target))
     return ChainDraft(base, origin, drafts, models)
 
 
@@ -222,7 +225,7 @@ def _open_base(target: Config, name: str) -> tuple[StoredModel | None, Origin]:
     if recorded := recorded_origin(target):
         return None, migrations.as_its_release_read_it(recorded)
     try:
-        base = open_finished(name, "init.checkpoint")
+        base = open_finished(name, "init.checkpoint", cache_folder(target))
     except UserError:
         if guessed := migrations.origin_from_checkpoints(target, name):
             return None, guessed

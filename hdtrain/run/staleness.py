@@ -63,7 +63,7 @@ def _changed_base(chain: Chain, saved: Manifest) -> str | None:
     if not (then and chain.origin):
         return None
     try:
-        today = open_model(chain.origin.name).fingerprint()
+        today = open_model(chain.origin.name, cache_folder(chain.stages[-1])).fingerprint()
     except UserError:
         return None
     return f"the weights of init.checkpoint ({chain.origin.name}) have changed" if today != then else None

@@ -9,7 +9,7 @@ from hdtrain.config.schema import Config
 from hdtrain.data.indexed.foreign_ids import beyond_tokenizer, foreign_end
 from hdtrain.data.indexed.migrations import WHOLE_RECORDS
 from hdtrain.data.loader.custom import POSITION, CustomData, DataSource, needs_tokenizer
-from hdtrain.data.loader.stage import StageData, stage_sources
+from hdtrain.data.loader.stage import StageData, cache_folder, stage_sources
 from hdtrain.data.read.data_warnings import too_doubtful
 from hdtrain.data.read.records import DocumentParser
 from hdtrain.data.tokenizer import BYTES, NO_TOKENIZER, Tokenizer, load_tokenizer
@@ -98,12 +98,12 @@ def stage_tokenizer(config: Config, source: StoredModel | None, custom: DataSour
         return None
     if name is None and source is None and _holds_unnamed_ids(config, custom):
         return None
-    tokenizer = load_tokenizer(name or BYTES) if name or source is None else own
+    tokenizer = load_tokenizer(name or BYTES, cache_folder(config)) if name or source is None else own
     if tokenizer is None:
         return None
     require(
         source is None or own is None or own.vocabulary_fingerprint == tokenizer.vocabulary_fingerprint,
-        f"data.tokenizer is {name}, but {source and source.folder} was trained with another vocabulary.",
+        f"data.tokenizer is {name}, but {source and source.name} was trained with another vocabulary.",
     )
     require(
         tokenizer.size <= config.model.vocab,

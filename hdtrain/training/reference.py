@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from hdtrain.config.schema import Config
+from hdtrain.data.loader.stage import cache_folder
 from hdtrain.data.tokenizer import Tokenizer
 from hdtrain.distributed import world
 from hdtrain.distributed.placement import fill_tensor, first_key, free_values, placed_buffers
@@ -82,7 +83,7 @@ def open_reference(config: Config, objective: Objective) -> ReferenceModel | Non
     key, name = named
     if name is None:
         raise UserError(f"train.objective={config.train.objective} needs a reference model. Name it: {key}=MODEL.")
-    stored = open_finished(name, key)
+    stored = open_finished(name, key, cache_folder(config))
     vocab = config.model.vocab
     require(
         stored.model.vocab >= vocab,

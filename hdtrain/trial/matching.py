@@ -6,7 +6,7 @@ from dataclasses import replace
 from hdtrain.checkpoint.manifest import newest_manifest, stage_folder
 from hdtrain.config.convert import differences
 from hdtrain.config.schema import Config
-from hdtrain.data.loader.stage import stage_sources
+from hdtrain.data.loader.stage import cache_folder, stage_sources
 from hdtrain.errors import require
 from hdtrain.run.migrations import have_one_base_by_its_loss
 from hdtrain.run.origin import Origin, recorded_origin
@@ -40,7 +40,7 @@ def check_same_bases(configs: Sequence[Config]) -> None:
     origins = [recorded_origin(config) for config in configs]
     for name in {config.init.checkpoint for config, origin in zip(configs, origins, strict=True) if origin is None}:
         if name and (earlier := [each for each in origins if each and each.name == name and each.fingerprint]):
-            base = open_model(name)
+            base = open_model(name, cache_folder(configs[0]))
             today = replace(Origin.of(name, base), fingerprint=base.fingerprint())
             require(
                 all(origin.is_same(today) for origin in earlier),

@@ -10,10 +10,7 @@ from hdtrain.config.compose import compose
 from tests.support.commands import refusal
 
 URL = "s3://bucket/a"
-KEYS = [
-    *("run.dir", "init.checkpoint", "data.train", "data.valid", "data.valid_sets.web", "data.cache_dir"),
-    *("data.tokenizer", "data.chat_template", "distill.teacher", "train.reference"),
-]
+KEYS = ["run.dir", "data.cache_dir", "data.chat_template"]
 
 
 @pytest.fixture(autouse=True)
@@ -28,13 +25,12 @@ def nothing_is_written(tmp_path, monkeypatch):
     [
         *(f"{key}={URL}" for key in KEYS),
         *(f"run.dir={url}" for url in ("file:///runs", "dbfs:/runs", "simplecache::gs://b/a", "me@host:/runs")),
-        f"data.train=[{{path:'{URL}',weight:1}}]",
         f"train.callbacks=[{URL}.py:Mine]",
     ],
 )
 def test_a_key_refuses_it_by_name(override):
     said = refusal("train", "+stage=hd1", override)
-    assert said.startswith(override.partition("=")[0].removesuffix(".web")) and "is a URL" in said
+    assert said.startswith(override.partition("=")[0]) and "is a URL" in said
 
 
 @pytest.mark.parametrize(
@@ -46,7 +42,6 @@ def test_a_key_refuses_it_by_name(override):
         ("cluster.container.mounts", f"submit +stage=hd1 cluster=cpu cluster.container.mounts=['{URL}']"),
         ("--config-dir", f"train --config-dir {URL}"),
         ("--output", f"prepare a.txt --tokenizer bytes --output {URL}"),
-        ("INPUT", f"prepare a.txt {URL} --tokenizer bytes --output a"),
         ("OUT", f"export model {URL}"),
         ("MODEL", f"score {URL} a.jsonl"),
         ("--json", f"eval model --data a.txt --json {URL}"),

@@ -14,6 +14,7 @@ from hdtrain.data.indexed.prepare import Encoder, prepare
 from hdtrain.data.indexed.writer import FORMAT_VERSION
 from hdtrain.data.read.records import BUILTIN, Reader
 from hdtrain.data.read.sources import Source
+from hdtrain.files import stamp
 
 READER_VERSION = 3  # raise it when the same file gives other tokens or counts
 
@@ -48,14 +49,8 @@ def earlier_prefix(source: Source, encoder: Encoder, recipe: list[Any], cache: P
 
 def _prefix(source: Source, files: Sequence[Path], encoder: Encoder, recipe: list[Any], cache: Path, skip: bool) -> str:
     tokenizer = encoder.tokenizer and encoder.tokenizer.fingerprint
-    key = [[FORMAT_VERSION, READER_VERSION, skip, source.training], list(map(_stamp, files)), tokenizer, recipe]
+    key = [[FORMAT_VERSION, READER_VERSION, skip, source.training], list(map(stamp, files)), tokenizer, recipe]
     return str(cache / hashlib.sha256(json.dumps(key).encode()).hexdigest()[:16])
-
-
-def _stamp(file: Path) -> tuple[str, int, int, int]:
-    """With the time of the last change of any kind, as `cp -p` and `rsync` set the other one."""
-    status = file.stat()
-    return str(file.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 def _is_whole(prefix: str) -> bool:

@@ -14,12 +14,13 @@ from hdtrain.data.read.formats import CSV_SUFFIXES, RECORD_SUFFIXES, SUFFIXES
 from hdtrain.data.read.opening import content_suffix, without_compression
 from hdtrain.data.read.splits import TEST, TRAIN, VALIDATION, split_named, splits_of
 from hdtrain.errors import UserError, require
-from hdtrain.files import any_path, glob_matches
+from hdtrain.files import any_path, glob_matches, is_url
 
 _DATASET_DESCRIPTIONS = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json")
 _DATASET_NOTES = ("readme", "license", "licence")
 _TWICE = "met a second time"
 _TOKENISED = "tokenised already (give each prefix to data.train)"
+_TOKENISED_IN_STORE = "tokenised already, and read only from a disk (copy them there, and give that prefix)"
 # A copy in another form, or a held-out split, may well be larger than the text beside it, but not by so much.
 _MOST_OF_A_COPY = 10
 _FILE_TYPES = mimetypes.MimeTypes()  # Python's own table, as a machine's may call .raw an image
@@ -107,6 +108,9 @@ class Listing:
         self._passed_over.append(path)
         self._leave_out(path, reason)
 
+    def _pass_over_tokens(self, path: Path) -> None:
+        self._pass_over(path, _TOKENISED if isinstance(path, Path) else _TOKENISED_IN_STORE)
+
     def _leave_out(self, path: Path, reason: str) -> None:
         self._left_out.setdefault(reason, []).append(path)
 
@@ -119,8 +123,10 @@ class Listing:
         return True
 
     def _add(self, name: str) -> None:
-        path = any_path(name)
+        path = any_path(name, self._run_dir and self._run_dir / ".cache")
         matches = [path] if path.exists() else glob_matches(path)
+        if not matches and is_url(name) and any_path(f"{path}.idx").exists():
+            raise UserError(f"{name}.bin and .idx are {_TOKENISED_IN_STORE}.")
         require(name and matches, f"There is no file or folder {name}.")
         if "**" in name:  # it has been through the folders already
             matches = [match for match in matches if not match.is_dir()] or matches
@@ -139,7 +145,7 @@ class Listing:
             elif match.is_dir() and not is_shard_folder(match):
                 self._add_folder(match)
             elif _is_output(match):
-                self._pass_over(match, _TOKENISED)
+                self._pass_over_tokens(match)
             elif match != path and _is_description(match):
                 self._leave_out(match, "about the data")
             elif self._is_new(match):
@@ -177,7 +183,7 @@ class Listing:
         for file in found:
             suffix = content_suffix(file)
             if _is_output(file):
-                self._pass_over(file, _TOKENISED)
+                self._pass_over_tokens(file)
             elif _is_description(file) or (is_dataset and _is_note(file)):
                 self._leave_out(file, "about the data")
             elif file.match("cache-*.arrow"):

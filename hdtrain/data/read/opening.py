@@ -44,20 +44,27 @@ def has_invalid_bytes(text: str) -> bool:
 class _Counted(io.RawIOBase):
     """It has no name, so xopen goes by the content: a browser may unpack a.jsonl.gz and keep its name."""
 
-    def __init__(self, file: Any, on_read: Callable[[int], object]) -> None:
-        self._file, self._on_read = file, on_read
+    def __init__(self, path: Path, file: Any, on_read: Callable[[int], object]) -> None:
+        self._path, self._file, self._on_read = path, file, on_read
+        self.failure: UserError | None = None
         vars(self).update(readable=file.readable, seekable=file.seekable, seek=file.seek)
 
     def readinto(self, buffer: Any) -> int:
-        self._on_read(count := self._file.readinto(buffer))
+        try:
+            count = self._file.readinto(buffer)
+        except (OSError, UserError) as error:
+            self.failure = _cannot_read(self._path, error) if isinstance(error, OSError) else error
+            raise
+        self._on_read(count)
         return count
 
 
 class Content:
     """The unpacked content of a file, read once from start to end, so that it may be a pipe."""
 
-    def __init__(self, path: Path, source: io.BufferedReader) -> None:
-        self.path, self._source = path, source
+    def __init__(self, path: Path, raw: _Counted) -> None:
+        source = io.BufferedReader(raw, START_BYTES)
+        self.path, self._raw, self._source = path, raw, source
         self.line = 1  # the one being read
         with self.reading():
             if path.suffix.lower() in COMPRESSED_SUFFIXES and len(source.peek()) < _ARCHIVE_HEADER_BYTES:
@@ -70,14 +77,20 @@ class Content:
         self._encoding = json.detect_encoding(self.start)
         self.first_text = self.start.decode(self._encoding, errors="replace")
 
+    def check_source(self) -> None:
+        """A failure of the disk or the store is no fault of the content, whatever a decoder has made of it."""
+        if self._raw.failure:
+            raise self._raw.failure
+
     @contextmanager
     def reading(self) -> Iterator[None]:
         """Only an early end can be skipped: a checksum fails long after the bytes that broke it."""
         try:
             yield
-        except EOFError as error:
-            raise BrokenFile(self.line, _TRUNCATED) from error
-        except Exception as error:  # each codec and each store has errors of its own
+        except Exception as error:  # each codec has errors of its own
+            self.check_source()
+            if isinstance(error, EOFError):
+                raise BrokenFile(self.line, _TRUNCATED) from error
             cause = f"the file is damaged, or cannot be read on ({error})"
             raise UserError(f"{self.path}, line {self.line}: {cause}. Get the file again.") from error
 
@@ -97,9 +110,13 @@ def opened(path: Path, on_read: Callable[[int], object]) -> Iterator[Content]:
     try:
         file = path.open("rb")
     except OSError as error:
-        raise UserError(f"Cannot read {path}: {error.strerror or error}.") from error
+        raise _cannot_read(path, error) from error
     with file:
-        yield Content(path, io.BufferedReader(_Counted(file, on_read), START_BYTES))
+        yield Content(path, _Counted(path, file, on_read))
+
+
+def _cannot_read(path: Path, error: OSError) -> UserError:
+    return UserError(f"Cannot read {path}: {error.strerror or error}.")
 
 
 def whole_lines(pieces: Pieces) -> Lines:

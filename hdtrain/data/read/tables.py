@@ -24,16 +24,16 @@ def table_format(suffix: str, start: bytes) -> str | None:
 
 def table_rows(content: Content, kind: str, fields: Sequence[str]) -> Iterator[Record]:
     if not content.packed:
-        yield from _rows(content.stream, kind, fields)
+        yield from _rows(content, content.stream, kind, fields)
         return
     with tempfile.TemporaryFile() as unpacked:  # both are read from their end
         with content.reading():
             shutil.copyfileobj(content.stream, unpacked)
         unpacked.seek(0)
-        yield from _rows(unpacked, kind, fields)
+        yield from _rows(content, unpacked, kind, fields)
 
 
-def _rows(stream: IO[bytes], kind: str, fields: Sequence[str]) -> Iterator[Record]:
+def _rows(content: Content, stream: IO[bytes], kind: str, fields: Sequence[str]) -> Iterator[Record]:
     import pyarrow
 
     number = 1
@@ -46,6 +46,7 @@ def _rows(stream: IO[bytes], kind: str, fields: Sequence[str]) -> Iterator[Recor
                     yield f"row {number}", row
                     number += 1
     except (pyarrow.ArrowException, OSError) as error:
+        content.check_source()
         reason = " ".join(str(error).split()).rstrip(".")
         yield f"row {number}", Unreadable(f"not a whole {kind} file ({reason}). Get the file again.", ends_file=True)
 
