@@ -50,7 +50,7 @@ class StorePath:
     found: Found = field(compare=False, repr=False)
 
     def __getattr__(self, name: str) -> Any:
-        if name in ("name", "stem", "suffix", "suffixes", "parts", "parents", "match", "is_relative_to"):
+        if name in ("name", "stem", "suffix", "suffixes", "parts", "match", "is_relative_to"):
             return getattr(self._pure, name)
         raise AttributeError(name)
 
@@ -73,6 +73,10 @@ class StorePath:
     @property
     def parent(self) -> "StorePath":
         return StorePath(self.url.rpartition("/")[0], self.found)
+
+    @property
+    def parents(self) -> list["StorePath"]:
+        return [self.parent, *self.parent.parents] if "://" in self.parent.url else []
 
     def with_suffix(self, suffix: str) -> "StorePath":
         return StorePath(self.url.removesuffix(self.suffix) + suffix, self.found)

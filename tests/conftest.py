@@ -4,7 +4,7 @@ import signal
 
 import pytest
 
-from tests.support.store import bucket, minio, proxy  # noqa: F401
+from tests.support.store import bucket, hasty, minio, proxy  # noqa: F401
 
 TIERS = ("stack", "null_gpu", "exhaustive", "long", "short")
 SLOWEST_FILES = ("layouts", "jobs", "fused", "vllm", "preemption", "pretend_gpu", "transformer_engine", "resharding")

@@ -14,6 +14,7 @@ from hdtrain.data.indexed.sharded_corpus import joined
 from hdtrain.data.indexed.shards import ShardSet, digest, shards_named
 from hdtrain.data.tokenizer import Tokenizer
 from hdtrain.errors import HIDDEN, require, without_secrets
+from hdtrain.files import stamp
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +29,7 @@ def _arguments(options: argparse.Namespace) -> list[str]:
 def _version(file: Path) -> list[object]:
     """Without its folder, which machines may mount in other places."""
     status = file.stat()
-    return [file.name, status.st_size, status.st_mtime]
+    return [file.name, status.st_size, status.st_mtime] if isinstance(file, Path) else [file.name, *stamp(file)[1:]]
 
 
 def shard_set(

@@ -18,13 +18,6 @@ def failure(url):
     return raised.value
 
 
-@pytest.fixture
-def hasty(monkeypatch):
-    """The libraries' own retries take many seconds, and so hide ours."""
-    monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")
-    monkeypatch.setattr("s3fs.S3FileSystem.retries", 1)
-
-
 @pytest.mark.parametrize(
     ("changes", "message"),
     [

@@ -188,6 +188,13 @@ def bucket(minio, monkeypatch):
 
 
 @pytest.fixture
+def hasty(monkeypatch):
+    """The libraries' own retries take many seconds, and so hide ours."""
+    monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")
+    monkeypatch.setattr("s3fs.S3FileSystem.retries", 1)
+
+
+@pytest.fixture
 def proxy(bucket, monkeypatch):
     """The environment leads through it to the server of `bucket`."""
     proxy = Proxy(bucket.port)

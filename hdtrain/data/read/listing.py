@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterator, Sequence
 from itertools import takewhile
 from pathlib import Path
 
-from hdtrain.data.indexed.shards import is_shard_folder
+from hdtrain.data.indexed.shards import SHARDS_SUFFIX, is_shard_folder
 from hdtrain.data.indexed.writer import OUTPUT_SUFFIXES
 from hdtrain.data.read.formats import CSV_SUFFIXES, RECORD_SUFFIXES, SUFFIXES
 from hdtrain.data.read.opening import content_suffix, without_compression
@@ -20,7 +20,7 @@ _DATASET_DESCRIPTIONS = ("dataset_info.json", "dataset_infos.json", "dataset_dic
 _DATASET_NOTES = ("readme", "license", "licence")
 _TWICE = "met a second time"
 _TOKENISED = "tokenised already (give each prefix to data.train)"
-_TOKENISED_IN_STORE = "tokenised already, and read only from a disk (copy them there, and give that prefix)"
+_TOKENISED_IN_STORE = "tokenised already, and read only from a disk (copy the files there, and give that prefix)"
 # A copy in another form, or a held-out split, may well be larger than the text beside it, but not by so much.
 _MOST_OF_A_COPY = 10
 _FILE_TYPES = mimetypes.MimeTypes()  # Python's own table, as a machine's may call .raw an image
@@ -125,8 +125,8 @@ class Listing:
     def _add(self, name: str) -> None:
         path = any_path(name, self._run_dir and self._run_dir / ".cache")
         matches = [path] if path.exists() else glob_matches(path)
-        if not matches and is_url(name) and any_path(f"{path}.idx").exists():
-            raise UserError(f"{name}.bin and .idx are {_TOKENISED_IN_STORE}.")
+        if not matches and is_url(name) and any(any_path(f"{path}{end}").exists() for end in (".idx", SHARDS_SUFFIX)):
+            raise UserError(f"{name} is {_TOKENISED_IN_STORE}.")
         require(name and matches, f"There is no file or folder {name}.")
         if "**" in name:  # it has been through the folders already
             matches = [match for match in matches if not match.is_dir()] or matches
@@ -234,7 +234,7 @@ def choose_split(searched: Path, files: Sequence[Path], wanted: str) -> tuple[li
 
 
 def _tokens_of(path: Path) -> list[Path]:
-    return list(path.glob("*.bin")) if is_shard_folder(path) else [path]
+    return [file for file in path.iterdir() if file.suffix == ".bin"] if is_shard_folder(path) else [path]
 
 
 def _is_note(file: Path) -> bool:
