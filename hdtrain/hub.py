@@ -68,7 +68,7 @@ def _fetched(source: Path, patterns: Sequence[str], copies: Path, keep: bool) ->
 def _files_in(folder: Path, prefix: str = "") -> Iterator[tuple[str, Path]]:
     for path in folder.iterdir():
         name = str(path).rpartition("/")[2]
-        if name and not name.startswith("."):  # a key may have any name, such as ..
+        if name not in ("", ".", ".."):  # a key may have these, and they would lead out of the copy
             yield from _files_in(path, f"{prefix}{name}/") if path.is_dir() else [(prefix + name, path)]
 
 

@@ -77,6 +77,7 @@ def _explained(url: str, error: Exception) -> StoreError:
     code = reply.get("Error", {}).get("Code")
     status = reply.get("ResponseMetadata", {}).get("HTTPStatusCode") or getattr(causes[-1], "status", None)
     said = (getattr(error, "strerror", None) or str(error) or type(error).__name__).splitlines()[0].rstrip(".")
+    said = said.partition(": <")[0]  # aiohttp appends the repr of another error
     keys = _KEYS if is_s3 else "the store's credentials"
     endpoint = "AWS_ENDPOINT_URL" if is_s3 else "the address"
 

@@ -47,7 +47,7 @@ def submit_runs(
     from hdtrain.cluster.stages import plan_run
     from hdtrain.run.mirroring import catch_up
 
-    runs = [plan_run(overrides, config_dir) for overrides in commands]
+    runs = [plan_run(overrides, config_dir, dry_run) for overrides in commands]
     for planned in runs:
         prefix = f"{planned.folder}: " if len(runs) > 1 else ""
         for note in planned.notes:

@@ -13,6 +13,7 @@ from hdtrain.config.overrides import key_of
 from hdtrain.config.schema import Config
 from hdtrain.data.loader.stage import repetition
 from hdtrain.errors import prefixed, require
+from hdtrain.files import is_url
 from hdtrain.planner.estimate import USABLE_MEMORY, Estimator
 from hdtrain.planner.hardware import GIB, hardware_of
 from hdtrain.run.chain import Chain, resolve_chain
@@ -35,7 +36,7 @@ class Run:
     disk_shortage: str | None
 
 
-def plan_run(overrides: Sequence[str], config_dir: Path | None) -> Run:
+def plan_run(overrides: Sequence[str], config_dir: Path | None, dry_run: bool = False) -> Run:
     chain = resolve_chain(overrides, config_dir)
     stages = chain.stages
     resume_plan, target, jobs = make_resume_plan(stages), stages[-1], []
@@ -45,7 +46,7 @@ def plan_run(overrides: Sequence[str], config_dir: Path | None) -> Run:
             until = [] if config is target else [f"run.until={config.stage.name}"]
             jobs.append(make_job(config, [*overrides, *until], config_dir))
     check_finished_work(chain, resume_plan)
-    _check_weights(chain, resume_plan)
+    _check_weights(chain, resume_plan, dry_run)
     _check_repetition(chain, resume_plan)
     too_large = list(filter(None, map(_too_large, resume_plan.to_run)))
     notes, shortage = (
@@ -55,11 +56,13 @@ def plan_run(overrides: Sequence[str], config_dir: Path | None) -> Run:
     return Run(target.run.dir, notes, jobs, chain.warnings(), too_large, shortage)
 
 
-def _check_weights(chain: Chain, resume_plan: ResumePlan) -> None:
+def _check_weights(chain: Chain, resume_plan: ResumePlan, dry_run: bool) -> None:
     """A job would find them missing only after its wait in the queue."""
     needed = {"init.checkpoint": chain.base} if chain.base and chain.source is chain.base else {}
     reference = filter(None, map(BY_KEYS.reference_model, resume_plan.to_run))
     for key, stored in (needed | {each.planned.key: each.stored for each in reference}).items():
+        if dry_run and is_url(stored.name):  # it would write into the run's folder
+            continue
         with prefixed(key):
             _ = stored.weights  # this fetches them, and checks their headers
 

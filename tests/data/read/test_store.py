@@ -20,7 +20,7 @@ from tests.support.commands import hdtrain, refusal
 from tests.support.store import use_environment
 
 BLOCK = 2**16
-LONG = [random.Random(at).randbytes(300).hex() for at in range(1000)]
+LONG = [random.Random(at).randbytes(1000).hex() for at in range(1000)]  # more than gzip buffers
 
 
 @pytest.fixture(autouse=True)
