@@ -12,7 +12,7 @@ ENV PIP_CONSTRAINT=/opt/compiled.txt
 COPY . /opt/hdtrain
 WORKDIR /opt/hdtrain
 # On Hopper, DeltaNet's backward pass needs tilelang with a Triton before 3.7.1.
-RUN python -m pip install --no-cache-dir "megatron-core==${MEGATRON_CORE}" --editable '.[deltanet,eval,tensorboard]' \
+RUN python -m pip install --no-cache-dir "megatron-core==${MEGATRON_CORE}" --editable '.[deltanet,eval,s3,tensorboard]' \
     'flash-linear-attention[tilelang]' pytest \
     && python docker/compiled.py | diff /opt/compiled.txt - \
     && hdtrain --version

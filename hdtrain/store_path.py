@@ -34,7 +34,7 @@ class Found:
 
     @cached_property
     def children(self) -> dict[str, set[str]]:
-        found = defaultdict(set)
+        found = defaultdict[str, set[str]](set)
         for url in self.files:
             while "://" in (parent := url.rpartition("/")[0]) and url not in found[parent]:
                 found[parent].add(url)

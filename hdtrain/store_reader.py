@@ -61,7 +61,8 @@ class StoreReader(io.RawIOBase):
 
     def _block(self, number: int) -> bytes:
         for each in range(number, min(number + 2, -(-self._size // BLOCK_BYTES))):
-            self._blocks[each] = self._blocks.pop(each, None) or self._fetcher.submit(self._fetch, each)
+            known = self._blocks.pop(each, None)
+            self._blocks[each] = known or self._fetcher.submit(self._fetch, each)
         for each in list(self._blocks)[:-MOST_BLOCKS]:
             self._blocks.pop(each).cancel()
         if error := self._blocks[number].exception():
