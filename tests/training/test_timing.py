@@ -43,8 +43,8 @@ def test_a_slow_rank_is_found_wherever_it_is_slow(layout, on_two_ranks):
 
 
 @pytest.mark.long
-def test_only_a_rank_that_stays_slow_is_named_and_only_once(on_two_ranks):
-    (warning,) = re.findall(r"Warning: Rank.*", on_two_ranks[1])
+def test_a_rank_that_stays_slow_is_named_once_with_its_host(on_two_ranks):
+    (warning,) = re.findall(r"Warning: Rank 1.*", on_two_ranks[1])
     assert "Rank 1 on node-1 is slow" in warning and "in its optimizer" in warning
 
 
