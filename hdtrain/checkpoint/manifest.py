@@ -1,6 +1,7 @@
 """What a checkpoint says of itself, and where the checkpoints of a stage are."""
 
 import json
+import os
 import re
 import zlib
 from copy import deepcopy
@@ -20,6 +21,7 @@ FORMAT_VERSION = 3
 MANIFEST = "hdtrain.json"
 TOKENIZER = "tokenizer"
 FROZEN = "frozen_"  # begins the name of a file that checkpoints share
+BEGUN = ".copy.json"  # in a mirror: the manifest, written first, which says whose the files of an unfinished copy are
 PIN = ".mirroring"  # a file that keeps a checkpoint from being pruned while it is copied
 
 
@@ -173,6 +175,7 @@ def checkpoint_step(folder: Path) -> int:
 
 
 def checkpoints(folder: Path) -> list[Path]:
-    """Oldest first. A checkpoint takes such a name only when it is complete."""
+    """Oldest first. A checkpoint takes such a name only when it is complete, but its copy in a mirror at once."""
     found = [path for path in folder.glob("step_*") if re.fullmatch(r"step_\d+", path.name)]
-    return sorted(found, key=checkpoint_step)
+    whole = (path for path in found if os.path.exists(path / MANIFEST) or not os.path.exists(path / BEGUN))
+    return sorted(whole, key=checkpoint_step)

@@ -11,10 +11,13 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from hdtrain.checkpoint.manifest import checkpoint_name
 from hdtrain.checkpoint.mirror.contents import saved_in
 from hdtrain.checkpoint.mirror.copier import Copier
+from hdtrain.checkpoint.mirror.owner import recorded_url
 from hdtrain.config.schema import Config
 from hdtrain.errors import HIDDEN, UserError, require, without_secrets
+from hdtrain.run.restore import restore_step
 from hdtrain.run.waiting import is_first_rank, wait_for_all
 
 log = logging.getLogger(__name__)
@@ -149,15 +152,18 @@ def catch_up(config: Config) -> None:
         wait(lambda: False)
 
 
-def follow_rollback(folder: Path) -> None:
-    """At once, as the folder may be lost before it trains again. Its checkpoints say where the mirror is."""
-    newest = next(reversed(saved_in(folder)), None)
-    if newest is None or not (url := newest.manifest.config.checkpoint.mirror):
+@contextmanager
+def mirror_rolled_back(stage: Path, step: int) -> Iterator[None]:
+    """Around a rollback. The mirror follows at once, as the folder may be lost before it trains again."""
+    folder, url = stage.parent, recorded_url(stage.parent)
+    if url and HIDDEN not in url and not (stage / checkpoint_name(step)).exists():
+        restore_step(stage, step, url)
+    yield
+    if not url:
         return
     try:
-        require(HIDDEN not in url, "Its URL has a secret, which no checkpoint holds.")
+        require(HIDDEN not in url, "Its URL has a secret, which is not stored.")
         (copier := Copier(folder, url)).follow()
-        lacks = "" if copier.furthest == newest.name else f" The next training copies {newest.name}."
-        log.info("The mirror %s follows, and has %s.%s", url, copier.furthest or "no copy that old", lacks)
+        log.info("The mirror %s follows, and has %s.", url, copier.furthest or "no copy until the run trains again")
     except (UserError, OSError) as error:
         log.warning("The mirror %s learns of this rollback only when the run trains again. %s", url, error)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from hdtrain.checkpoint import rollbacks
 from hdtrain.checkpoint.lock import RunLock
-from hdtrain.checkpoint.manifest import MANIFEST, checksum
+from hdtrain.checkpoint.manifest import MANIFEST, checkpoint_name, checksum
 from hdtrain.checkpoint.mirror import owner
 from hdtrain.checkpoint.mirror.contents import RUN_RECORDS, STAGE_RECORDS, ahead, run_checkpoints, saved_in
 from hdtrain.checkpoint.mirror.copier import FILES_AT_ONCE
@@ -55,10 +55,21 @@ def _restore(folder: Path, url: str, dry_run: bool) -> None:
         log.warning("The run goes on from its folder, as the mirror cannot be read. %s", error)
 
 
+def restore_step(stage: Path, step: int, url: str) -> None:
+    """For a rollback to a checkpoint that only the mirror has. Without one, it does nothing."""
+    try:
+        _Restore(stage.parent, url, is_empty=False).add(f"{stage.name}/{checkpoint_name(step)}")
+    except StoreError as error:
+        log.warning("The mirror, which may have that step, cannot be read. %s", error)
+
+
 class _Restore:
     def __init__(self, folder: Path, url: str, is_empty: bool) -> None:
         self._folder, self._url, self._is_empty, self._shown = folder, url, is_empty, without_secrets(url)
-        self._staging = folder / owner.STATE / "restoring"
+
+    def _staging(self, copy: Copy) -> Path:
+        """Beside its place, as a stage's folder may be a link to another disk."""
+        return self._folder / copy.stage / ".restoring"
 
     def run(self, dry_run: bool) -> None:
         is_claimed, copies = waiting.on_first_rank(self._look_in_time)
@@ -75,6 +86,19 @@ class _Restore:
             _, copies = waiting.on_first_rank(self._look_in_time)  # until now another command could have restored it
             chosen, damaged = self._fetch_newest(copies)
             waiting.on_first_rank(partial(self._publish, chosen, damaged))
+
+    def add(self, name: str) -> None:
+        """The folder's lines stay."""
+        store, record, lock = MirrorStore(self._url), rollbacks.read_rollbacks(self._folder), RunLock(self._folder)
+        copies = store.copies()
+        if owner.is_claimed(store, self._folder, saved_in(self._folder), copies):
+            valid = [copy for copy in copies if copy.is_whole and not rollbacks.is_undone(copy.manifest, record)]
+            try:
+                lock.acquire()
+                for copy in self._fetch_newest([copy for copy in valid if copy.name == name])[0]:
+                    self._name(store, copy)
+            finally:
+                lock.release()
 
     def _look_in_time(self) -> tuple[bool, list[Copy]]:
         if self._is_empty:
@@ -104,11 +128,11 @@ class _Restore:
         chosen: dict[str, Copy] = {}
         damaged = []
         for copy in (copy for copy in reversed(copies) if copy.stage not in chosen):
-            log.info("Restoring %s (%.3g GB) from %s.", copy.name, sum(copy.sizes.values()) / 1e9, self._shown)
+            log.info("Restoring %s (%s) from %s.", copy.name, copy.size_in_words, self._shown)
             if bad := copy.missing or [file for own in waiting.together(partial(self._fetch, copy)) for file in own]:
                 log.warning("That copy is damaged: %s is missing, or does not match its checksum.", bad[0])
                 damaged.append((copy, bad))
-                waiting.on_first_rank(partial(shutil.rmtree, self._staging / copy.name, ignore_errors=True))
+                waiting.on_first_rank(partial(shutil.rmtree, self._staging(copy), ignore_errors=True))
             else:
                 chosen[copy.stage] = copy
         require(
@@ -120,7 +144,7 @@ class _Restore:
 
     def _fetch(self, copy: Copy) -> list[str]:
         """This rank's share, without what an earlier try has brought. Returns the damaged files."""
-        (rank, ranks), store, target = waiting.rank_and_ranks(), MirrorStore(self._url), self._staging / copy.name
+        (rank, ranks), store, target = waiting.rank_and_ranks(), MirrorStore(self._url), self._staging(copy)
 
         def is_intact(file: str) -> bool:
             path, expected = target / file, copy.manifest.files[file]
@@ -145,24 +169,29 @@ class _Restore:
         for copy, files in damaged:
             with suppress(UserError):
                 store.withdraw(copy, set(files) & set(copy.manifest.files))
-        names = [name for name in RUN_RECORDS if chosen and not (self._folder / name).exists()]
-        places = {name: self._folder / name for name in names}
+        records = [name for name in RUN_RECORDS if chosen and not (self._folder / name).exists()]
+        for name in (*records, *(f"{copy.stage}/{name}" for copy in chosen for name in STAGE_RECORDS)):
+            self._bring(store, name, self._folder / name)
         for copy in chosen:
-            places |= {f"{copy.stage}/{name}": self._folder / copy.stage / name for name in STAGE_RECORDS}
-            places[f"{copy.name}/{FOR_PEOPLE}"] = self._staging / copy.name / FOR_PEOPLE
-            (self._folder / copy.stage).mkdir(exist_ok=True)
-            self._write(self._staging / copy.name / MANIFEST, copy.text)
-        for name, path in places.items():
-            if (content := patiently(self._url, partial(store.read, name))) is not None:
-                self._write(path, content)
-        for copy in chosen:
-            (self._staging / copy.name).rename(self._folder / copy.name)
-            sync(self._folder / copy.stage)
-        shutil.rmtree(self._staging, ignore_errors=True)
+            self._name(store, copy)
         if chosen:
             log.info("Restored %s up to %s.", self._folder, chosen[0].name)
 
+    def _name(self, store: MirrorStore, copy: Copy) -> None:
+        fetched = self._staging(copy)
+        self._bring(store, f"{copy.name}/{FOR_PEOPLE}", fetched / FOR_PEOPLE)
+        self._write(fetched / MANIFEST, copy.text)
+        for path in list(fetched.rglob("*.distcp")):  # an earlier try may have been of another checkpoint
+            if path.name not in copy.manifest.files:
+                path.unlink()
+        fetched.rename(self._folder / copy.name)
+        sync(self._folder / copy.stage)
+
+    def _bring(self, store: MirrorStore, name: str, path: Path) -> None:
+        if (content := patiently(self._url, partial(store.read, name))) is not None:
+            self._write(path, content)
+
     def _write(self, path: Path, content: bytes) -> None:
-        (whole := self._staging / "record").write_bytes(content)
+        (whole := path.with_name(f"{path.name}.partial")).write_bytes(content)
         sync(whole)
         whole.replace(path)

@@ -115,7 +115,7 @@ class Service:
         if sending := self._copier.sending:
             saved, arrived = sending
             words += (
-                f" Of {saved.name}, {sum(arrived) / 1e9:.3g} of {sum(saved.sizes.values()) / 1e9:.3g} GB are there."
+                f" {sum(arrived) / sum(saved.sizes.values()):.0%} of {saved.name} ({saved.size_in_words}) is there."
             )
         return f"{words} {self._failure or ''}".strip()
 

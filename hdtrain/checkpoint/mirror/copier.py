@@ -9,10 +9,10 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from hdtrain.checkpoint.manifest import FROZEN, MANIFEST, PIN, DamagedCheckpoint, checksum
+from hdtrain.checkpoint.manifest import BEGUN, FROZEN, MANIFEST, PIN, DamagedCheckpoint, checksum
 from hdtrain.checkpoint.mirror import owner
 from hdtrain.checkpoint.mirror.contents import REVOCABLE, RUN_RECORDS, STAGE_RECORDS, ahead, saved_in
-from hdtrain.checkpoint.mirror.store import BEGUN, FOR_PEOPLE, Copy, MirrorStore, Saved
+from hdtrain.checkpoint.mirror.store import FOR_PEOPLE, Copy, MirrorStore, Saved
 from hdtrain.checkpoint.retention import as_saves, kept_steps
 from hdtrain.checkpoint.rollbacks import is_undone, read_rollbacks
 from hdtrain.errors import UserError, require
@@ -147,8 +147,7 @@ class Copier:
         is_whole = any(copy.is_whole and copy.text == saved.text for copy in store.copies())
         require(is_whole, f"Files of {saved.name} that were sent are missing there, or have another size.")
         self._is_backlogs_turn = all(copy.position < saved.position for copy in others)
-        seconds = time.monotonic() - started
-        log.info("Mirrored %s: %.3g GB in %.0f s", saved.name, sum(sizes.values()) / 1e9, seconds)
+        log.info("Mirrored %s (%s) in %.0f s", saved.name, saved.size_in_words, time.monotonic() - started)
 
     def _is_wanted(self, saved: Saved) -> bool:
         local = [each for each in saved_in(self._folder) if each.text not in self._damaged]

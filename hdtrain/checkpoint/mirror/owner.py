@@ -8,8 +8,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from hdtrain.checkpoint.mirror.store import Copy, MirrorStore, Saved
-from hdtrain.errors import UserError, require
-from hdtrain.files import url_below, write_whole
+from hdtrain.errors import UserError, require, without_secrets
+from hdtrain.files import is_url, url_below, write_whole
 
 VERSION = 1
 STATE = ".mirror"  # a folder in run.dir
@@ -18,7 +18,7 @@ OWNER = f"{STATE}/owner.json"
 
 def is_claimed(store: MirrorStore, folder: Path, local: Sequence[Saved], copies: Sequence[Copy]) -> bool:
     """Whether the mirror names the run in `folder` as its owner. It refuses one that this run may not claim."""
-    own, taken = _token(folder), f"checkpoint.mirror is {store.url}, which holds"
+    own, taken = _recorded(folder, "token"), f"checkpoint.mirror is {store.url}, which holds"
     if (text := store.read(OWNER)) is None:
         is_related = {each.text for each in local} & {copy.text for copy in copies}
         require(is_related or not (local and copies), f"{taken} checkpoints of another run. Choose another mirror.")
@@ -31,8 +31,8 @@ def is_claimed(store: MirrorStore, folder: Path, local: Sequence[Saved], copies:
     except (ValueError, KeyError, TypeError):
         raise UserError(f"The mirror's record of its owner is damaged. If it is this run's, {release}.") from None
     is_here = os.path.realpath(other) == os.path.realpath(folder)
-    if token == own and (is_here or _token(other) != own):  # else the folder was copied, not moved
-        return is_here
+    if token == own and (is_here or _recorded(other, "token") != own):  # else the folder was copied, not moved
+        return is_here and recorded_url(folder) == _lasting(store.url)
     require(
         is_here and not local,
         f"{taken} {'another run that had this run.dir' if is_here else f'the run {other}'}. Choose another mirror. "
@@ -43,13 +43,23 @@ def is_claimed(store: MirrorStore, folder: Path, local: Sequence[Saved], copies:
 
 def claim(store: MirrorStore, folder: Path) -> None:
     """The folder first: a kill in between leaves a claim that can be made again."""
-    record = {"version": VERSION, "token": _token(folder) or uuid.uuid4().hex, "folder": os.path.abspath(folder)}
+    token = _recorded(folder, "token") or uuid.uuid4().hex
+    record = {"version": VERSION, "token": token, "folder": os.path.abspath(folder), "url": _lasting(store.url)}
     (folder / STATE).mkdir(parents=True, exist_ok=True)
     write_whole(folder / OWNER, text := json.dumps(record, indent=1) + "\n")
     store.write(OWNER, text.encode())
 
 
-def _token(folder: Path) -> str | None:
+def recorded_url(folder: Path) -> str | None:
+    """The run's last mirror, without its secrets."""
+    return _recorded(folder, "url")
+
+
+def _lasting(url: str) -> str:
+    return without_secrets(url) if is_url(url) else os.path.abspath(os.path.expanduser(url))
+
+
+def _recorded(folder: Path, name: str) -> str | None:
     with suppress(OSError, ValueError, KeyError, TypeError):
-        return str(json.loads((folder / OWNER).read_bytes())["token"])
+        return str(json.loads((folder / OWNER).read_bytes())[name])
     return None

@@ -11,14 +11,13 @@ from typing import Any
 
 from fsspec.core import url_to_fs
 from fsspec.implementations.local import LocalFileSystem
+from tqdm import tqdm
 
-from hdtrain.checkpoint.manifest import MANIFEST, DamagedCheckpoint, Manifest
+from hdtrain.checkpoint.manifest import BEGUN, MANIFEST, DamagedCheckpoint, Manifest
 from hdtrain.errors import require
 from hdtrain.files import url_below
 from hdtrain.object_store import store_errors
 
-# A checkpoint's manifest, written before its other files. It says which files are ours, also in an unfinished copy.
-BEGUN = ".copy.json"
 FOR_PEOPLE = "config.yaml"  # has no checksum
 _PARTIAL = ".partial"
 _S3_PARTS = {"chunksize": 2**24, "max_concurrency": 4}  # s3fs would hold 500 MB of each file
@@ -48,6 +47,10 @@ class Saved:
     @property
     def sizes(self) -> dict[str, int]:
         return {file: int(checksum.partition(":")[2]) for file, checksum in self.manifest.files.items()}
+
+    @property
+    def size_in_words(self) -> str:
+        return str(tqdm.format_sizeof(sum(self.sizes.values()), "B"))
 
 
 @dataclass(frozen=True)
@@ -81,14 +84,12 @@ class MirrorStore:
         self._fs.invalidate_cache()
         folders = (
             f"{stage}/{name}"
-            for stage in self.stages()
+            for stage, entry in self._list("").items()
+            if entry["type"] == "directory"
             for name in self._list(stage)
             if re.fullmatch(r"step_\d+", name)
         )
         return sorted(filter(None, map(self._copy, folders)), key=lambda copy: copy.position)
-
-    def stages(self) -> list[str]:
-        return [name for name, entry in self._list("").items() if entry["type"] == "directory"]
 
     def read(self, name: str) -> bytes | None:
         with store_errors(self.url), suppress(FileNotFoundError):
