@@ -1,6 +1,6 @@
 """A step's time while a checkpoint uploads at a limited rate, over its time while none does, within one run.
 
-It needs `.ci/minio install`, and a core beside the trainer's for the server. The model is small, so Python bounds a step.
+It needs `.ci/minio install`, and a second core for the server. The model is small, so that Python bounds a step.
 """
 
 import argparse
@@ -49,7 +49,7 @@ class Clock(hdtrain.Callback):
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seconds", type=float, default=90, help="of training")
-    parser.add_argument("--saves", type=int, default=8, help="in that time")
+    parser.add_argument("--saves", type=int, default=6, help="in that time")
     parser.add_argument("--rate", type=float, default=5, help="MB a second")
     parser.add_argument("overrides", nargs="*")
     options = parser.parse_args()

@@ -11,6 +11,7 @@ from hdtrain.checkpoint.mirror.store import MirrorStore
 from hdtrain.config.compose import compose
 from hdtrain.config.sweep import expand_sweep
 from hdtrain.run import restore
+from hdtrain.stored import open_model
 from hdtrain.trial.arms import Design, make_arms
 from tests.support.commands import hdtrain, python, refusal, small_run
 from tests.support.processes import Ranks, wait_until
@@ -129,3 +130,19 @@ def test_a_place_that_cannot_be_a_mirror_is_refused(override, words, tmp_path, c
 
 def test_the_process_that_copies_imports_no_torch():
     python("-c", "import sys, hdtrain.checkpoint.mirror.__main__; assert 'torch' not in sys.modules")
+
+
+def test_a_rollback_reaches_the_mirror_at_once_and_may_go_to_a_step_that_only_it_has(tmp_path, corpus):
+    keys = ("+stage=hd1", "train.steps=3", "checkpoint.milestones=[1]", *EXPERT_BIAS)
+    run, plain = tmp_path / "run", tmp_path / "plain"
+    commands = small_run(plain, corpus, *keys), small_run(run, corpus, *keys, f"checkpoint.mirror={tmp_path}/mirror")
+    for folder, command in zip((plain, run), commands, strict=True):
+        hdtrain("train", *command)
+        if folder == run:
+            shutil.rmtree(run / "hd1/step_0000001")
+        hdtrain("rollback", folder / "hd1", "--to", 1, "--skip", 2)
+    assert open_model(f"{tmp_path}/mirror/hd1").checkpoint.manifest.progress.step == 1
+    shutil.rmtree(run)
+    for command in commands:
+        assert "resumes at step 1" in hdtrain("train", *command).err
+    assert_same_run(run, plain)
