@@ -11,13 +11,11 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from hdtrain.checkpoint.manifest import checkpoint_name
 from hdtrain.checkpoint.mirror.contents import saved_in
 from hdtrain.checkpoint.mirror.copier import Copier
 from hdtrain.checkpoint.mirror.owner import recorded_url
 from hdtrain.config.schema import Config
 from hdtrain.errors import HIDDEN, UserError, require, without_secrets
-from hdtrain.run.restore import restore_step
 from hdtrain.run.waiting import is_first_rank, wait_for_all
 
 log = logging.getLogger(__name__)
@@ -152,14 +150,9 @@ def catch_up(config: Config) -> None:
         wait(lambda: False)
 
 
-@contextmanager
-def mirror_rolled_back(stage: Path, step: int) -> Iterator[None]:
-    """Around a rollback. The mirror follows at once, as the folder may be lost before it trains again."""
-    folder, url = stage.parent, recorded_url(stage.parent)
-    if url and HIDDEN not in url and not (stage / checkpoint_name(step)).exists():
-        restore_step(stage, step, url)
-    yield
-    if not url:
+def follow_rollback(folder: Path) -> None:
+    """At once, as the folder may be lost before it trains again."""
+    if not (url := recorded_url(folder)):
         return
     try:
         require(HIDDEN not in url, "Its URL has a secret, which is not stored.")

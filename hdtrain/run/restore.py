@@ -17,7 +17,7 @@ from hdtrain.checkpoint.mirror.copier import FILES_AT_ONCE
 from hdtrain.checkpoint.mirror.store import FOR_PEOPLE, Copy, MirrorStore
 from hdtrain.config.checks import check_places
 from hdtrain.config.schema import Config
-from hdtrain.errors import UserError, require, without_secrets
+from hdtrain.errors import HIDDEN, UserError, require, without_secrets
 from hdtrain.files import sync, url_below
 from hdtrain.object_store import StoreError, patiently
 from hdtrain.run import waiting
@@ -55,12 +55,13 @@ def _restore(folder: Path, url: str, dry_run: bool) -> None:
         log.warning("The run goes on from its folder, as the mirror cannot be read. %s", error)
 
 
-def restore_step(stage: Path, step: int, url: str) -> None:
-    """For a rollback to a checkpoint that only the mirror has. Without one, it does nothing."""
-    try:
-        _Restore(stage.parent, url, is_empty=False).add(f"{stage.name}/{checkpoint_name(step)}")
-    except StoreError as error:
-        log.warning("The mirror, which may have that step, cannot be read. %s", error)
+def restore_step(stage: Path, step: int) -> None:
+    """A checkpoint that only the mirror has, if it does. The caller holds the run's lock."""
+    if (url := owner.recorded_url(stage.parent)) and HIDDEN not in url and not (stage / checkpoint_name(step)).exists():
+        try:
+            _Restore(stage.parent, url, is_empty=False).add(f"{stage.name}/{checkpoint_name(step)}")
+        except UserError as error:
+            log.warning("The mirror, which may have that step, cannot be used. %s", error)
 
 
 class _Restore:
@@ -88,17 +89,13 @@ class _Restore:
             waiting.on_first_rank(partial(self._publish, chosen, damaged))
 
     def add(self, name: str) -> None:
-        """The folder's lines stay."""
-        store, record, lock = MirrorStore(self._url), rollbacks.read_rollbacks(self._folder), RunLock(self._folder)
-        copies = store.copies()
-        if owner.is_claimed(store, self._folder, saved_in(self._folder), copies):
-            valid = [copy for copy in copies if copy.is_whole and not rollbacks.is_undone(copy.manifest, record)]
-            try:
-                lock.acquire()
-                for copy in self._fetch_newest([copy for copy in valid if copy.name == name])[0]:
-                    self._name(store, copy)
-            finally:
-                lock.release()
+        store, record = MirrorStore(self._url), rollbacks.read_rollbacks(self._folder)
+        owner.is_claimed(store, self._folder, saved_in(self._folder), copies := store.copies())
+        valid = [copy for copy in copies if copy.is_whole and not rollbacks.is_undone(copy.manifest, record)]
+        if steps := [str(copy.step) for copy in valid if name.startswith(f"{copy.stage}/")]:
+            log.info("The mirror has the steps %s.", ", ".join(steps))
+        for copy in self._fetch_newest([copy for copy in valid if copy.name == name])[0]:
+            self._name(store, copy)
 
     def _look_in_time(self) -> tuple[bool, list[Copy]]:
         if self._is_empty:

@@ -18,6 +18,7 @@ from hdtrain.data.loader.gaps import passed, stretches
 from hdtrain.errors import UserError, require
 from hdtrain.files import sync
 from hdtrain.run.mirroring import follow_rollback
+from hdtrain.run.restore import restore_step
 from hdtrain.training.batches import reading_at
 from hdtrain.training.changes import changed_training, listed
 from hdtrain.training.guard import DIVERGED
@@ -52,6 +53,7 @@ def roll_back(folder: Path, step: int, batches: int | None) -> None:
         held.callback(lock.release)
         lock.acquire("Stop that run first.")
         record = _settled(run_dir, read_rollbacks(run_dir))
+        restore_step(folder, step)
         saved = _intact_manifest(folder, step)
         aside = (path.name.removeprefix(ASIDE) for path in run_dir.glob(f"*/{ASIDE}*"))
         number = 1 + max([0, *(each.number for each in record), *map(int, filter(str.isdecimal, aside))])
