@@ -50,6 +50,10 @@ def test_a_lost_folder_is_restored_bitwise_in_a_chain_and_once_finished(tmp_path
     assert_same_run(run, tmp_path / "undisturbed")
     for record in ("expansion.json", "validation.jsonl"):
         assert (run / "hd2" / record).read_text() == (tmp_path / "undisturbed/hd2" / record).read_text()
+    said = hdtrain(
+        "train", *small_run(tmp_path / "branch", corpus, "+stage=hd4", "train.steps=0", f"init.checkpoint={url}/hd2")
+    ).err
+    assert "step_0000003" in said and names(tmp_path / "branch/hd4")
 
 
 def test_a_store_that_fails_stops_only_a_run_with_no_checkpoint(tmp_path, corpus, bucket, proxy, monkeypatch):
