@@ -27,9 +27,8 @@ def _arguments(options: argparse.Namespace) -> list[str]:
 
 
 def _version(file: Path) -> list[object]:
-    """Without its folder, which machines may mount in other places."""
-    status = file.stat()
-    return [file.name, status.st_size, status.st_mtime] if isinstance(file, Path) else [file.name, *stamp(file)[1:]]
+    """Without its folder and its ctime, which differ where a machine has a copy, or mounts it elsewhere."""
+    return [file.name, *stamp(file)[1:3]]
 
 
 def shard_set(
@@ -90,7 +89,7 @@ def submit(options: argparse.Namespace, shards: ShardSet, cluster: ClusterConfig
         for each in arrays:
             print(f"{slurm.submit_alone(each)}\t{each.stage}\t{each.folder}", flush=True)
         log.info(
-            "Queued %s. Of %s, %s were finished and %s in the queue. Each has a log in %s/slurm.",
+            "Queued %s. Of %s in all, finished: %s; queued earlier: %s. Each has a log in %s/slurm.",
             shards_named(wanted) if wanted else "nothing",
             *(
                 f"{number:,}"

@@ -140,7 +140,7 @@ class Listing:
         for match in matches:
             if run_dir and match.resolve().is_relative_to(run_dir):
                 self._leave_out(match, "the run's own")
-            elif match != path and any(map(is_shard_folder, match.parents[:2])):
+            elif match != path and any(map(is_shard_folder, (match.parent, match.parent.parent))):
                 self._leave_out(match, "part of prepared shards")
             elif match.is_dir() and not is_shard_folder(match):
                 self._add_folder(match)

@@ -166,6 +166,18 @@ def test_shards_among_their_inputs_are_not_read_as_text(inputs):
     assert batches(reading("text/web")) == batches(reading("text"))
 
 
+def test_shards_of_a_bucket_are_those_of_the_same_files_on_disk(bucket):
+    url = bucket.upload("text", "text")
+    make(1, output="copied")
+    bucket.upload("copied.shards", "text/copied.shards")
+    arguments = ["--tokenizer=bytes", "--output=data/web"]
+    for at, name in enumerate((url, f"{url}/*", f"{url}/**")):
+        hdtrain("prepare", name, *arguments, f"--shard={at}/3")
+    assert batches(reading("data/web")) == batches(reading("text"))
+    bucket.write("text/5.jsonl", Path("text/5.jsonl").read_text().replace("5:0", "5:1"))
+    assert "input files" in refusal("prepare", url, *arguments, "--shard=0/3")
+
+
 def test_mistakes_in_the_command():
     for shard in ("3/3", "1/0", "0/0", "1", "-1/3", "a/b"):
         assert "Write I/N" in refusal(*command(f"--shard={shard}"))
