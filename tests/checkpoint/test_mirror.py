@@ -1,20 +1,26 @@
 """The mirror's rules, on checkpoints of a few bytes. tests/run/test_mirrored_runs.py has real runs."""
 
+import logging
 import os
 import shutil
+from contextlib import closing
 from dataclasses import replace
+from itertools import count
 
 import pytest
 
 from hdtrain.checkpoint.manifest import MANIFEST, PIN, Manifest, Progress, checkpoint_name, checksum, damage
+from hdtrain.checkpoint.mirror.__main__ import Service
 from hdtrain.checkpoint.mirror.copier import Copier
 from hdtrain.checkpoint.mirror.store import MirrorStore
 from hdtrain.checkpoint.rollbacks import Rollback, read_rollbacks, write_rollbacks
 from hdtrain.config.durability import CheckpointConfig
 from hdtrain.config.schema import Config, RunConfig, StageConfig, TrainConfig
 from hdtrain.errors import UserError
+from hdtrain.run import mirroring
 from hdtrain.run.restore import restore
 from tests.support.commands import file_stamps
+from tests.support.processes import wait_until
 from tests.support.sabotage import flip_a_byte, names
 
 STEPS = 100
@@ -203,6 +209,39 @@ def test_a_mirror_has_one_run(run, tmp_path):
     assert Run(tmp_path / "elsewhere", run.mirror).restored() == ["hd1/step_0000002"]
     with pytest.raises(UserError, match="a checkpoint that no mirror wrote"):
         Run(tmp_path / "new", moved.folder).restored()
+
+
+def test_its_process_outlasts_a_failing_store_and_is_replaced_if_it_is_killed(run, monkeypatch):
+    said = []
+    monkeypatch.setattr(mirroring.log, "handle", lambda record: said.append(record.getMessage()))
+    monkeypatch.setattr(mirroring.log, "isEnabledFor", lambda level: level >= logging.INFO)
+    monkeypatch.setattr(mirroring, "RESTART_SECONDS", 0)
+    run.mirror.touch()  # no folder can be made there
+    run.save(1)
+    lag = Service(run.folder, str(run.mirror), 0)._lag()
+    assert lag == "The mirror is behind: it has no copy yet, and the run has saved hd1/step_0000001."
+    with closing(mirroring.Mirroring(run.folder, str(run.mirror))) as own:
+        wait_until(lambda: said)
+        run.mirror.unlink()
+        wait_until(lambda: len(said) == 3)
+        own._process.kill()
+        wait_until(lambda: len(said) == 4)
+        run.save(2)
+        own.end()
+        wait_until(lambda: not own.is_running)
+    beginnings = "Cannot write the mirror", "Mirrored hd1", "The mirror works again", "The mirror's process", "Mirrored"
+    assert all(line.startswith(words) for line, words in zip(said, beginnings, strict=True)), said
+    assert own.has_all and run.whole() == [1, 2]
+
+
+def test_a_request_to_stop_ends_the_wait_for_the_last_copy(run):
+    run.save(1)
+    os.makedirs(run.mirror / ".mirror")
+    os.mkfifo(run.mirror / ".mirror/owner.json")  # its reader waits for ever, as on a lost mount
+    looks = count()
+    with mirroring.mirrored(run.config) as wait:
+        wait(lambda: next(looks) == 3)
+    assert next(looks) == 4 and not run.whole()
 
 
 def test_on_s3_frozen_files_are_sent_once_and_a_broken_connection_loses_nothing(tmp_path, bucket, proxy):

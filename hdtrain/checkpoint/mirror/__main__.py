@@ -138,5 +138,6 @@ if __name__ == "__main__":
         signal.signal(number, signal.SIG_IGN)
     log.handlers, log.propagate = [_ToTheRun()], False
     log.setLevel(logging.INFO)
-    settings = json.loads(sys.stdin.buffer.raw.readline())  # type: ignore[attr-defined]
+    with open(sys.stdin.fileno(), "rb", buffering=0, closefd=False) as lines:  # a buffer would take the next line too
+        settings = json.loads(lines.readline())
     os._exit(0 if Service(Path(settings["folder"]), settings["url"], settings["parent"]).serve() else 1)
