@@ -18,6 +18,10 @@
 #SBATCH --open-mode=append
 
 set -e
+attempts_folder=$PWD record=$PWD/slurm-$SLURM_JOB_ID.attempts.tsv retries=3 run_tag=''
+for argument; do
+    [[ ! $argument =~ ^cluster\.retries=([0-9]+)$ ]] || retries=${BASH_REMATCH[1]}
+done
 job=$(python -P -c 'from importlib.resources import files; print(files("hdtrain.cluster") / "job.sh")')
 # shellcheck source=hdtrain/cluster/job.sh
 source "$job"

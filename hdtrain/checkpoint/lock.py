@@ -7,6 +7,7 @@ import socket
 from pathlib import Path
 from typing import BinaryIO
 
+from hdtrain import attempt
 from hdtrain.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -40,7 +41,9 @@ class RunLock:
         except BlockingIOError:
             file.seek(0)
             holder = file.read().decode(errors="replace").strip() or "another process"
-            raise UserError(f"{self._folder} is in use by {holder}. {remedy}") from None
+            refusal = UserError(f"{self._folder} is in use by {holder}. {remedy}")
+            # A file server keeps the lock of a node that has died for some minutes.
+            raise attempt.blamed(refusal, "error" if "SLURM_RESTART_COUNT" in os.environ else "mistake", ()) from None
         except OSError as error:
             log.warning("%s cannot be locked (%s): take care to start no second run in it.", self._folder, error)
         file.truncate(0)

@@ -11,6 +11,7 @@ from pathlib import Path
 import torch.distributed as dist
 import yaml
 
+from hdtrain import attempt
 from hdtrain.background import Background
 from hdtrain.checkpoint.files import (
     SavedSlice,
@@ -162,6 +163,7 @@ class CheckpointWriter:
         final = self._folder / checkpoint_name(manifest.progress.step)
         self._partial.rename(final)
         sync(self._folder)
+        attempt.note_checkpoint(final)
         log.info("Saved %s", final)
 
     def _prune(self) -> None:
@@ -180,7 +182,10 @@ class CheckpointWriter:
         free = shutil.disk_usage(self._folder).free / 2**30
         if dist.get_rank() == 0:
             shutil.rmtree(self._partial, ignore_errors=True)
-        return UserError(
+        failure = UserError(
             f"Cannot save a checkpoint in {self._folder}: {error.strerror or error} ({free:.1f} GiB free). Earlier "
             "checkpoints are intact. Make room, and the same command goes on from the newest."
+        )
+        return attempt.blamed(
+            failure, "error" if attempt.is_transient(error) else "mistake", attempt.blame_for(error).ranks
         )

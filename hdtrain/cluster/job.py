@@ -27,7 +27,7 @@ class Job:
     @property
     def run_tag(self) -> str:
         """Ends the name of every job of this run folder."""
-        return "." + hashlib.sha256(os.fsencode(self.run_dir)).hexdigest()[:10]
+        return _run_tag(self.run_dir)
 
     @property
     def folder(self) -> Path:
@@ -66,6 +66,8 @@ def make_job(config: Config, overrides: Sequence[str], config_dir: Path | None) 
         "set -e",
         f"cd {shell_word(str(Path.cwd()))}",
         f"attempts_folder={shell_word(str(_slurm_folder(run_dir)))}",
+        "record=$attempts_folder/attempts.tsv",
+        f"retries={cluster.retries} run_tag={_run_tag(run_dir)}",
         "",
         (files("hdtrain.cluster") / "job.sh").read_text(encoding="utf-8").partition("\n")[2],
         *cluster.setup,
@@ -74,6 +76,10 @@ def make_job(config: Config, overrides: Sequence[str], config_dir: Path | None) 
         "",
     ]
     return Job(config.stage.name, run_dir, _sbatch_options(cluster), "\n".join(body))
+
+
+def _run_tag(run_dir: Path) -> str:
+    return "." + hashlib.sha256(os.fsencode(run_dir)).hexdigest()[:10]
 
 
 def _slurm_folder(run_dir: Path) -> Path:

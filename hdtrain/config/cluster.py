@@ -28,6 +28,7 @@ class ClusterConfig:
     qos: str | None = verbatim()  # Slurm's
     time: str | None = verbatim()  # of one attempt: [DAYS-]HH:MM:SS
     stop_seconds: int = 600  # the ranks are asked to save this long before the time limit
+    retries: int = from_zero(3)  # how often a failed job is queued again without a newer checkpoint
     sbatch_options: list[str] = field(default_factory=list, metadata=SECRET)  # further long options
     srun_options: list[str] = field(default_factory=list, metadata=SECRET)  # further long options
     setup: list[str] = field(default_factory=list, metadata=SECRET)  # lines of shell, run before the ranks start

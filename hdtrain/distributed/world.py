@@ -13,9 +13,9 @@ import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
 
-from hdtrain import process
+from hdtrain import attempt, process
 from hdtrain.config.schema import ParallelConfig
-from hdtrain.distributed import cpu, network, nodes, point_to_point
+from hdtrain.distributed import cpu, flight_recorder, network, nodes, point_to_point
 from hdtrain.distributed.scope import megatron_scope
 from hdtrain.errors import UserError, require
 from hdtrain.fusion import compiler
@@ -24,7 +24,12 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 HOST_GROUPS = ("main", "background")
-_VARIABLES = ("GLOO_SOCKET_IFNAME", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")  # that `start` may set
+_VARIABLES: tuple[str, ...] = (
+    "GLOO_SOCKET_IFNAME",
+    "TORCHINDUCTOR_CACHE_DIR",
+    "TRITON_CACHE_DIR",
+)  # that `start` may set
+_VARIABLES += (*flight_recorder.SIZE, flight_recorder.ON_TIMEOUT)
 _host_groups: dict[str, Any] = {}
 _stores: dict[tuple[int, int], dist.Store] = {}
 _joins = count()
@@ -51,13 +56,16 @@ def start(timeout_minutes: float = 30.0) -> None:
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     if torch.cuda.is_available():
         local_rank, gpus = int(os.environ.get("LOCAL_RANK", 0)), torch.cuda.device_count()
-        require(local_rank < gpus, f"Local rank {local_rank} has no GPU: this machine shows {gpus}. Start fewer ranks.")
+        if local_rank >= gpus:  # `submit` has checked the count, so in its jobs a GPU has dropped out
+            refusal = UserError(f"Local rank {local_rank} has no GPU: this machine shows {gpus}. Start fewer ranks.")
+            raise attempt.blamed(refusal, "error")
         if "LOCAL_RANK" in os.environ:  # else a notebook's choice stands
             torch.cuda.set_device(local_rank)
     elif local_ranks > 1 and os.environ.get("OMP_NUM_THREADS") == "1" and hasattr(os, "sched_getaffinity"):
         # torchrun's default of one thread a rank would leave cores idle.
         torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // local_ranks))
     compiler.keep_caches_on_this_node()
+    flight_recorder.switch_on()
     # Each gloo group has a socket for every other rank, and rank 0 may also serve the store.
     network.allow_sockets((len(HOST_GROUPS) + 1) * ranks)
     if not dist.is_initialized():
@@ -78,8 +86,8 @@ def _new_store(rank: int, ranks: int, timeout: timedelta) -> dist.Store:
     if (rank, ranks) not in _stores:
         _stores[rank, ranks] = next(dist.rendezvous("env://", timeout=timeout))[0]
     # Keys stay in it when the ranks join again, and when torchrun restarts them.
-    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)
-    return dist.PrefixStore(f"attempt {attempt}/{next(_joins)}", _stores[rank, ranks])
+    restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)
+    return dist.PrefixStore(f"attempt {restarts}/{next(_joins)}", _stores[rank, ranks])
 
 
 def stop() -> None:
@@ -144,6 +152,12 @@ def _destroy_own_groups() -> None:
         dist.destroy_process_group(_host_groups.popitem()[1])
 
 
+def collectives_begun() -> dict[str, int]:
+    """By the name of each group that this rank is in."""
+    groups: list[Any] = list(dist.distributed_c10d._world.pg_map)
+    return {group.group_name: group._get_sequence_number_for_group() for group in groups}
+
+
 def host_group() -> dist.ProcessGroup | None:
     """All ranks, for small messages between hosts that need not wait for a device."""
     return _host_groups.get("main")
@@ -200,7 +214,7 @@ def _outcome(action: Callable[[], Any]) -> Any:
     try:
         return action()
     except (UserError, OSError) as error:
-        return error
+        return attempt.blamed(error)
 
 
 def _results(outcomes: list[Any]) -> list[Any]:

@@ -9,6 +9,7 @@ from itertools import chain
 
 import torch.distributed as dist
 
+from hdtrain import attempt
 from hdtrain.config.schema import Config
 from hdtrain.distributed import world
 from hdtrain.distributed.settings import Execution, execution_of
@@ -76,8 +77,11 @@ def verify(plan: Plan, execution: Execution, *, may_unfuse: bool = False, saving
     return execution
 
 
-def failed_check(findings: Sequence[Finding]) -> UserError:
-    return UserError(f"The start-up check failed on {world.device()}: {'; '.join(map(str, findings))}. {REMEDY}")
+def failed_check(findings: Sequence[Finding], has_failed: Sequence[object] = ()) -> UserError:
+    """`has_failed` is by rank. What passes on some devices is the fault of the others, and not of a library."""
+    error = UserError(f"The start-up check failed on {world.device()}: {'; '.join(map(str, findings))}. {REMEDY}")
+    ranks = [rank for rank, failed in enumerate(has_failed) if failed]
+    return error if all(has_failed) else attempt.blamed(error, "error", ranks)
 
 
 def _uses(plan: Plan, execution: Execution) -> Iterator[tuple[MixerKernels, str, Hashable]]:
@@ -87,17 +91,18 @@ def _uses(plan: Plan, execution: Execution) -> Iterator[tuple[MixerKernels, str,
         yield kernels, *kernels.choice(plan, layer, execution)
 
 
-def pass_over(name: str, findings: Sequence[Finding], asked: str) -> None:
+def pass_over(name: str, findings: Sequence[Finding], asked: str, has_failed: Sequence[object] = ()) -> None:
     """Raises unless `auto` chose the backend. torch's is the last resort, and the reference of the training check."""
     if name in (asked, "torch"):
-        raise failed_check(findings)
+        raise failed_check(findings, has_failed)
     log.warning("Taking the next attention backend, as %s failed the start-up check: %s", name, findings[0])
 
 
 def _with_sound_mixers(runner: CheckRunner, plans: Sequence[Plan], execution: Execution) -> Execution:
-    while failed := dict(ChainMap(*world.together(partial(_failed_backends, runner, plans, execution)))):
+    while any(of_ranks := world.together(partial(_failed_backends, runner, plans, execution))):
+        failed = dict(ChainMap(*of_ranks))
         for name, findings in failed.items():
-            pass_over(name, findings, execution.attention)
+            pass_over(name, findings, execution.attention, [name in each for each in of_ranks])
         execution = replace(execution, avoided_attention=execution.avoided_attention | set(failed))
     return execution
 
@@ -132,7 +137,7 @@ def _with_sound_step(
                 log.warning("Taking %s, as the start-up check failed for %s", way.summary, failed[0])
             return way
         failed.append(newly_failed[0])
-    raise failed_check(failed)
+    raise failed_check(failed, list(map(failures, of_ranks)))
 
 
 def _check_layout(plan: Plan, execution: Execution, savings: Savings) -> None:
@@ -142,5 +147,5 @@ def _check_layout(plan: Plan, execution: Execution, savings: Savings) -> None:
     except Exception as error:
         error.add_note(f"This happened in the start-up check, on a small model. {REMEDY}")
         raise
-    if failed := failures(chain(*world.together(lambda: findings))):
-        raise failed_check(list(dict.fromkeys(failed)))
+    if any(of_ranks := world.together(lambda: failures(findings))):
+        raise failed_check(list(dict.fromkeys(chain(*of_ranks))), of_ranks)

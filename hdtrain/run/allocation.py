@@ -8,10 +8,11 @@ from typing import NamedTuple
 import torch
 import torch.distributed as dist
 
+from hdtrain import attempt
 from hdtrain.config.cluster import ClusterConfig
 from hdtrain.config.schema import Config
 from hdtrain.distributed import world
-from hdtrain.errors import require
+from hdtrain.errors import UserError
 from hdtrain.partition.ranks import micro_batch_size
 from hdtrain.partition.reference import ReferencePlan
 from hdtrain.planner.estimate import Estimator
@@ -32,11 +33,12 @@ def check_gpus_found(cluster: ClusterConfig) -> None:
     requests = [f"cluster.gpus_per_node={cluster.gpus_per_node}"] if cluster.gpus_per_node else []
     requests += [f"{name}={os.environ[name]}" for name in SLURM_GPUS if os.environ.get(name)]
     requests = [request for request in requests if request != "SLURM_GPUS_ON_NODE=0"]  # a count; the rest are indices
-    require(
-        not (requests and "SLURM_JOB_ID" in os.environ),
-        f"This job asked for GPUs ({', '.join(requests)}), but {problem}. "
-        "Run `hdtrain doctor` on the node. To train on CPUs, set cluster.gpus_per_node=0.",
-    )
+    if requests and "SLURM_JOB_ID" in os.environ:
+        refusal = UserError(
+            f"This job asked for GPUs ({', '.join(requests)}), but {problem}. "
+            "Run `hdtrain doctor` on the node. To train on CPUs, set cluster.gpus_per_node=0."
+        )
+        raise attempt.blamed(refusal, "error" if torch.version.cuda else "mistake")
     if os.environ.get("CUDA_VISIBLE_DEVICES", "") not in ("", "-1"):
         requests.append(f"CUDA_VISIBLE_DEVICES={os.environ['CUDA_VISIBLE_DEVICES']}")
     if requests:

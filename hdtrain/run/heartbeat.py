@@ -1,31 +1,35 @@
-"""When one rank ends, the others follow within seconds, on every machine and under any launcher.
+"""When one rank ends or hangs, the others end too, on every machine and under any launcher.
 
 Left alone they would wait in an NCCL collective until its timeout, deaf to the launcher's TERM.
 """
 
 import atexit
+import faulthandler
 import logging
 import os
+import re
 import sys
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from types import TracebackType
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
 
-from hdtrain import process
-from hdtrain.distributed import world
+from hdtrain import attempt, process
+from hdtrain.distributed import flight_recorder, world
 from hdtrain.errors import UserError, require
+from hdtrain.run.hangs import Watch, culprits
 
 log = logging.getLogger(__name__)
 
 BEAT_SECONDS = 1.0
 GRACE_SECONDS = 3.0
+DUMP_SECONDS = 60.0  # what hangs the rank, a device or a file system, may hang its dumps too
 
 
 @contextmanager
@@ -37,8 +41,17 @@ def ranks_joined(timeout_minutes: float) -> Iterator[None]:
         "start it again.",
     )
     heartbeat = Heartbeat(timeout_minutes)
-    # A command is about to exit, and need not wait for what a failed step has left on the device.
-    with world.joined(timeout_minutes, lambda: heartbeat.have_all_left and not process.is_ours), heartbeat:
+    attempt.patience.timeout = 60 * timeout_minutes
+    attempt.write_note(f"arrived.{os.environ.get('RANK')}")
+    with ExitStack() as held:
+        try:
+            # A command is about to exit, and need not wait for what a failed step has left on the device.
+            held.enter_context(world.joined(timeout_minutes, lambda: heartbeat.have_all_left and not process.is_ours))
+        except RuntimeError as error:
+            if re.search("(?i)timed? ?out", str(error)):
+                attempt.blamed(error, "hang", ranks=())  # of a rank that has not arrived
+            raise
+        held.enter_context(heartbeat)
         yield
 
 
@@ -48,12 +61,14 @@ class Heartbeat:
     def __init__(self, timeout_minutes: float) -> None:
         self._timeout = timedelta(minutes=timeout_minutes)
         self._leaving, self._lost, self.have_all_left = threading.Event(), False, False
+        self._watch, self._group = Watch(), None
         self._answered, self._silence = time.monotonic(), 0.0  # when all ranks last met; how long before the loss
         self._thread = threading.Thread(target=self._beat, name="heartbeat", daemon=True)
 
     def __enter__(self) -> None:
         if dist.get_world_size() > 1:
             self._group = dist.new_group(backend="gloo", timeout=self._timeout)
+        if self._group or attempt.FOLDER in os.environ:  # nothing would start a lone process again
             self._answered = time.monotonic()
             self._thread.start()
 
@@ -63,7 +78,8 @@ class Heartbeat:
         self._leaving.set()
         self._thread.join(None if error is None else GRACE_SECONDS)
         if self.have_all_left:
-            dist.destroy_process_group(self._group)
+            if self._group:
+                dist.destroy_process_group(self._group)
         elif self._lost and not isinstance(error, UserError | KeyboardInterrupt):
             self._follow()  # this error is only a broken connection, and its traceback would bury the cause
         else:
@@ -74,17 +90,52 @@ class Heartbeat:
             _exit_now()
 
     def _beat(self) -> None:
-        staying = torch.ones(1, dtype=torch.int32)
+        staying, looked = True, time.monotonic()
         try:
-            while staying.item():
-                staying.fill_(not self._leaving.wait(BEAT_SECONDS))
-                dist.all_reduce(staying, dist.ReduceOp.MAX, self._group)
+            while staying:
+                staying = not self._leaving.wait(BEAT_SECONDS)
+                # A long gap is no standstill of the trainer: this thread was stopped too.
+                seconds, looked = min(time.monotonic() - looked, 2 * BEAT_SECONDS), time.monotonic()
+                flags = torch.tensor([staying, self._watch.finds_a_hang(seconds)], dtype=torch.int32, device="cpu")
+                if self._group:
+                    dist.all_reduce(flags, dist.ReduceOp.MAX, self._group)
+                staying, hangs = flags.tolist()
                 self._answered = time.monotonic()
+                if hangs:
+                    self._end_the_hang()
             self.have_all_left = True
         except RuntimeError:
             self._lost, self._silence = True, time.monotonic() - self._answered
+            if attempt.patience.has_run_out(self._silence + BEAT_SECONDS):
+                _exit_in(DUMP_SECONDS)
+                flight_recorder.dump(dist.get_rank())
             time.sleep(2 * GRACE_SECONDS)  # this rank may have an error of its own to print
             self._follow()
+
+    def _end_the_hang(self) -> NoReturn:
+        _exit_in(DUMP_SECONDS)
+        rank, standings = dist.get_rank(), list[Any]([self._watch.standing()] * dist.get_world_size())
+        if self._group:
+            dist.all_gather_object(standings, standings[0], self._group)
+        guilty = culprits(standings)
+        first = min(guilty, default=0)
+        cause = f"It stands still in {standings[first].place}."
+        if not guilty:
+            cause = f"All ranks wait alike, rank 0 in {standings[0].place}."
+        attempt.note_failure(attempt.Blame("hang", tuple(guilty)), cause)
+        dumped = flight_recorder.dump(rank) if self._group else None
+        if rank == first:
+            log.error(
+                "%s, and parallel.timeout_minutes is %g. %s%s Its threads are at:",
+                f"Rank {rank} hangs on {standings[rank].host}" if guilty else "The run hangs",
+                self._timeout.total_seconds() / 60,
+                cause,
+                f" Each rank's last collectives are in {dumped.parent}." if dumped else "",
+            )
+            faulthandler.dump_traceback(2)
+        if self._group:
+            dist.barrier(self._group)  # the launcher ends all ranks after the first
+        _exit_now()
 
     def _follow(self) -> NoReturn:
         if self._silence >= self._timeout.total_seconds():
@@ -98,6 +149,12 @@ class Heartbeat:
                 "Another rank has ended, so rank %d ends too. That rank failed above, or was killed.", dist.get_rank()
             )
         _exit_now()
+
+
+def _exit_in(seconds: float) -> None:
+    timer = threading.Timer(seconds, os._exit, [1])
+    timer.daemon = True
+    timer.start()
 
 
 def _exit_now() -> NoReturn:

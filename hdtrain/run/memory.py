@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch.distributed as dist
 
+from hdtrain import attempt
 from hdtrain.config.schema import Config
 from hdtrain.distributed import speed, world
 from hdtrain.distributed.speed import free_host_memory
@@ -26,7 +27,7 @@ def out_of_memory_explained(config: Config, newest_checkpoint: Callable[[], Path
     except RuntimeError as error:
         if not speed.is_out_of_memory(error):
             raise
-        raise UserError(_explanation(config, error, newest_checkpoint())) from None
+        raise attempt.blamed(UserError(_explanation(config, error, newest_checkpoint())), "memory") from None
 
 
 def _explanation(config: Config, error: RuntimeError, newest: Path | None) -> str:

@@ -16,7 +16,7 @@ from hdtrain.checkpoint.manifest import checkpoint_step, stage_folder
 from hdtrain.checkpoint.recovery import fall_back, find_damage
 from hdtrain.config.schema import Config
 from hdtrain.data.loader.stage import stage_sources
-from hdtrain.distributed import world
+from hdtrain.distributed import flight_recorder, world
 from hdtrain.distributed.settings import execution_of
 from hdtrain.doctor.startup import checked_execution, require_compiler
 from hdtrain.errors import require
@@ -86,6 +86,7 @@ def train_chain(chain: Chain, plugins: Plugins = BY_KEYS) -> TrainResult:
         resume_plan = checked_resume_plan(chain, plugins)  # a mistake need not wait for other ranks, or for checksums
         if resume_plan.to_run:
             check_gpus_found(target.cluster)
+        held.enter_context(flight_recorder.dumps_in(stage_folder(target).parent))
         held.enter_context(ranks_joined(target.parallel.timeout_minutes))
         world.together(lambda: require_compiler(resume_plan.to_run))
         lock = RunLock(stage_folder(target).parent)

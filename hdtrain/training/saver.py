@@ -11,7 +11,7 @@ from typing import TypeVar
 import torch
 import torch.distributed as dist
 
-from hdtrain import process
+from hdtrain import attempt, process
 from hdtrain.checkpoint.manifest import Progress
 from hdtrain.checkpoint.writer import CheckpointWriter
 from hdtrain.config.schema import Config
@@ -42,22 +42,23 @@ def between_steps(action: Callable[[], Result]) -> Result:
     except BaseException as error:
         cause = error
     if any(on_any_rank(not results)):
-        message, copy = next(filter(None, world.together(lambda: None if cause is None else _for_other_ranks(cause))))
+        failures = world.together(lambda: None if cause is None else _for_other_ranks(cause))
+        message, copy, blame = next(filter(None, failures))
         with suppress(Exception):  # not every error can be copied
             if cause is None:
                 cause = pickle.loads(copy)
-                cause.add_note(message)
-        raise CannotGoOn(message) from cause
+                attempt.blamed(cause, *blame).add_note(message)
+        raise attempt.blamed(CannotGoOn(message), *blame) from cause
     return results[0]
 
 
-def _for_other_ranks(error: BaseException) -> tuple[str, bytes]:
+def _for_other_ranks(error: BaseException) -> tuple[str, bytes, attempt.Blame]:
     """They raise a copy, so that one `except` serves all ranks. A command prints only the first rank's traceback."""
     message = str(error) if isinstance(error, UserError) else f"Rank {dist.get_rank()} failed with {error!r}."
     with suppress(Exception):
         if not (process.is_ours and isinstance(error, Exception)):
-            return message, pickle.dumps(error)
-    return message, b""
+            return message, pickle.dumps(error), attempt.blame_for(error)
+    return message, b"", attempt.blame_for(error)
 
 
 @contextmanager

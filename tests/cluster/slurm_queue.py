@@ -1,8 +1,10 @@
 """Looking at the test cluster, and preempting its jobs."""
 
+import csv
 import re
 import subprocess
 import time
+from pathlib import Path
 
 from tests.support.commands import hdtrain
 
@@ -16,6 +18,13 @@ def wait_for(condition):
         assert time.monotonic() < deadline, "waited in vain"
         time.sleep(0.25)
     return result
+
+
+def attempts(*columns, run="run"):
+    version, *lines = Path(run, "slurm/attempts.tsv").read_text().splitlines()
+    assert version == "# version 1"
+    rows = csv.DictReader(lines, delimiter="\t", quoting=csv.QUOTE_NONE)
+    return [" ".join(row[column] for column in columns) for row in rows]
 
 
 class Queue:

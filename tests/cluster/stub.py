@@ -2,11 +2,13 @@
 
 STAND_IN is the folder for their notes. STAND_IN_PLAN says what the ranks of hd1 do in each attempt:
 
-    finish      finish the stage, as every attempt beyond the plan and every later stage does
-    train:N     train until asked to stop, then save for N seconds
-    load        have nothing to save, and so no handler for TERM
-    crash       the last rank fails, and the others hang
-    full-disk   train until asked to stop, then fail to save
+    finish        finish the stage, as every attempt beyond the plan and every later stage does
+    train:N       train until asked to stop, then save for N seconds
+    load          have nothing to save, and so no handler for TERM
+    crash         the last rank fails, and the others hang
+    save-and-die  the same, by SIGKILL and after a checkpoint
+    freeze        all of the last rank stops, as with its machine, and the others give up
+    full-disk     train until asked to stop, then fail to save
 """
 
 import json
@@ -16,7 +18,10 @@ import sys
 import time
 from pathlib import Path
 
+from hdtrain import UserError
+from hdtrain.attempt import note_checkpoint, note_error
 from hdtrain.cli.rank import DONE_FILE, take_slurm_rank
+from hdtrain.cluster.supervisor import supervised
 from hdtrain.config.cluster import STOP_FILE
 
 take_slurm_rank()
@@ -37,20 +42,35 @@ def note(event):
     path.with_suffix(".part").rename(path.with_suffix(".json"))
 
 
-if action != "load":
-    signal.signal(signal.SIGTERM, lambda number, frame: signals.append(number))
-note("started")
-if action == "finish":
-    if rank == 0:
-        Path(os.environ[DONE_FILE]).touch()
-elif action == "crash" and rank == int(os.environ["WORLD_SIZE"]) - 1:
-    sys.exit(3)
-elif action in ("crash", "load"):
-    time.sleep(900)
-else:
-    while not (signals or stop_file.exists()):
-        time.sleep(0.1)
-    if action == "full-disk":
-        sys.exit(1)
-    time.sleep(float(seconds))
-    note("saved")
+def main():
+    if action != "load":
+        signal.signal(signal.SIGTERM, lambda number, frame: signals.append(number))
+    note("started")
+    is_last = rank == int(os.environ["WORLD_SIZE"]) - 1
+    if action == "finish":
+        if rank == 0:
+            Path(os.environ[DONE_FILE]).touch()
+    elif action == "crash" and is_last:
+        return 3
+    elif action == "save-and-die" and is_last:
+        note_checkpoint(Path(f"run/hd1/step_{attempt}"))
+        os.kill(os.getpid(), signal.SIGKILL)
+    elif action == "freeze":
+        if not is_last:
+            return 1  # as its heartbeat would
+        os.kill(os.getppid(), signal.SIGSTOP)
+        os.kill(os.getpid(), signal.SIGSTOP)
+    elif action in ("crash", "save-and-die", "load"):
+        time.sleep(900)
+    else:
+        while not (signals or stop_file.exists()):
+            time.sleep(0.1)
+        if action == "full-disk":
+            note_error(UserError("Make room."))
+            return 1
+        time.sleep(float(seconds))
+        note("saved")
+    return 0
+
+
+sys.exit(supervised(main))

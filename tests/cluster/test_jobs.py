@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from hdtrain.cluster import slurm
-from tests.cluster.slurm_queue import wait_for
+from tests.cluster.slurm_queue import attempts, wait_for
 from tests.support.commands import hdtrain, refusal
 
 AWKWARD = "a b 'c' \"d\" $HOME $(touch made) `touch made` %j %% é; #\n#SBATCH --nodes=9\r\n*"
@@ -59,7 +59,7 @@ def test_each_stage_gets_its_own_nodes_and_each_rank_its_place(queue, ranks, mon
     assert places == ["0 0 node1", "1 1 node1", "2 0 node2", "3 1 node2"]
     names = ("WORLD_SIZE", "LOCAL_WORLD_SIZE", "CUDA_VISIBLE_DEVICES", "MASTER_ADDR", "STAND_IN_SETUP")
     assert {tuple(note[name] for name in names) for note in notes} == {("4", "2", "0,1", "127.0.0.1", "yes")}
-    assert sorted(os.listdir("run/slurm")) == ["hd1.log", "hd1.sbatch", "hd2.log", "hd2.sbatch"]
+    assert sorted(os.listdir("run/slurm")) == ["attempts.tsv", "hd1.log", "hd1.sbatch", "hd2.log", "hd2.sbatch"]
 
 
 @pytest.mark.parametrize("text", [AWKWARD, AWKWARD + "\\n\\"], ids=["percent", "backslash"])
@@ -104,13 +104,14 @@ def test_a_slow_save_outlasts_the_30_seconds_that_torchrun_would_allow(queue, ra
 
 
 @pytest.mark.long
-def test_preemption_while_loading_requeues_but_a_later_crash_does_not(queue, ranks):
-    jobs = queue.submit(*ranks.run("load crash"))
+def test_preemption_while_loading_is_no_failure_but_a_later_crash_is(queue, ranks):
+    jobs = queue.submit(*ranks.run("load crash"), "cluster.retries=0")
     ranks.wait("hd1-0-started")
     queue.preempt()
 
     assert queue.outcome(*jobs) == [("FAILED", 1), CANCELLED]
-    assert "failed with status" in Path("run/slurm/hd1.log").read_text()
+    assert "has used up cluster.retries=0" in Path("run/slurm/hd1.log").read_text()
+    assert attempts("outcome", "ranks") == ["preempted -", "error 1"]
 
 
 @pytest.mark.parametrize(("partition", "plan"), [("abrupt", "train:1"), ("hasty", "train:900")])
@@ -150,6 +151,48 @@ def test_a_failed_save_does_not_requeue_for_ever(queue, ranks):
     queue.call("scancel", "--batch", "--signal=USR1", jobs[0])
 
     assert queue.outcome(*jobs) == [("FAILED", 0), CANCELLED]
+    assert attempts("outcome", "cause") == ["mistake Make room."]
+
+
+@pytest.mark.long
+def test_a_failed_job_tries_again_and_all_stages_leave_out_a_host_that_fails_twice(queue, ranks):
+    asked = ["cluster.retries=1", "cluster.partition=wide", "stages.hd2.cluster.nodes=1"]
+    asked += ["stages.hd2.cluster.sbatch_options=[--exclude=node1]", "+stage=hd4", "stages.hd4.cluster.partition=main"]
+    jobs = queue.submit(*ranks.run("freeze save-and-die"), *asked)
+
+    assert queue.outcome(*jobs) == [("COMPLETED", 2), DONE, DONE]
+    assert attempts("nodes", "outcome", "ranks", "hosts") == [
+        *("node[1-2] node 1 node2", "node[1-2] signal 1 node2", "node[1,3] finished - -"),
+        *("node3 finished - -", "node[1-2] finished - -"),  # the last has no other nodes to take
+    ]
+    log = Path("run/slurm/hd1.log").read_text()
+    assert "failed in rank 1 on node2, in attempt 2 (signal): It was killed by signal 9" in log
+    assert queue.field(jobs[1], "ExcNodes") == "node[1-2]" and f"keeps node2 for job {jobs[2]}" in log
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("node", ["node1", pytest.param("node2", marks=pytest.mark.exhaustive)])
+def test_a_node_that_slurm_loses_counts_as_a_failure(queue, ranks, node):
+    jobs = queue.submit(*ranks.run("load"), "cluster.partition=wide", "cluster.retries=0")
+    ranks.wait("hd1-0-started")
+    queue.call("scontrol", "update", f"nodename={node}", "state=down", "reason=test")
+    try:
+        assert queue.outcome(*jobs) == [("FAILED", 1), CANCELLED]
+    finally:
+        queue.call("scontrol", "update", f"nodename={node}", "state=resume")
+    assert attempts("outcome", "ranks", "hosts") == [f"node {int(node[-1]) - 1} {node}"]
+
+
+@pytest.mark.exhaustive
+def test_ranks_that_hang_at_the_time_limit_do_not_end_the_chain(queue, ranks):
+    jobs = queue.submit(*ranks.run("load"))
+    ranks.wait("hd1-0-started")
+    queue.call("scontrol", "update", f"job={jobs[0]}", "TimeLimit=1")
+    wait_for(lambda: queue.field(jobs[0], "State") != "RUNNING")
+    queue.call("scontrol", "update", f"job={jobs[0]}", "TimeLimit=60")
+
+    assert queue.outcome(*jobs) == [REQUEUED, DONE]
+    assert attempts("outcome") == ["hang", "finished", "finished"]
 
 
 def test_a_run_is_queued_once(queue, ranks, monkeypatch):

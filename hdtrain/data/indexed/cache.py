@@ -10,6 +10,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
+from hdtrain.attempt import patience
 from hdtrain.data.indexed.prepare import Encoder, prepare
 from hdtrain.data.indexed.writer import FORMAT_VERSION
 from hdtrain.data.read.records import BUILTIN, Reader
@@ -33,7 +34,8 @@ def cached_prefix(source: Source, encoder: Encoder, cache: Path, *, skip_bad_rec
         held = lock.acquire(timeout=0)
     except Timeout:
         log.info("Waiting for another process to tokenise %s", source.name)
-        held = lock.acquire(poll_interval=0.5)
+        with patience.excused():
+            held = lock.acquire(poll_interval=0.5)
     with held:
         if not _is_whole(prefix):
             reader = Reader(skip_bad_records, "data.skip_bad_records=true", training=source.training)

@@ -1,0 +1,142 @@
+"""Real ranks name the one that failed, and say whether another attempt could help."""
+
+import ctypes
+import errno
+import os
+import pickle
+import resource
+import signal
+import time
+from functools import partial
+
+import pytest
+
+from hdtrain import UserError, attempt
+from hdtrain.cli import rank
+from hdtrain.cluster.supervisor import supervised
+from hdtrain.distributed import flight_recorder
+from hdtrain.doctor.startup import failed_check
+from hdtrain.errors import prefixed
+from hdtrain.run.hangs import Standing, culprits
+from tests.support.commands import small_run
+from tests.support.processes import Ranks
+from tests.support.sabotage import STEP, Before, crash, kill, send, stall
+
+BATCH = "hdtrain.training.stage:Stage._take_batch"
+PASSES = "hdtrain.step.trainer:Trainer.step"
+FILE = "hdtrain.checkpoint.writer:write_file"
+SHORT = "parallel.timeout_minutes=0.15"
+
+
+def as_a_slurm_task(arguments):
+    ranks, own = os.environ["WORLD_SIZE"], os.environ["RANK"]
+    os.environ.update(SLURM_PROCID=own, SLURM_LOCALID=own, SLURM_STEP_NUM_TASKS=ranks, SLURM_STEP_NUM_NODES="1")
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    return supervised(partial(rank.main, arguments))
+
+
+@pytest.fixture
+def job(tmp_path, corpus):
+    def run(count, hook, *settings):
+        """The fields of the ranks' note of failure, and their log."""
+        env = {attempt.FOLDER: tmp_path, "SLURMD_NODENAME": "here", rank.DONE_FILE: tmp_path / "done"}
+        arguments = small_run(tmp_path / "run", corpus, "+stage=hd1", "train.steps=3", "checkpoint.every=1", *settings)
+        ranks = Ranks(count, arguments, tmp_path / "log", [hook], env, as_a_slurm_task)
+        statuses, note = ranks.wait(), tmp_path / "failure"
+        assert all(statuses) if note.exists() else not any(statuses), ranks.err
+        return note.read_text().rstrip().split("\t") if note.exists() else None, ranks.err
+
+    return run
+
+
+def fail_with(number):
+    raise OSError(number, os.strerror(number))
+
+
+def case(*values, tier="long"):
+    return pytest.param(*values, marks=getattr(pytest.mark, tier))
+
+
+@pytest.mark.parametrize(
+    ("method", "mishap", "kind", "cause"),
+    [
+        (BATCH, crash, "error", "ZeroDivisionError"),  # which the others raise too
+        (FILE, partial(fail_with, errno.ESTALE), "error", "Stale file handle"),
+        (FILE, partial(fail_with, errno.ENOSPC), "mistake", "No space left"),
+        case(PASSES, kill, "signal", "signal 9"),
+        case(PASSES, crash, "error", "ZeroDivisionError: the real cause", tier="exhaustive"),
+        case(PASSES, partial(ctypes.string_at, 0), "signal", "Segmentation fault", tier="exhaustive"),
+    ],
+)
+def test_the_rank_that_fails_is_named(method, mishap, kind, cause, job, tmp_path):
+    note, said = job(2, Before(method, 2, mishap, rank=1))
+    assert note[:2] == [kind, "1"] and cause in note[2], said
+    if method == FILE:
+        assert (tmp_path / "saved").read_text() == "run/hd1/step_0000001\n"
+
+
+@pytest.mark.parametrize(
+    ("count", "hook", "settings", "cause"),
+    [
+        case(2, Before(PASSES, 2, stall, rank=1), [], "stands still in stall"),
+        case(1, Before(STEP, 2, partial(send, signal.SIGSTOP), rank=0), [], "was stopped"),
+        case(2, Before(STEP, 2, partial(send, signal.SIGSTOP), rank=1), [], "was stopped", tier="exhaustive"),
+        case(1, Before(STEP, 2, stall, rank=0), [], "stands still in stall", tier="exhaustive"),
+        case(2, Before(FILE, 2, stall, rank=1), [], "stands still in wait", tier="exhaustive"),
+        case(4, Before(PASSES, 2, stall, rank=2), ["parallel.pp=2"], "stands still in stall", tier="exhaustive"),
+    ],
+)
+def test_the_rank_that_hangs_is_named(count, hook, settings, cause, job, tmp_path):
+    note, said = job(count, hook, SHORT, *settings)
+    assert note[:2] == ["hang", str(hook.rank)] and cause in note[2], said
+    assert f"Rank {hook.rank} hangs" in said and 'sabotage.py", line' in said
+    if count > 1:
+        dump = pickle.loads((tmp_path / "run/flight_recorder/dump1_rank_0").read_bytes())
+        assert any("all_reduce" in entry["profiling_name"] for entry in dump["entries"])
+
+
+def write_slowly(path):
+    with open(path, "wb", buffering=0) as file:
+        for _ in range(10):
+            file.write(b"more")
+            time.sleep(0.7)
+
+
+@pytest.mark.long
+def test_a_save_that_outlasts_the_timeout_is_no_hang(job, tmp_path):
+    note, said = job(1, Before(FILE, 1, partial(write_slowly, tmp_path / "slow")), "parallel.timeout_minutes=0.1")
+    assert note is None and (tmp_path / "done").exists(), said
+
+
+def test_on_gpus_the_rank_that_is_behind_in_its_groups_hangs():
+    def found(*collectives):
+        return culprits([Standing("host", "synchronize", False, each) for each in collectives])
+
+    # Rank 3 holds up 2, which holds up 0, which holds up 1.
+    assert found({"a": 6, "c": 4}, {"a": 7}, {"b": 9, "c": 3}, {"b": 8}) == [3]
+    assert found({"a": 6}, {"a": 6}) == []
+
+
+def test_only_what_would_come_again_is_a_mistake():
+    def kind(cause):
+        with pytest.raises(UserError) as caught, prefixed("data.train"):
+            raise UserError("Cannot read it.") from cause
+        return attempt.blame_for(caught.value).kind
+
+    causes = [None, OSError(errno.ENOENT, ""), OSError(errno.EIO, ""), ConnectionResetError()]
+    assert list(map(kind, causes)) == ["mistake", "mistake", "error", "error"]
+    assert attempt.blame_for(failed_check([], [False, False, True])) == ("error", (2,))
+    assert attempt.blame_for(failed_check([], [True, True])).kind == "mistake"
+
+
+def test_dumps_take_a_new_name_and_a_users_variables_win(tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "environ", {})
+    (tmp_path / "flight_recorder").mkdir()
+    (tmp_path / "flight_recorder/dump9_rank_3").touch()
+    with flight_recorder.dumps_in(tmp_path):
+        assert os.environ == {"TORCH_FR_DUMP_TEMP_FILE": f"{tmp_path}/flight_recorder/dump10_rank_"}
+    own = dict(TORCH_NCCL_DEBUG_INFO_TEMP_FILE="mine", TORCH_NCCL_TRACE_BUFFER_SIZE="0", TORCH_NCCL_DUMP_ON_TIMEOUT="0")
+    os.environ.update(own)
+    flight_recorder.switch_on()
+    with flight_recorder.dumps_in(tmp_path):
+        assert os.environ == own
