@@ -17,14 +17,12 @@ TICK_SECONDS = 0.25
 SIGN_OF_LIFE_SECONDS = 2.0  # job.sh takes a rank whose note is 5 s older than the newest for silent
 LINGER_SECONDS = 6.0
 
-_HINTS = {signal.SIGKILL: ", which is what the kernel sends when the host runs out of memory"}
-
 
 def supervised(main: Callable[[], int]) -> int:
     """Runs `main` in a child process. Returns the exit status, in both."""
     rank = int(os.environ["SLURM_PROCID"])
     attempt.write_note(f"rank.{rank}", os.environ["SLURMD_NODENAME"])
-    pulse, parent = memoryview(mmap.mmap(-1, 16)).cast("d"), os.getpid()
+    pulse, parent = mmap.mmap(-1, 1), os.getpid()
     if child := os.fork():
         return _Supervisor(child, rank, pulse).run()
     faulthandler.enable()
@@ -33,17 +31,16 @@ def supervised(main: Callable[[], int]) -> int:
     return main()
 
 
-def _beat(pulse: "memoryview[float]", parent: int) -> None:
-    """`pulse` is shared with the parent: the count of beats, and the timeout."""
+def _beat(pulse: mmap.mmap, parent: int) -> None:
+    """Sets the byte that the parent clears."""
     while os.getppid() == parent:
-        pulse[1] = attempt.patience.timeout
-        pulse[0] += 1
+        pulse[0] = 1
         time.sleep(1)
     os._exit(1)
 
 
 class _Supervisor:
-    def __init__(self, child: int, rank: int, pulse: "memoryview[float]") -> None:
+    def __init__(self, child: int, rank: int, pulse: mmap.mmap) -> None:
         self._child, self._rank, self._pulse = child, rank, pulse
         self._status: int | None = None  # minus the signal's number if one ended the child
         self._seen_at = time.monotonic()
@@ -51,22 +48,28 @@ class _Supervisor:
     def run(self) -> int:
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1):
             signal.signal(number, lambda number, frame: self._send(number))
-        beats, silence = 0.0, 0.0
+        silence = 0.0
         while self._tick() is None:
             # Ticks, not the clock: a job that is suspended as a whole does not hang.
-            beats, silence = self._pulse[0], silence + TICK_SECONDS if self._pulse[0] == beats else 0.0
-            if beats and attempt.Patience(self._pulse[1]).has_run_out(silence):
+            silence, self._pulse[0] = 0.0 if self._pulse[0] else silence + TICK_SECONDS, 0
+            if silence > SIGN_OF_LIFE_SECONDS and self._patience().has_run_out(silence):
                 self._end_the_stopped(silence)
                 return 1
         status = self._status or 0
         if status < 0:
-            cause = f"It was killed by signal {-status} ({signal.strsignal(-status)}){_HINTS.get(-status, '')}."  # type: ignore[call-overload]
+            hint = ", as when the host runs out of memory" * (-status == signal.SIGKILL)
+            cause = f"It died of signal {-status} ({signal.strsignal(-status)}){hint}."
             attempt.note_failure(attempt.Blame("signal", (self._rank,)), cause)
         elif status > 1:  # with 1, it has left a note, or follows another rank
             attempt.note_failure(attempt.Blame("error", (self._rank,)), f"It exited with status {status}.")
         elif status and not attempt.has_note("failure"):
             self._wait(LINGER_SECONDS)  # srun ends all ranks after this one, and the culprit must show by its silence
         return 128 - status if status < 0 else status
+
+    def _patience(self) -> attempt.Patience:
+        with suppress(OSError, ValueError):
+            return attempt.Patience(float(Path(os.environ[attempt.FOLDER], f"arrived.{self._rank}").read_text()))
+        return attempt.Patience()
 
     def _tick(self) -> int | None:
         time.sleep(TICK_SECONDS)

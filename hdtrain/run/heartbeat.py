@@ -42,7 +42,7 @@ def ranks_joined(timeout_minutes: float) -> Iterator[None]:
     )
     heartbeat = Heartbeat(timeout_minutes)
     attempt.patience.timeout = 60 * timeout_minutes
-    attempt.write_note(f"arrived.{os.environ.get('RANK')}")
+    attempt.write_note(f"arrived.{os.environ.get('RANK')}", str(attempt.patience.timeout))
     with ExitStack() as held:
         try:
             # A command is about to exit, and need not wait for what a failed step has left on the device.

@@ -135,7 +135,7 @@ def test_dumps_take_a_new_name_and_a_users_variables_win(tmp_path, monkeypatch):
     (tmp_path / "flight_recorder/dump9_rank_3").touch()
     with flight_recorder.dumps_in(tmp_path):
         assert os.environ == {"TORCH_FR_DUMP_TEMP_FILE": f"{tmp_path}/flight_recorder/dump10_rank_"}
-    own = dict(TORCH_NCCL_DEBUG_INFO_TEMP_FILE="mine", TORCH_NCCL_TRACE_BUFFER_SIZE="0", TORCH_NCCL_DUMP_ON_TIMEOUT="0")
+    own = {f"TORCH_NCCL_{name}": "0" for name in ("DEBUG_INFO_TEMP_FILE", "TRACE_BUFFER_SIZE", "DUMP_ON_TIMEOUT")}
     os.environ.update(own)
     flight_recorder.switch_on()
     with flight_recorder.dumps_in(tmp_path):

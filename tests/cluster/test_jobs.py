@@ -166,7 +166,7 @@ def test_a_failed_job_tries_again_and_all_stages_leave_out_a_host_that_fails_twi
         *("node3 finished - -", "node[1-2] finished - -"),  # the last has no other nodes to take
     ]
     log = Path("run/slurm/hd1.log").read_text()
-    assert "failed in rank 1 on node2, in attempt 2 (signal): It was killed by signal 9" in log
+    assert "failed in rank 1 on node2, in attempt 2 (signal): It died of signal 9" in log
     assert queue.field(jobs[1], "ExcNodes") == "node[1-2]" and f"keeps node2 for job {jobs[2]}" in log
 
 
