@@ -114,7 +114,7 @@ could_start() {
 # exclusions JOB: its own excluded hosts, and the bad ones that it can do without. Nothing if that adds none.
 exclusions() {
     local host excluded before
-    [[ $(bad_hosts) ]] && before=$(job_field ExcNodes "$1") || return 0
+    [[ $(bad_hosts) ]] && before=$(squeue --noheader --jobs="$1" --format=%x) || return 0
     excluded=$before
     for host in $(bad_hosts); do
         if [[ $excluded ]] && scontrol show hostnames "$excluded" | grep -qxF "$host"; then
@@ -158,18 +158,12 @@ requeue() {
     exit 75 # EX_TEMPFAIL
 }
 
-# The ranks in FOLDER whose sign of life is 5 s older than the newest.
-silent_ranks() {
-    find "$1" -name 'rank.*' -printf '%f %T@\n' | awk '
-        { seen[substr($1, 6)] = $2; if ($2 > newest) newest = $2 }
-        END { for (rank in seen) if (newest - seen[rank] >= 5) print rank }' | sort -n | paste -sd,
-}
-
-# The ranks in FOLDER that the others waited for in vain at the start.
-absent_ranks() {
-    local note
-    for note in "$1"/rank.*; do
-        [[ -e $1/arrived.${note##*.} ]] || echo "${note##*.}"
+# ranks_without FOLDER NOTE. Nothing if no rank has left that note.
+ranks_without() {
+    local rank notes=("$1/$2".*)
+    [[ -e ${notes[0]} ]] || return 0
+    for rank in "$1"/rank.*; do
+        [[ -e $1/$2.${rank##*.} ]] || echo "${rank##*.}"
     done | sort -n | paste -sd,
 }
 
@@ -196,9 +190,9 @@ record_failure() {
     elif [[ -s $1/failure ]]; then
         IFS=$'\t' read -r kind ranks cause <"$1/failure"
         ranks=${ranks#-}
-        [[ $kind != hang || $ranks ]] || ranks=$(absent_ranks "$1")
-    elif ranks=$(silent_ranks "$1") && [[ $ranks ]]; then
-        kind=node cause="It fell silent: its node has died, is frozen, or is cut off."
+        [[ $kind != hang || $ranks ]] || ranks=$(ranks_without "$1" arrived)
+    elif ranks=$(ranks_without "$1" answered) && [[ $ranks ]]; then
+        kind=node cause="It fell silent: its node has died, is frozen or is cut off, or its whole task was killed."
     elif [[ $kind == node ]]; then
         hosts=$(scontrol show hostnames "$nodes" | head -1) # this script ran there
         ranks=$(ranks_on "$1" "$hosts")

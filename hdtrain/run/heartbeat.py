@@ -138,6 +138,7 @@ class Heartbeat:
         _exit_now()
 
     def _follow(self) -> NoReturn:
+        attempt.write_note(f"followed.{dist.get_rank()}")
         if self._silence >= self._timeout.total_seconds():
             log.error(
                 "Rank %d timed out, as another has not answered for parallel.timeout_minutes=%g. That one hangs or is "

@@ -8,6 +8,7 @@ from typing import TypeVar
 
 import torch.distributed as dist
 
+from hdtrain.attempt import patience
 from hdtrain.distributed import world
 from hdtrain.training.saver import on_any_rank
 
@@ -26,12 +27,13 @@ def is_first_rank() -> bool:
 
 def wait_for_all(is_done: Callable[[], bool], is_cut_short: Callable[[], bool] = lambda: False) -> None:
     """Until every rank is done, or any is cut short."""
-    while True:
-        flags = not is_done(), is_cut_short()
-        is_busy, must_leave = on_any_rank(*flags) if dist.is_initialized() else flags
-        if must_leave or not is_busy:
-            return
-        time.sleep(MEETING_SECONDS)
+    with patience.excused():
+        while True:
+            flags = not is_done(), is_cut_short()
+            is_busy, must_leave = on_any_rank(*flags) if dist.is_initialized() else flags
+            if must_leave or not is_busy:
+                return
+            time.sleep(MEETING_SECONDS)
 
 
 def in_a_thread(action: Callable[[], Result]) -> Future[Result]:

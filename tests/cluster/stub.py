@@ -19,9 +19,9 @@ import time
 from pathlib import Path
 
 from hdtrain import UserError
-from hdtrain.attempt import note_checkpoint, note_error
+from hdtrain.attempt import note_checkpoint, note_error, write_note
 from hdtrain.cli.rank import DONE_FILE, take_slurm_rank
-from hdtrain.cluster.supervisor import supervised
+from hdtrain.cluster.supervisor import FROZEN_SECONDS, supervised
 from hdtrain.config.cluster import STOP_FILE
 
 take_slurm_rank()
@@ -43,7 +43,7 @@ def note(event):
 
 
 def main():
-    if action != "load":
+    if action.startswith(("train", "full-disk")):
         signal.signal(signal.SIGTERM, lambda number, frame: signals.append(number))
     note("started")
     is_last = rank == int(os.environ["WORLD_SIZE"]) - 1
@@ -57,7 +57,9 @@ def main():
         os.kill(os.getpid(), signal.SIGKILL)
     elif action == "freeze":
         if not is_last:
-            return 1  # as its heartbeat would
+            time.sleep(FROZEN_SECONDS + 2)
+            write_note(f"followed.{rank}")  # as its heartbeat would
+            return 1
         os.kill(os.getppid(), signal.SIGSTOP)
         os.kill(os.getpid(), signal.SIGSTOP)
     elif action in ("crash", "save-and-die", "load"):

@@ -157,7 +157,7 @@ def test_a_failed_save_does_not_requeue_for_ever(queue, ranks):
 @pytest.mark.long
 def test_a_failed_job_tries_again_and_all_stages_leave_out_a_host_that_fails_twice(queue, ranks):
     asked = ["cluster.retries=1", "cluster.partition=wide", "stages.hd2.cluster.nodes=1"]
-    asked += ["stages.hd2.cluster.sbatch_options=[--exclude=node1]", "+stage=hd4", "stages.hd4.cluster.partition=main"]
+    asked += ["stages.hd2.cluster.sbatch_options=['--exclude=node1']", "+stage=hd4", "stages.hd4.cluster.partition=main"]
     jobs = queue.submit(*ranks.run("freeze save-and-die"), *asked)
 
     assert queue.outcome(*jobs) == [("COMPLETED", 2), DONE, DONE]
@@ -167,7 +167,7 @@ def test_a_failed_job_tries_again_and_all_stages_leave_out_a_host_that_fails_twi
     ]
     log = Path("run/slurm/hd1.log").read_text()
     assert "failed in rank 1 on node2, in attempt 2 (signal): It died of signal 9" in log
-    assert queue.field(jobs[1], "ExcNodes") == "node[1-2]" and f"keeps node2 for job {jobs[2]}" in log
+    assert f"leaves node1,node2 out of job {jobs[1]}" in log and f"keeps node2 for job {jobs[2]}" in log
 
 
 @pytest.mark.long
