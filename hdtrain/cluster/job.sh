@@ -182,17 +182,21 @@ ranks_on() {
 
 # record_failure FOLDER KIND CAUSE, which hold unless Slurm or the notes in FOLDER know better.
 record_failure() {
-    local kind=$2 ranks='' hosts cause=$3 number nodes who=''
+    local kind=$2 ranks='' hosts cause=$3 number nodes silent who=''
     read -r number nodes <"$1/job"
     hosts=$({ dead_nodes "$nodes"; cat "$1/terminated"; } 2>/dev/null | sort -u | paste -sd,)
+    silent=$(ranks_without "$1" answered)
+    # A rank that has lost its connection to a silent one is only a witness.
+    [[ $silent ]] && grep -qsiE '^error.*(nccl|gloo|connection)' "$1/failure" && rm "$1/failure"
     if [[ $hosts ]]; then
         kind=node ranks=$(ranks_on "$1" "$hosts") cause="Slurm has lost the node."
     elif [[ -s $1/failure ]]; then
         IFS=$'\t' read -r kind ranks cause <"$1/failure"
         ranks=${ranks#-}
         [[ $kind != hang || $ranks ]] || ranks=$(ranks_without "$1" arrived)
-    elif ranks=$(ranks_without "$1" answered) && [[ $ranks ]]; then
-        kind=node cause="It fell silent: its node has died, is frozen or is cut off, or its whole task was killed."
+    elif [[ $silent ]]; then
+        kind=node ranks=$silent
+        cause="It fell silent: its node has died, is frozen or is cut off, or its whole task was killed."
     elif [[ $kind == node ]]; then
         hosts=$(scontrol show hostnames "$nodes" | head -1) # this script ran there
         ranks=$(ranks_on "$1" "$hosts")

@@ -106,6 +106,7 @@ class Heartbeat:
             self.have_all_left = True
         except RuntimeError:
             self._lost, self._silence = True, time.monotonic() - self._answered
+            attempt.write_note(f"followed.{dist.get_rank()}")  # however it ends now, it is not the cause
             if attempt.patience.has_run_out(self._silence + BEAT_SECONDS):
                 _exit_in(DUMP_SECONDS)
                 flight_recorder.dump(dist.get_rank())
@@ -138,7 +139,6 @@ class Heartbeat:
         _exit_now()
 
     def _follow(self) -> NoReturn:
-        attempt.write_note(f"followed.{dist.get_rank()}")
         if self._silence >= self._timeout.total_seconds():
             log.error(
                 "Rank %d timed out, as another has not answered for parallel.timeout_minutes=%g. That one hangs or is "

@@ -157,7 +157,11 @@ def test_a_failed_save_does_not_requeue_for_ever(queue, ranks):
 @pytest.mark.long
 def test_a_failed_job_tries_again_and_all_stages_leave_out_a_host_that_fails_twice(queue, ranks):
     asked = ["cluster.retries=1", "cluster.partition=wide", "stages.hd2.cluster.nodes=1"]
-    asked += ["stages.hd2.cluster.sbatch_options=['--exclude=node1']", "+stage=hd4", "stages.hd4.cluster.partition=main"]
+    asked += [
+        "stages.hd2.cluster.sbatch_options=['--exclude=node1']",
+        "+stage=hd4",
+        "stages.hd4.cluster.partition=main",
+    ]
     jobs = queue.submit(*ranks.run("freeze save-and-die"), *asked)
 
     assert queue.outcome(*jobs) == [("COMPLETED", 2), DONE, DONE]
@@ -181,6 +185,22 @@ def test_a_node_that_slurm_loses_counts_as_a_failure(queue, ranks, node):
     finally:
         queue.call("scontrol", "update", f"nodename={node}", "state=resume")
     assert attempts("outcome", "ranks", "hosts") == [f"node {int(node[-1]) - 1} {node}"]
+
+
+@pytest.mark.exhaustive
+def test_attempts_that_died_with_their_script_are_recorded_by_the_next(queue, ranks):
+    [job] = queue.submit(*ranks.run(), "+stage=hd1", "cluster.partition=wide", "cluster.sbatch_options=[--hold]")
+    for number in (1, 2):
+        (folder := Path(f"run/slurm/.job-{job}-{number}")).mkdir()
+        for name, text in {"job": f"{number} node[1-2]", "rank.0": "node1", "rank.1": "node2"}.items():
+            (folder / name).write_text(text + "\n")
+    (folder / "answered.1").touch()
+    queue.call("scontrol", "release", job)
+
+    assert queue.outcome(job) == [REQUEUED]
+    assert attempts("nodes", "outcome", "hosts") == [
+        *("node[1-2] node node1", "node[1-2] node node1", "node[1-2] moved -", "node[2-3] finished -")
+    ]
 
 
 @pytest.mark.exhaustive

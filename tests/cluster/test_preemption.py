@@ -64,13 +64,11 @@ class Mishaps(hdtrain.Callback):
 
 
 @pytest.mark.exhaustive
-def test_a_job_outlives_a_killed_rank_and_a_hung_one(queue, corpus, tmp_path, monkeypatch):
+def test_a_job_outlives_a_killed_rank_and_a_hung_one(queue, corpus, tmp_path):
     (tmp_path / "mishaps.py").write_text(MISHAPS)
-    monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
     settings = ["+stage=hd1", "train.steps=6", "checkpoint.every=1", "parallel.timeout_minutes=0.4"]
     settings += ["cluster=cpu", "cluster.nodes=2", "cluster.partition=wide"]
-    [job] = queue.submit(*small_run("run", corpus, *settings), "train.callbacks=[mishaps:Mishaps]")
+    [job] = queue.submit(*small_run("run", corpus, *settings), "train.callbacks=[mishaps.py:Mishaps]")
     assert queue.outcome(job) == [("COMPLETED", 2)]
     assert attempts("nodes", "outcome", "ranks", "hosts") == [
         *("node[1-2] signal 1 node2", "node[1-2] hang 1 node2", "node[1,3] finished - -")
