@@ -63,7 +63,7 @@ def case(*values, tier="long"):
         (BATCH, crash, "error", "ZeroDivisionError"),  # which the others raise too
         (FILE, partial(fail_with, errno.ESTALE), "error", "Stale file handle"),
         (FILE, partial(fail_with, errno.ENOSPC), "mistake", "No space left"),
-        case(PASSES, kill, "signal", "signal 9"),
+        case(PASSES, kill, "signal", "signal 9", tier="exhaustive"),
         case(PASSES, crash, "error", "ZeroDivisionError: the real cause", tier="exhaustive"),
         case(PASSES, partial(ctypes.string_at, 0), "signal", "Segmentation fault", tier="exhaustive"),
     ],

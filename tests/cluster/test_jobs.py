@@ -174,8 +174,8 @@ def test_a_failed_job_tries_again_and_all_stages_leave_out_a_host_that_fails_twi
     assert f"leaves node1,node2 out of job {jobs[1]}" in log and f"keeps node2 for job {jobs[2]}" in log
 
 
-@pytest.mark.long
-@pytest.mark.parametrize("node", ["node1", pytest.param("node2", marks=pytest.mark.exhaustive)])
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("node", ["node1", "node2"])
 def test_a_node_that_slurm_loses_counts_as_a_failure(queue, ranks, node):
     jobs = queue.submit(*ranks.run("load"), "cluster.partition=wide", "cluster.retries=0")
     ranks.wait("hd1-0-started")
