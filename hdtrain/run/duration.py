@@ -35,7 +35,8 @@ def describe_duration(work: Sequence[tuple[Config, int]], *, on_cluster: bool, p
     for config, steps in work:
         validations = 2 + -(-steps // (config.train.valid_every or steps or 1))  # two are at the expansion
         held_out = validations * min(config.data.valid_sequences, steps * config.train.global_batch)
-        sequences = steps * config.train.global_batch + held_out * (1 + len(config.data.valid_sets)) / 3
+        is_blend = isinstance(config.data.valid or config.data.train, list)  # its sources' curves take about one more
+        sequences = steps * config.train.global_batch + held_out * (1 + is_blend + len(config.data.valid_sets)) / 3
         flops += (own := sequences * sequence_flops(config, plugins))
         seconds += (taken := own / (ASSUMED_MFU * _peak_rate(config, on_cluster)))
         gpu_seconds += taken * config.cluster.nodes * (config.cluster.gpus_per_node or 0) * on_cluster

@@ -5,6 +5,7 @@ import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
@@ -29,7 +30,9 @@ DETAIL_VERSION = 1
 
 @dataclass
 class Validation:
-    metrics: dict[str, float] = field(default_factory=dict)  # `valid_loss` and `valid_bpb`, and those of named sets
+    metrics: dict[str, float] = field(
+        default_factory=dict
+    )  # `valid_loss` and `valid_bpb`, also by source and named set
     detail: dict[str, Any] = field(default_factory=dict)  # of the main set: a line of validation.jsonl
 
 
@@ -47,10 +50,13 @@ def validate(chunks: Chunks, data: StageData, micro_batch: int) -> Validation:
             "losses": [loss if math.isfinite(loss) else None for loss in losses],
             "stream_similarity": min(filter(math.isfinite, similarities), default=None),
         }
-    for name, held_out in data.validation_sets.items():
-        samples = data.as_text(held_out)
-        found = _metrics(_summed_losses(chunks, samples, micro_batch), samples, data.tokenizer)
-        result.metrics |= {f"{key}/{name}": value for key, value in found.items()}
+    # The sources share their passes, as one alone may have fewer sequences than there are ranks.
+    for sets in filter(None, [data.source_validation, *({name: held} for name, held in data.validation_sets.items())]):
+        texts = {name: data.as_text(held) for name, held in sets.items()}
+        remaining = iter(_summed_losses(chunks, list(chain(*texts.values())), micro_batch))
+        for name, samples in texts.items():
+            found = _metrics(list(islice(remaining, len(samples))), samples, data.tokenizer)
+            result.metrics |= {f"{key}/{name}": value for key, value in found.items()}
     return result
 
 

@@ -71,9 +71,9 @@ def test_wandb_has_one_run_a_stage_and_keeps_replayed_steps(requeued):
     (first, _, before), (second, axes, after) = wandb_sessions(requeued / "hd2")
     assert first.run_id == second.run_id != other.run_id
     assert (first.project, first.run_group, other.run_group) == ("tests", requeued.name, requeued.name)
-    assert [line["step"] for line in before + after] == [1, 2, 3, 4, 3, 4]
+    assert [line["step"] for line in before + after] == [0, 1, 2, 3, 4, 3, 4]
     assert [(axis.glob_name, axis.step_metric) for axis in axes if axis.glob_name] == [("*", "step")]
-    for sent, line in zip(before[:2] + after, metrics(requeued / "hd2"), strict=True):
+    for sent, line in zip(before[1:3] + after, metrics(requeued / "hd2"), strict=True):
         assert {key: sent[key] for key in line} == line
     assert {item.key: json.loads(item.value_json) for item in second.config.update}["optim"]["lr"] == 0.01
 

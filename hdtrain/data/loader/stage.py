@@ -14,6 +14,7 @@ from hdtrain.data.indexed.conversations import Conversations, without_rejected
 from hdtrain.data.indexed.corpus import Corpus
 from hdtrain.data.indexed.migrations import WHOLE_RECORDS
 from hdtrain.data.loader.blend import Blend, SampleStream
+from hdtrain.data.loader.groups import named_groups
 from hdtrain.data.loader.packing import HeldOut, Sequences, Split, sequences
 from hdtrain.data.loader.source_reader import SourceReader, cache_folder
 from hdtrain.data.read.records import BUILTIN
@@ -123,17 +124,31 @@ class StageData:
         self._shares = source_shares(train, self._epochs)
         self._passes = source_passes(train, self._epochs, config.steps * config.step_tokens)
         if valid:
-            self.validation = self._given_text("data.valid", valid, train)
+            held, shares = self._given_text("data.valid", valid)
         else:
             # By size and not by weight, so that runs with other weights validate on the same text.
-            self.validation = self._sample(self._splits, [split.corpus.size for split in self._splits])
-        sets = {name: self._given_text(f"data.valid_sets.{name}", sources, train) for name, sources in named.items()}
+            held, shares = self._splits, [split.corpus.size for split in self._splits]
+        self.validation = self._sample(held, shares, data.valid_sequences)
+        self.source_validation = self._by_source(valid or train, held)
+        given = {name: self._given_text(f"data.valid_sets.{name}", sources) for name, sources in named.items()}
+        sets = {name: self._sample(*text, data.valid_sequences) for name, text in given.items()}
         self.validation_sets = {name: samples for name, samples in sets.items() if samples}
 
-    def _given_text(self, key: str, sources: Sequence[Source], train: Sequence[Source]) -> list[Sample]:
-        _warn_of_overlap(train, sources, key)
+    def _given_text(self, key: str, sources: Sequence[Source]) -> tuple[list[Split], list[float]]:
+        _warn_of_overlap(self.sources, sources, key)
         held = self._surveyed(sources, 1, HeldOut)
-        return self._sample(held, source_shares(sources, [each.corpus.size for each in held]))
+        return held, source_shares(sources, [each.corpus.size for each in held])
+
+    def _by_source(self, sources: Sequence[Source], held: Sequence[Split]) -> dict[str, list[Sample]]:
+        """As many sequences for each group, whatever its weight or size, and about twice the main set's at most."""
+        data, sizes = self._config.data, [split.corpus.size for split in held]
+        groups = named_groups(sources, sizes, taken=data.valid_sets)
+        count = -(-2 * data.valid_sequences // max(len(groups), 4))
+        found = {
+            name: self._sample([held[at] for at in places], [sizes[at] for at in places], count)
+            for name, places in groups.items()
+        }
+        return {name: samples for name, samples in found.items() if samples}
 
     def _surveyed(self, sources: Sequence[Source], fraction: float, kind: type[Split] = Split) -> list[Split]:
         """What takes many reads of a source is found out by one rank for all."""
@@ -150,7 +165,7 @@ class StageData:
                     log.info("Reading %s. For the folder of the same name, write %s/", name, source.indexed_prefix)
         return splits
 
-    def _sample(self, held: Sequence[Split], shares: Sequence[float]) -> list[Sample]:
+    def _sample(self, held: Sequence[Split], shares: Sequence[float], total: int) -> list[Sample]:
         data = self._config.data
 
         def packed(split: Split) -> Sequences:
@@ -159,7 +174,7 @@ class StageData:
         is_whole = data.chat or data.pairs
         limits = [len(packed(split)) if is_whole else -(-split.held_tokens // data.seq_len) for split in held]
         samples: list[Sample] = []
-        for split, count in zip(held, apportion(data.valid_sequences, shares, limits), strict=True):
+        for split, count in zip(held, apportion(total, shares, limits), strict=True):
             samples += map(packed(split).__getitem__, range(count)) if count else ()
         return samples
 
@@ -226,3 +241,9 @@ class StageData:
         for name, samples in {"validation": self.validation, **self.validation_sets}.items():
             if 0 < len(samples) < wanted:
                 yield f"{name}: the held-out text makes {len(samples):,} sequences, not data.valid_sequences={wanted:,}"
+        if curves := [f"{name} ({len(samples):,})" for name, samples in self.source_validation.items()]:
+            yield f"validation by source, with the sequences of each: {', '.join(curves)}"
+        elif (
+            self.validation and self._config.data.valid and len({each.glob or each.label for each in self.sources}) > 1
+        ):
+            yield "data.valid takes the place of each source's held-out text. For a curve each, make it a list too"

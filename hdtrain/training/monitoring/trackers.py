@@ -1,5 +1,6 @@
 """W&B and TensorBoard. Each has a thread of its own, so neither an error nor a stall in one reaches training."""
 
+import json
 import logging
 import secrets
 from abc import ABC, abstractmethod
@@ -37,6 +38,9 @@ class _Tracker(Callback, ABC):
     def on_stage_start(self) -> None:
         self._thread = Background(self.name)
         self._submit(partial(self.connect, redacted(self.stage.config), self.stage.folder, self.stage.step))
+        if self.stage.step == 0 and (record := self.stage.folder / "expansion.json").is_file():
+            # So that each curve starts at the value of the model that the stage took over.
+            self._submit(lambda: self.log(with_nans({"step": 0, **json.loads(record.read_bytes())["before"]})))
 
     def on_step(self, metrics: Metrics) -> None:
         self._submit(partial(self.log, with_nans(metrics)))
