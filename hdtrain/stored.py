@@ -16,6 +16,7 @@ from hdtrain.checkpoint.manifest import MANIFEST, TOKENIZER, Manifest, checkpoin
 from hdtrain.checkpoint.reader import MASTER, WEIGHTS, Checkpoint, Section
 from hdtrain.config.checks import check_model
 from hdtrain.config.model import HDConfig, ModelConfig, MoEConfig
+from hdtrain.config.schema import Config
 from hdtrain.data.tokenizer import Tokenizer, load_tokenizer
 from hdtrain.distributed.placement import TensorSource
 from hdtrain.errors import UserError, prefixed, require
@@ -32,6 +33,20 @@ from hdtrain.spec.lora import A
 from hdtrain.spec.tensors import is_among_patterns, pattern_of, tensor_shapes
 
 log = logging.getLogger(__name__)
+
+
+def _trained_length(config: Config) -> int:
+    """A pair's sides are two documents, and so its sequence may be twice the context."""
+    data, context = config.data, config.model.max_length
+    return min(data.seq_len, max(context, data.seq_len // 2)) if data.pairs and context else data.seq_len
+
+
+def served_context(config: Config, *, has_trained: bool) -> int:
+    """Of a stage's checkpoint."""
+    inherited = (config.model.max_length or 0) if config.init.checkpoint else 0
+    if any(layer.positions == "physical" for layer in make_plan(config.model, config.hd, config.stage.streams).layers):
+        inherited //= config.stage.streams  # a token takes that many of the base's positions
+    return max(inherited, _trained_length(config) if has_trained or not inherited else 0)
 
 
 @dataclass(frozen=True)
@@ -59,11 +74,7 @@ class StoredModel:
 
     @property
     def trained_length(self) -> int | None:
-        """A pair's sides are two documents, and so its sequence may be twice the context."""
-        if self.checkpoint is None:
-            return None
-        data, context = self.checkpoint.manifest.config.data, self.model.max_length
-        return min(data.seq_len, max(context, data.seq_len // 2)) if data.pairs and context else data.seq_len
+        return _trained_length(self.checkpoint.manifest.config) if self.checkpoint else None
 
     @property
     def served(self) -> ModelConfig:
@@ -71,11 +82,7 @@ class StoredModel:
         if self.checkpoint is None:
             return self.model
         saved = self.checkpoint.manifest
-        inherited = (self.model.max_length or 0) if saved.config.init.checkpoint else 0
-        if any(layer.positions == "physical" for layer in self.plan.layers):
-            inherited //= self.streams  # a token takes that many of the base's positions
-        trained = (self.trained_length or 0) if saved.progress.step or not inherited else 0
-        return replace(self.model, max_length=max(inherited, trained))
+        return replace(self.model, max_length=served_context(saved.config, has_trained=saved.progress.step > 0))
 
     @cached_property
     def folder(self) -> Path:

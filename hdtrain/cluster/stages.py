@@ -21,6 +21,7 @@ from hdtrain.run.disk import disk_shortage
 from hdtrain.run.resume_plan import ResumePlan, make_resume_plan
 from hdtrain.run.runner import check_stage, first_lines
 from hdtrain.run.staleness import check_finished_work
+from hdtrain.training.benchmarks import check_tasks
 from hdtrain.training.plugins import BY_KEYS, reference_plan
 
 log = logging.getLogger(__name__)
@@ -46,6 +47,7 @@ def plan_run(overrides: Sequence[str], config_dir: Path | None, dry_run: bool = 
             until = [] if config is target else [f"run.until={config.stage.name}"]
             jobs.append(make_job(config, [*overrides, *until], config_dir))
     check_finished_work(chain, resume_plan)
+    check_tasks(resume_plan.to_run)
     _check_weights(chain, resume_plan, dry_run)
     _check_repetition(chain, resume_plan)
     too_large = list(filter(None, map(_too_large, resume_plan.to_run)))

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from itertools import takewhile
 from typing import Any
 
+from hdtrain.config.benchmarks import EvalConfig
 from hdtrain.config.cluster import ClusterConfig
 from hdtrain.config.data import DataConfig
 from hdtrain.config.durability import CheckpointConfig, FailuresConfig
@@ -134,6 +135,7 @@ class Config:
     parallel: Incidental[ParallelConfig] = field(default_factory=ParallelConfig)
     checkpoint: Incidental[CheckpointConfig] = field(default_factory=CheckpointConfig)
     failures: Incidental[FailuresConfig] = field(default_factory=FailuresConfig)
+    eval: Incidental[EvalConfig] = field(default_factory=EvalConfig)
     wandb: Incidental[WandbConfig] = field(default_factory=WandbConfig)
     tensorboard: Incidental[TensorBoardConfig] = field(default_factory=TensorBoardConfig)
     cluster: Incidental[ClusterConfig] = field(default_factory=ClusterConfig)

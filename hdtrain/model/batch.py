@@ -32,6 +32,7 @@ class Batch:
             return on_device(np.concatenate([getattr(sample, name) for sample in samples])[own])
 
         self.sequences, self.samples, self.counts = len(samples), samples, list(map(count, samples))
+        self.own = own  # this rank's part of their tokens
         self.tokens, self.targets, self.real = joined("tokens"), joined("targets"), joined("real")
         self.documents = Documents((length for sample in samples for length in sample.lengths), world.device())
         self.rotations: dict[tuple[str, str, int], tuple[Tensor, ...]] = {}

@@ -72,6 +72,16 @@ class CrossEntropy:
         columns = targets - self.vocab_range.start
         return (self._fused if self.fuse else self._in_place)(logits, columns, self.width, shares)
 
+    def likelihoods(self, logits: Tensor, targets: Tensor) -> Tensor:
+        """[rows, 2]: each target's log-probability, and 1 where it is not the first of the likeliest ids."""
+        logits[:, self.width :] = -torch.inf
+        peak, column = logits.max(1, keepdim=True)
+        is_peak = peak == self.over_ranks(peak.float().clone(), dist.ReduceOp.MAX)
+        likeliest = self.over_ranks(torch.where(is_peak, self.vocab_range.start + column, 2**31), dist.ReduceOp.MIN)
+        # Unfused: what is compiled for these few rows would serve training too.
+        logprobs, _ = self._in_place(logits, targets - self.vocab_range.start, self.width, None)
+        return torch.cat([logprobs, likeliest != targets], 1)
+
     def _in_place(self, logits: Tensor, columns: Tensor, width: int, shares: Tensor | None) -> tuple[Tensor, Any]:
         dtype, logits = logits.dtype, logits.float()
         is_mine = (columns >= 0) & (columns < width)
@@ -191,3 +201,12 @@ class Logits:
     def logprobs(self) -> Tensor:
         """[tokens]: the final stream's, of each target, or 0."""
         return self.cross_entropy(self.final, self.weight, self.targets, 1.0)[1]
+
+    @torch.no_grad()
+    def likelihoods(self, tokens: Tensor, targets: Tensor) -> Tensor:
+        """`CrossEntropy.likelihoods` of other targets. `tokens` are indices, which may repeat."""
+
+        def of_chunk(logits: Tensor, rows: slice, with_grad: bool) -> tuple[Tensor, None]:
+            return self.cross_entropy.likelihoods(logits, targets[rows, None]), None
+
+        return self.cross_entropy.chunked(self.final[tokens], self.weight, of_chunk, copies=2)[1]

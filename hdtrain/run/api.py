@@ -27,6 +27,7 @@ from hdtrain.run.heartbeat import ranks_joined
 from hdtrain.run.restore import restore_together
 from hdtrain.run.runner import TrainResult, checked_draft, train_chain
 from hdtrain.torch_state import plain_torch
+from hdtrain.training.benchmarks import forget_tasks
 from hdtrain.training.callbacks import Callback
 from hdtrain.training.plugins import Plugins
 from hdtrain.training.saver import between_steps, causes_raised
@@ -80,6 +81,7 @@ def _the_only_run() -> Iterator[None]:
     try:
         yield
     finally:
+        forget_tasks()
         _training.release()
 
 

@@ -98,7 +98,8 @@ def with_balance_as_begun(origin: Origin, base: ModelConfig, target: Config) -> 
 def have_one_base_by_its_loss(*configs: Config) -> bool:
     """A run of release 53c2618 has no fingerprint of its base, but it has that model's validation loss."""
     files = [stage_folder(config) / "expansion.json" for config in configs]
-    losses = [read_json(file)["before"]["valid_loss"] for file in files if file.is_file()]
+    measured = (read_json(file)["before"] for file in files if file.is_file())
+    losses = [each["valid_loss"] for each in measured if "valid_loss" in each]
     return not losses or max(losses) - min(losses) < _SAME_LOSS
 
 

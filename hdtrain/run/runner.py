@@ -35,6 +35,7 @@ from hdtrain.run.staleness import check_finished_work
 from hdtrain.step.trainer import update_rule
 from hdtrain.stored import StoredModel, open_checkpoint
 from hdtrain.torch_state import plain_torch
+from hdtrain.training.benchmarks import check_tasks, forget_tasks
 from hdtrain.training.data_loading import stage_data
 from hdtrain.training.guard import Diverged
 from hdtrain.training.monitoring.metrics import whole_lines
@@ -75,7 +76,10 @@ def checked_draft(overrides: Sequence[str], config_dir: Path | None, plugins: Pl
     """A mistake need not wait for the text to be tokenised. What fails with the largest batch fails with any."""
     draft = draft_chain(overrides, config_dir)
     if (unsized := draft.resolve("unread")).newest is None:
-        checked_resume_plan(unsized, plugins)
+        to_run = checked_resume_plan(unsized, plugins).to_run
+        if any(config.eval.tasks for config in to_run):
+            with ranks_joined(to_run[-1].parallel.timeout_minutes):
+                world.on_first_rank(lambda: check_tasks(to_run))
     return draft
 
 
@@ -92,6 +96,8 @@ def train_chain(chain: Chain, plugins: Plugins = BY_KEYS) -> TrainResult:
         lock = RunLock(stage_folder(target).parent)
         held.callback(lock.release)
         chain, resume_plan = _claim(chain, resume_plan, lock, plugins)
+        held.callback(forget_tasks)
+        world.on_first_rank(lambda: check_tasks(resume_plan.to_run))
         world.on_first_rank(lambda: check_finished_work(chain, resume_plan, plugins))
         world.on_first_rank(lambda: _check_disk(chain, resume_plan, plugins))
         for note in first_lines(chain, resume_plan, plugins):
@@ -166,6 +172,10 @@ def _run_stages(chain: Chain, to_run: Sequence[Config], stop: StopRequest, plugi
     require(
         len({data.tokenizer is None for data in datasets}) < 2,
         "Some stages read text, and others ids of an unnamed tokenizer. Set data.tokenizer to the one that made those.",
+    )
+    require(
+        all(data.tokenizer for data in datasets) or not any(config.eval.tasks for config in to_run),
+        "eval.tasks needs a tokenizer, and this model has none. Set data.tokenizer to the one that made its ids.",
     )
     for config, data in zip(to_run, datasets, strict=True):
         if any(on_any_rank(stop.arrived())):

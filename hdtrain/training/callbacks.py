@@ -1,9 +1,9 @@
 """All that happens around a training step, from our progress bar to a user's own code."""
 
+import logging
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, chdir, contextmanager, nullcontext
-from copy import copy
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -14,9 +14,13 @@ from torch import nn
 
 from hdtrain.config.schema import Config
 from hdtrain.torch_state import plain_torch, torch_restored
+from hdtrain.training.monitoring.metrics import as_written
 from hdtrain.training.stop import StopRequest
 
+log = logging.getLogger(__name__)
+
 Metrics = dict[str, Any]
+SCORE = "eval/"  # begins the key of a benchmark's score
 
 
 @dataclass
@@ -52,16 +56,23 @@ class Callback:
         return nullcontext()
 
     def on_step(self, metrics: Metrics) -> None:
-        """With the step's line of metrics.jsonl, in which a value that is not finite is None."""
+        """With the step's line of metrics.jsonl, in which a value that is not finite is None.
+
+        A number that it adds under a new key is logged with the line.
+        """
 
     def on_validation(self, metrics: Metrics) -> None:
-        """After `on_step`, with `step` and the line's `valid_…` keys."""
+        """After `on_step`, with `step` and the line's `valid_…` keys. It may add numbers too."""
 
     def on_save(self, checkpoint: Path) -> None:
         """Once the checkpoint is complete on disk, which may be some steps after it was taken."""
 
     def on_stage_end(self, failed: bool) -> None:
         """However it ends."""
+
+
+class Sink(Callback):
+    """Its `on_step` comes last, with what the others have added."""
 
 
 @contextmanager
@@ -76,6 +87,7 @@ class Callbacks:
 
     def __init__(self) -> None:
         self._started = list[Callback]()
+        self._unlogged = set[object]()
         self._deferred: BaseException | None = None
 
     def start(self, callbacks: Sequence[Callback], stage: RunningStage) -> None:
@@ -112,14 +124,30 @@ class Callbacks:
         if self._deferred is not None:
             raise self._deferred
 
-    def after_step(self, line: Metrics) -> None:
-        self._stage.step = line["step"]
+    def after_step(self, line: Metrics, record: Callable[[Metrics], object]) -> None:
+        """`record` gets the line with what the hooks have added, even if one fails."""
+        self._stage.step, line = line["step"], as_written(line)
         validation = {key: value for key, value in line.items() if key.startswith("valid_")}
-        for callback in self._started:
-            _contained()(callback.on_step)(copy(line))
-            if validation:
-                _contained()(callback.on_validation)({"step": line["step"], **validation})
+        try:
+            for callback in (each for each in self._started if not isinstance(each, Sink)):
+                self._add_to(line, callback.on_step, dict(line))
+                if validation:
+                    self._add_to(line, callback.on_validation, {"step": line["step"], **validation})
+        finally:
+            record(line)
+            for sink in (each for each in self._started if isinstance(each, Sink)):
+                sink.on_step(line)
         self.raise_deferred()
+
+    def _add_to(self, line: Metrics, hook: Callable[[Metrics], None], given: Metrics) -> None:
+        _contained()(hook)(given)
+        for key in [key for key in given if key not in line]:
+            value = given[key].item() if getattr(given[key], "shape", None) in ((), (1,)) else given[key]
+            if isinstance(key, str) and isinstance(value, int | float | None):
+                line |= as_written({key: value})
+            elif key not in self._unlogged:
+                self._unlogged.add(key)
+                log.warning("A callback's metrics[%r] is not logged: give a number, under a string.", key)
 
     def after_save(self, checkpoint: Path) -> None:
         for callback in self._started:
@@ -135,3 +163,8 @@ class Callbacks:
 
 def with_nans(metrics: Metrics) -> Metrics:
     return {key: math.nan if value is None else value for key, value in metrics.items()}
+
+
+def describe_scores(metrics: Metrics) -> str:
+    scores = {key.removeprefix(SCORE): value for key, value in with_nans(metrics).items() if key.startswith(SCORE)}
+    return ", ".join(f"{key} {value:.4g}" for key, value in scores.items())

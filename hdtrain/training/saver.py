@@ -106,10 +106,13 @@ class Saver:
             self._start_save(progress.step)
         self._complete_save()
 
-    def after_step(self, progress: Progress, stop: StopRequest) -> bool:
-        """Saves if it is time, and returns whether to leave the stage: then the save is complete."""
+    def after_step(self, progress: Progress, stop: StopRequest, is_at_risk: bool = False) -> bool:
+        """Saves if it is time, and returns whether to leave the stage: then the save is complete.
+
+        `is_at_risk`: the next step does more than train, so a tenth of checkpoint.minutes is already worth a save.
+        """
         every, minutes, step = self._config.checkpoint.every, self._config.checkpoint.minutes, progress.step
-        overdue = 0 < 60 * minutes <= time.monotonic() - self._saved_at
+        overdue = 0 < (6 if is_at_risk else 60) * minutes <= time.monotonic() - self._saved_at
         stopping, signalled, overdue, failed, writing = on_any_rank(
             stop.arrived(), stop.signalled, overdue, self._writer.failed, self._writer.is_writing
         )

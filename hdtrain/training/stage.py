@@ -5,7 +5,8 @@ import logging
 import time
 import traceback
 from collections import Counter
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -23,19 +24,19 @@ from hdtrain.data.loader.stage import StageData
 from hdtrain.distributed import speed, world
 from hdtrain.distributed.settings import Execution
 from hdtrain.errors import UserError, require
-from hdtrain.method.plan import make_plan
 from hdtrain.optim.schedule import learning_rate
-from hdtrain.spec.tensors import parameter_count, tensor_specs
 from hdtrain.spec.trainable import Trainable
 from hdtrain.step.timers import Phase
 from hdtrain.stored import StoredModel, open_checkpoint
 from hdtrain.training import expansion, guard
 from hdtrain.training.batches import stream_of, with_reading
+from hdtrain.training.benchmarks import Benchmarks
 from hdtrain.training.callbacks import Callbacks, RunningStage
 from hdtrain.training.changes import changed_training, listed
+from hdtrain.training.description import describe_stage
 from hdtrain.training.initial_state import InitialState
 from hdtrain.training.monitoring.meter import Meter, expert_shares, step_metrics
-from hdtrain.training.monitoring.metrics import Reporter, as_written
+from hdtrain.training.monitoring.metrics import Reporter
 from hdtrain.training.plugins import BY_KEYS, Plugins
 from hdtrain.training.reference import open_reference
 from hdtrain.training.saver import CannotGoOn, Saver, between_steps, causes_raised
@@ -75,7 +76,9 @@ class Stage:
         self.config, self.execution, self.data, self.folder = config, execution, data, stage_folder(config)
         self._plugins, self._objective = plugins, plugins.objective(config)
         self._reference = open_reference(config, self._objective)
-        self._describe()
+        world.on_first_rank(lambda: self.folder.mkdir(parents=True, exist_ok=True))
+        world.on_first_rank(lambda: (self.folder / guard.DIVERGED).unlink(missing_ok=True))
+        describe_stage(config, execution, self._reference, data)
         self._state = self._state_from(source)
         self._state.describe()
         self.progress = self._first_progress(source, base)
@@ -83,13 +86,14 @@ class Stage:
         taken_over = None if self._state.resumed else source
         if taken_over and not self._reference:  # a reference would not have those rows
             self._state.head_shifts = world.on_first_rank(lambda: distinguishing_shifts(config, taken_over, data))
-        before = taken_over and expansion.measure_before(taken_over, config, execution, data, micro_batch)
+        self._benchmarks = benchmarks = Benchmarks(config, data.tokenizer, micro_batch)
+        before = taken_over and expansion.measure_before(taken_over, config, execution, data, micro_batch, benchmarks)
         _release_memory()
         self._modules = Modules(config, execution, self._reference)
         self.trainer = self._modules.start(self._state, micro_batch, self._objective)
-        if taken_over and before:
-            after = validate(self.trainer.chunks, data, self.trainer.micro_batch).metrics
-            expansion.record(taken_over, config, before, after | validate_objective(self.trainer, data))
+        self._at_step_0: dict[str, Any] = {}
+        if not self._state.resumed:
+            self._at_step_0 = expansion.record(taken_over, config, before or {}, self.trainer, data, benchmarks)
 
         self.meter = Meter(config, self.trainer.chunks, self._reference.planned if self._reference else None)
         self.expert_load = torch.empty(0, 0)  # of the last step
@@ -118,37 +122,6 @@ class Stage:
         )
         text = [corpus.fingerprint for corpus in self.data.corpora]
         return with_reading(replace(progress, base=base or progress.base, text=text, reference=reference), self.config)
-
-    def _describe(self) -> None:
-        config = self.config
-        world.on_first_rank(lambda: self.folder.mkdir(parents=True, exist_ok=True))
-        world.on_first_rank(lambda: (self.folder / guard.DIVERGED).unlink(missing_ok=True))
-        plan = make_plan(config.model, config.hd, config.stage.streams)
-        kinds = ", ".join(f"{count} {kind}" for kind, count in Counter(layer.kind for layer in plan.layers).items())
-        log.info(
-            "%s: %s parameters; layers: %s; %d mirrored; %s on %d × %s",
-            config.stage.name,
-            f"{parameter_count(config.model, plan.streams):,}",
-            kinds,
-            config.model.mirror_layers,
-            self.execution.precision,
-            dist.get_world_size(),
-            world.device().type,
-        )
-        if (trainable := Trainable.of(config)).frozen:
-            trained = trainable.trained(tensor_specs(config.model, plan.streams))
-            adapters = f", with adapters of rank {config.lora.rank}" * (config.lora.rank > 0)
-            count = sum(spec.held(1) for spec in trained.values())
-            log.info("%s: %s parameters train%s", config.stage.name, f"{count:,}", adapters)
-        if self._reference:
-            log.info(
-                "%s: %s runs frozen beside it, at n=%d",
-                config.stage.name,
-                self._reference,
-                self._reference.stored.streams,
-            )
-        for line in self.data.describe():
-            log.info("%s: %s", config.stage.name, line)
 
     def run(self, stop: StopRequest, later_steps: float = 0) -> bool:
         """Returns whether the stage is finished. If it is not, it was asked to stop and has saved."""
@@ -184,7 +157,7 @@ class Stage:
                     self._resume_in_place(saver)
                 self._step_and_report(step)
                 with self.meter.timers.phase(Phase.SAVE):
-                    is_leaving = saver.after_step(self.progress, stop)
+                    is_leaving = saver.after_step(self.progress, stop, self._benchmarks.is_due(step + 1))
                 if is_leaving:
                     return self.meter.log_last_save()
         except CannotGoOn as reason:
@@ -224,31 +197,31 @@ class Stage:
         save_frozen(self._state, self.trainer.chunks, self.writer)
 
     def _step_and_report(self, step: int) -> None:
-        config, detail, failure = self.config, None, None
+        config, detail, failures = self.config, None, list[BaseException]()
         with self._callbacks.during_step(step):
-            line = self._train_step(step)
+            line = self._train_step(step) | (self._at_step_0 if step == 1 else {})
         every = config.train.valid_every  # counted over the schedule, so a chain is validated where its baseline is
         if step == config.steps or (every and (config.schedule_offset + step) % every == 0):
-            started = time.perf_counter()
-            with self.meter.timers.phase(Phase.VALIDATION):
+            with self._measuring(line, "validation_time", failures):
                 validation = validate(self.trainer.chunks, self.data, self.trainer.micro_batch)
-                line, detail = line | validation.metrics, validation.detail
-                try:
-                    line |= validate_objective(self.trainer, self.data)
-                except BaseException as error:
-                    if dist.get_world_size() > 1:  # the others wait in a collective, and would take no part in a save
-                        raise
-                    failure = error
-            line["validation_time"] = time.perf_counter() - started
+                detail = validation.detail
+                line |= validation.metrics
+                line |= validate_objective(self.trainer, self.data)
+        if self._benchmarks.is_due(step) and not failures:
+            with self._measuring(line, "eval_time", failures):
+                line |= self._benchmarks.score(self.trainer.chunks, step)
 
-        def report() -> None:
+        def record(line: dict[str, Any]) -> None:
             if self.reporter:
                 if detail:
                     self.reporter.record_validation(step, detail)
                 self.reporter.record(line)
-            if failure is not None:
-                raise failure
-            self._callbacks.after_step(as_written(line))
+
+        def report() -> None:
+            if failures:
+                record(line)
+                raise failures[0]
+            self._callbacks.after_step(line, record)
 
         if symptom := guard.divergence(config, self.progress, line.get("valid_loss", 0.0)):
             with suppress(CannotGoOn):  # it would save the diverged state
@@ -257,6 +230,19 @@ class Stage:
             world.on_first_rank(lambda: guard.record_divergence(config, self.progress, symptom))
             raise guard.diverged(config, self.progress, symptom)
         between_steps(report)
+
+    @contextmanager
+    def _measuring(self, line: dict[str, Any], key: str, failures: list[BaseException]) -> Iterator[None]:
+        """Times the block. A lone rank keeps its error for later, when it can save."""
+        started = time.perf_counter()
+        try:
+            with self.meter.timers.phase(Phase.VALIDATION):
+                yield
+        except BaseException as error:
+            if dist.get_world_size() > 1:  # the others wait in a collective, and would take no part in a save
+                raise
+            failures.append(error)
+        line[key] = time.perf_counter() - started
 
     def _take_batch(self, step: int) -> Taken:
         self._callbacks.raise_deferred()

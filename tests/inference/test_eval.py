@@ -2,7 +2,6 @@ import json
 import math
 import shutil
 import sys
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +12,7 @@ import hdtrain as api
 from hdtrain.inference.evaluate import windows
 from tests.support.commands import hdtrain, refusal, scores, write_jsonl
 from tests.support.hf import greedy_without_cache, load_export, logprobs, save_byte_model
+from tests.support.tasks import use_only_local_tasks, write_choice_task, write_task
 
 GOLDEN = json.loads(Path(__file__).with_name("smollm2-135m.json").read_text())
 
@@ -25,30 +25,13 @@ def models(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def local_tasks_only(monkeypatch):
-    """The harness's own tasks take long to list."""
     monkeypatch.setenv("HF_DATASETS_OFFLINE", "1")
-
-    import lm_eval.tasks
-
-    monkeypatch.setattr(lm_eval.tasks, "TaskManager", partial(lm_eval.tasks.TaskManager, include_defaults=False))
+    use_only_local_tasks(monkeypatch.setattr)
 
 
 def evaluated(folder, *arguments):
     out = hdtrain("eval", *arguments, "--json", folder / "results.json").out
     return out, list(json.loads((folder / "results.json").read_text())["models"].values())
-
-
-def write_task(folder, name, items, **settings):
-    folder.mkdir(exist_ok=True)
-    files = {"data_files": {"test": str(write_jsonl(folder / f"{name}.jsonl", items))}, "cache_dir": str(folder / ".c")}
-    task = {"task": name, "dataset_path": "json", "dataset_kwargs": files, "test_split": "test"}
-    (folder / f"{name}.yaml").write_text(yaml.safe_dump(task | {"doc_to_text": "q", "doc_to_target": "a"} | settings))
-    return folder
-
-
-def write_choice_task(folder, items, name="own_choice"):
-    settings = {"output_type": "multiple_choice", "doc_to_choice": "choices", "metric_list": [{"metric": "acc"}]}
-    return write_task(folder, name, items, **settings)
 
 
 def test_windows_count_every_token_once_with_the_context_they_promise():

@@ -6,7 +6,7 @@ import time
 
 from tqdm import tqdm
 
-from hdtrain.training.callbacks import Callback, Metrics, with_nans
+from hdtrain.training.callbacks import Callback, Metrics, describe_scores, with_nans
 from hdtrain.training.validation import describe
 
 log = logging.getLogger(__name__)
@@ -52,6 +52,8 @@ class ProgressBar(Callback):
             tokens = f"{_count(line['tokens'])} of {_count(config.steps * config.step_tokens)} tokens"
             cost = f"{line['step_time']:.2f} s/step, {line['memory_gib']:.1f} GiB"
             self._log(f"{summary}, {cost}, {tokens}, {self._time_left(line, *self._first)}")
+        if scores := describe_scores(metrics):
+            self._log(scores)
 
     def on_validation(self, metrics: Metrics) -> None:
         self._log(f"validation loss {describe(with_nans(metrics))}")

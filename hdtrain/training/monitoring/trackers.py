@@ -14,14 +14,14 @@ from hdtrain.background import Background
 from hdtrain.config.redaction import redacted
 from hdtrain.config.schema import Config
 from hdtrain.errors import require
-from hdtrain.training.callbacks import Callback, Metrics, with_nans
+from hdtrain.training.callbacks import SCORE, Metrics, Sink, with_nans
 
 log = logging.getLogger(__name__)
 
 UPLOAD_SECONDS = 60.0  # the longest that the end of a stage waits for W&B
 
 
-class _Tracker(Callback, ABC):
+class _Tracker(Sink, ABC):
     """Its three methods run on its thread."""
 
     name: str
@@ -39,8 +39,12 @@ class _Tracker(Callback, ABC):
         self._thread = Background(self.name)
         self._submit(partial(self.connect, redacted(self.stage.config), self.stage.folder, self.stage.step))
         if self.stage.step == 0 and (record := self.stage.folder / "expansion.json").is_file():
-            # So that each curve starts at the value of the model that the stage took over.
-            self._submit(lambda: self.log(with_nans({"step": 0, **json.loads(record.read_bytes())["before"]})))
+            self._submit(lambda: self._log_step_0(json.loads(record.read_bytes())))
+
+    def _log_step_0(self, record: Metrics) -> None:
+        """So that each curve starts at the value of the model that the stage took over."""
+        after = {f"after/{key}": value for key, value in record["after"].items() if key.startswith(SCORE)}
+        self.log(with_nans({"step": 0, **record["before"], **after}))
 
     def on_step(self, metrics: Metrics) -> None:
         self._submit(partial(self.log, with_nans(metrics)))
