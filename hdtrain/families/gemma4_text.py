@@ -47,7 +47,8 @@ class Gemma4(Family):
 
     def read(self, hf: Any, model: ModelConfig) -> None:
         for key, reason in _OF_THE_SMALL_ONES.items():
-            require(not getattr(hf, key), f"{key}={getattr(hf, key)}, of Gemma 4 E2B and E4B, is refused: {reason}.")
+            value = self.setting(hf, key)
+            require(not value, f"{key}={value}, of Gemma 4 E2B and E4B, is refused: {reason}.")
         read_layer_types(hf, model)
         model.rope = read_proportional(hf)
         model.attention_scale, model.embedding_scale = 1.0, model.hidden**0.5
@@ -55,7 +56,7 @@ class Gemma4(Family):
         model.global_attention = GlobalAttentionConfig(*heads[-1], values_from_keys=hf.attention_k_eq_v)
         ours = [(each.head_dim, each.kv_heads) for each in map(model.of_layer, range(model.layers))]
         require(heads == ours, "per_layer_config is supported only where all full_attention layers differ alike.")
-        if hf.enable_moe_block:
+        if self.setting(hf, "enable_moe_block"):
             vars(model.moe).update({ours: getattr(hf, theirs) for ours, theirs in _EXPERTS.items()})
             model.moe.shared_hidden, model.moe.own_norms = model.ffn_hidden, True
 

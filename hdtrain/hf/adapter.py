@@ -14,7 +14,7 @@ from hdtrain.config.model import ModelConfig
 from hdtrain.errors import require
 from hdtrain.hf.config import read_json
 from hdtrain.hf.files import TensorFiles
-from hdtrain.hf.names import HEAD, TABLE, Index, row_blocks
+from hdtrain.hf.names import HEAD, TABLE, Index, row_blocks, unwrapped
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 REMEDY = "Merge it with PEFT's merge_and_unload(), and name what that saves."
@@ -53,7 +53,7 @@ def adapter_settings(folder: Path) -> dict[str, Any]:
 
 
 def _weight_and_role(saved: str) -> tuple[str, str]:
-    name = saved.removeprefix(_PREFIX)
+    name = unwrapped(saved.removeprefix(_PREFIX))
     for end, role in _ROLES.items():
         if name.endswith(end):
             return name.removesuffix(end) + ".weight", role

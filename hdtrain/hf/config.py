@@ -56,8 +56,8 @@ def text_config(values: dict[str, Any]) -> dict[str, Any]:
             text = values.get("text_config") or {}
             require(isinstance(text, dict), "text_config does not hold a JSON object.")
             of_the_head = {name: values[name] for name in ("tie_word_embeddings",) if values.get(name) is not None}
-            inner = text.get("model_type")  # a wrapper may hold an older family too
-            return text | of_the_head | {"model_type": inner if str(inner) in families() else family.name}
+            inner = text.get("model_type")  # a wrapper may hold another family too, which we may not know
+            return text | of_the_head | {"model_type": family.name if inner in (None, family.wrapper) else inner}
     return values
 
 

@@ -14,9 +14,16 @@ from hdtrain.spec.tensors import Shapes, tensor_shapes
 
 TABLE, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 _TOP = {"embedding.0": TABLE, "final_norm": "model.norm.weight", "head": HEAD}
+# Transformers has put a wrapper's text model under both of these.
+_WRAPPED = re.compile(r"^language_model\.|(?<=^model\.)language_model\.")
 _BLOCK_ROWS = 8192
 
 Index = tuple[int | slice, ...]
+
+
+def unwrapped(name: str) -> str:
+    """Transformers saves Kimi K2.5's layers as blocks."""
+    return _WRAPPED.sub("", name).replace("model.blocks.", "model.layers.")
 
 
 def row_blocks(rows: int, columns: int) -> list[Index]:

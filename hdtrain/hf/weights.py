@@ -20,20 +20,13 @@ from hdtrain.hf.adapter import Adapter
 from hdtrain.hf.config import quantization_of, read_json, text_config
 from hdtrain.hf.export_config import MODEL_TYPE, naming_family, tensors_in_memory
 from hdtrain.hf.files import FLOATS, QUANTISED, TensorFiles, weight_files
-from hdtrain.hf.names import HEAD, TABLE, HFTensor, hf_tensors, row_blocks
+from hdtrain.hf.names import HEAD, TABLE, HFTensor, hf_tensors, row_blocks, unwrapped
 from hdtrain.spec.tensors import EVERY_TENSOR, is_trained, pattern_of
 
 log = logging.getLogger(__name__)
 
-# Transformers has put a wrapper's text model under both of these.
-_WRAPPED = re.compile(r"^language_model\.|(?<=^model\.)language_model\.")
-_VISION = re.compile(r"(model\.)?(visual|vision_tower|multi_modal_projector|mm_projector|embed_vision)\.")
+_VISION = re.compile(r"(model\.)?(visual|vision_(tower|embedder)|multi_modal_projector|mm_projector|embed_vision)\.")
 _AUDIO = re.compile(r"(model\.)?(audio_tower|embed_audio)\.")
-
-
-def _unwrapped(name: str) -> str:
-    """Transformers saves Kimi K2.5's layers as blocks."""
-    return _WRAPPED.sub("", name).replace("model.blocks.", "model.layers.")
 
 
 def _some(names: Collection[str]) -> str:
@@ -48,7 +41,7 @@ class SafetensorsWeights:
         self._files = TensorFiles(folder, quantization_of(self._config))
         left_out = {name: reason for name in self._files.headers if (reason := self._why_left_out(name, model))}
         kept = [name for name in self._files.headers if name not in left_out and not name.endswith("emb.inv_freq")]
-        self._stored = {_unwrapped(name): name for name in kept}  # → as in the files
+        self._stored = {unwrapped(name): name for name in kept}  # → as in the files
         if model.tied_head and HEAD in self._stored:
             self._untie()
         tensors = self._expected(model, streams)

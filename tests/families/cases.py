@@ -58,6 +58,7 @@ LATENT = GROUPED | {
 }
 GRANITE = {"embedding_multiplier": 3, "residual_multiplier": 0.6, "attention_multiplier": 0.15, "logits_scaling": 1.5}
 GEMMA_4 = {"hidden_size_per_layer_input": 0, "attention_k_eq_v": True}
+GEMMA_4_12B = {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
 HYBRID = {
     **{"linear_num_key_heads": 4, "linear_num_value_heads": 8, "linear_key_head_dim": 8, "linear_value_head_dim": 6},
     "layer_types": ["linear_attention", "full_attention", "linear_attention", "full_attention"],
@@ -186,6 +187,13 @@ CASES = {
     ),
     "phi3": Case(
         {"sliding_window": 8, "partial_rotary_factor": 0.5}, published(40, 5120, 17920, 40, 10, vocab=100352), 14.7
+    ),
+    "gemma4_unified_text": Case(
+        GEMMA_4_12B
+        | {"global_head_dim": 32, "final_logit_softcapping": 3.0, "sliding_window": 7}
+        | {"layer_types": ["full_attention", "sliding_attention", "sliding_attention", "full_attention"]},
+        published(48, 3840, 15360, 16, 8, vocab=262144, **GEMMA_4_12B),
+        11.95,
     ),
 }
 # Between them, these have the kinds of part that a Llama lacks.

@@ -2,6 +2,7 @@
 
 import json
 
+import peft
 import pytest
 import torch
 import transformers
@@ -9,11 +10,14 @@ from safetensors.torch import load_file, save_file
 
 import hdtrain as api
 from hdtrain.data.tokenizer import load_tokenizer
+from hdtrain.hf.config import model_config, read_json
 from hdtrain.stored import open_model
 from tests.families.cases import hf_config
+from tests.families.test_families import build, packed_pass, saved_gradients, targets_of
 from tests.support.chats import write_chats
 from tests.support.commands import hdtrain, metrics, refusal, saved_tensors, scores, write_jsonl
 from tests.support.hf import assert_scores_as, edit_config, load_export, logprobs, randomize, save_random_model
+from tests.support.models import assert_same_tensors
 from tests.support.prose import prose
 
 QWEN_VISION = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 2, "out_hidden_size": 48}
@@ -23,6 +27,7 @@ WRAPPERS = {
     "qwen3_5_moe": ("qwen3_5_moe_text", QWEN_VISION),
     "gemma3": ("gemma3_text", GEMMA_VISION),
     "gemma4": ("gemma4_text", GEMMA_VISION | {"num_key_value_heads": 2, "head_dim": 4}),
+    "gemma4_unified": ("gemma4_unified_text", {"mm_embed_dim": 8, "output_proj_dims": 8, "patch_size": 2}),
     "mistral3": ("ministral3", GEMMA_VISION | {"model_type": "pixtral", "head_dim": 4}),
     "kimi_k25": ("kimi_k2", GEMMA_VISION),
 }
@@ -38,8 +43,9 @@ def change_tensors(folder, change):
 def save_wrapped(folder, wrapper, **saving):
     text, vision = hf_config(WRAPPERS[wrapper][0]), WRAPPERS[wrapper][1]
     parts = {
-        "text_config": text.to_dict() | ({"pad_token_id": 0} if wrapper == "gemma4" else {}),
+        "text_config": text.to_dict() | ({"pad_token_id": 0} if wrapper.startswith("gemma4") else {}),
         "vision_config": dict(vision),
+        **({"audio_config": {"audio_embed_dim": 8}} if wrapper == "gemma4_unified" else {}),
     }
     config = transformers.AutoConfig.for_model(wrapper, **parts, tie_word_embeddings=text.tie_word_embeddings)
     model = randomize(transformers.AutoModelForImageTextToText.from_config(config))
@@ -53,6 +59,35 @@ def test_the_text_model_is_taken_out_of_its_wrapper(wrapper, original, tmp_path,
     model = save_wrapped(tmp_path, wrapper, save_original_format=original)
     assert_scores_as(model, tmp_path, documents)
     assert "left out the vision model" in hdtrain("score", tmp_path, documents).err
+
+
+def test_a_wrapper_is_of_the_family_that_it_holds(tmp_path, documents):
+    """Mistral Small 3.1 and 4 have the wrapper of Ministral 3."""
+    transformers.Mistral3Config().save_pretrained(tmp_path)
+    assert model_config(read_json(tmp_path / "config.json"), "Small 3.1").family == "mistral"
+    transformers.Mistral3Config(text_config={"model_type": "mistral4"}).save_pretrained(tmp_path)
+    assert "the model type 'mistral4' is not supported" in refusal("score", tmp_path, documents)
+
+
+def test_an_adapter_of_a_wrapper_is_merged_into_its_text_model(tmp_path, documents):
+    save_wrapped(tmp_path / "base", "gemma4_unified")
+    settings = peft.LoraConfig(r=2, target_modules=["q_proj", "down_proj"], init_lora_weights=False)
+    model = peft.get_peft_model(transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "base"), settings)
+    model.save_pretrained(tmp_path / "adapter")
+    assert_scores_as(model, tmp_path / "adapter", documents)
+
+
+def test_gemma_4_12b_has_the_gradients_of_its_multimodal_class(one_rank, tmp_path):
+    theirs, ids = save_wrapped(tmp_path / "base", "gemma4_unified"), torch.arange(1, 200, 3)
+    (-targets_of(theirs(ids[None], use_cache=False).logits, ids).sum()).backward()
+    stored = open_model(str(tmp_path / "base"))
+    _, gradients = packed_pass(build(stored.model, stored.hd, 1, stored.weights), [ids.numpy()])
+    assert_same_tensors(gradients, saved_gradients(theirs, tmp_path / "gradients"), 1e-4)
+
+
+def test_gemma_4_12b_has_its_own_defaults():
+    model = model_config({"model_type": "gemma4_unified", "text_config": {}}, "12B")
+    assert (model.family, model.window, model.max_length) == ("gemma4_text", 1024, 262144)
 
 
 @pytest.mark.parametrize(
@@ -211,6 +246,10 @@ OLDER_SPELLINGS = {
     },
     "granitemoehybrid": {"layer_types": ["mamba", "attention", "attention", "mamba"], "init_method": "mup"},
     "gemma4_text": {"use_bidirectional_attention": "vision"},
+    "gemma4_unified_text": {
+        **{"per_layer_config": None, "global_head_dim": 32, "num_global_key_value_heads": 1},
+        **{"enable_moe_block": False, "hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 261},
+    },
     "gpt_oss": {"experts_per_token": 3, "initial_context_length": 48},
 }
 
@@ -242,6 +281,9 @@ def test_latent_attention_without_a_latent_for_q_or_interleaving(tmp_path, docum
         ("kimi_k2", {"quantization_config": {"quant_method": "compressed-tensors"}}, "pack-quantized form"),
         ("gemma4_text", {"hidden_size_per_layer_input": 8}, "E2B and E4B, is refused: such embeddings"),
         ("gemma4_text", {"num_kv_shared_layers": 2}, "num_kv_shared_layers=2"),
+        ("gemma4_unified_text", {"num_kv_shared_layers": 2}, "num_kv_shared_layers=2"),
+        ("gemma4_unified_text", {"enable_moe_block": True}, "enable_moe_block=True"),
+        ("gemma4_unified_text", {"use_bidirectional_attention": "all"}, "use_bidirectional_attention='all'"),
         ("granitemoehybrid", {"mamba_n_groups": 2}, "mamba_n_groups=2"),
         ("granitemoehybrid", {"time_step_limit": [0.0, 0.1]}, "time_step_limit=(0.0, 0.1)"),
         ("minimax_m2", {"attn_type_list": [1, 0, 1, 1]}, "lightning attention"),

@@ -196,7 +196,8 @@ def test_the_export_equals_the_trainer_with_and_without_its_cache(family, kv, on
 def test_one_stream_exports_as_its_own_family(family, base, tmp_path):
     hdtrain("export", base[1], tmp_path / "out")
     exported, report = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out", output_loading_info=True)
-    assert type(exported) is type(base[0]) and not any(report.values()) and not list(tmp_path.glob("out/*.py"))
+    own_class = transformers.Gemma4ForCausalLM if family == "gemma4_unified_text" else type(base[0])
+    assert type(exported) is own_class and not any(report.values()) and not list(tmp_path.glob("out/*.py"))
     torch.testing.assert_close(logprobs(exported, DOCUMENTS[0]), logprobs(base[0], DOCUMENTS[0]), atol=1e-6, rtol=0)
 
 

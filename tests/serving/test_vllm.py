@@ -48,7 +48,7 @@ class Case:
 def family(name, mirror_layers=2, **changes):
     """As the family's own tests have it, in sizes that vLLM's CPU kernels take."""
     sizes = {"hidden_size": 64} | ({"head_dim": 16} if name == "olmoe" else {})
-    if name == "gemma4_text":
+    if name.startswith("gemma4"):
         sizes |= {"head_dim": 32, "global_head_dim": 64, "moe_intermediate_size": 32}
     if name == "gpt_oss":
         sizes |= {"intermediate_size": 64, "swiglu_alpha": 1.702, "swiglu_limit": 7.0}
