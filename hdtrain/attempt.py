@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple, TypeVar
 
 from hdtrain.errors import UserError, printable, without_secrets
+from hdtrain.object_store import StoreError
 
 FOLDER = "HDTRAIN_ATTEMPT"
 LONGEST_CAUSE = 400  # characters; the log has the rest
@@ -52,6 +53,8 @@ def blame_for(error: BaseException) -> Blame:
 
 
 def is_transient(error: BaseException) -> bool:
+    if isinstance(error, StoreError):
+        return error.passing
     return isinstance(error, ConnectionError | TimeoutError) or (
         isinstance(error, OSError) and errno.errorcode.get(error.errno or 0) in _TRANSIENT
     )

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from hdtrain.attempt import patience
 from hdtrain.distributed import world
+from hdtrain.step import timers
 
 HELPERS = ("checkpoint", "data")  # the threads that training waits for
 _COMMUNICATION = re.compile(r"/torch/distributed/|/pipeline_parallel/|/hdtrain/distributed/point_to_point")
@@ -55,7 +56,8 @@ def _stack(thread: threading.Thread) -> list[tuple[str, int, str]]:
 
 
 def _is_a_bare_wait(file: str) -> bool:
-    return file == threading.__file__ or f"{os.sep}concurrent{os.sep}futures{os.sep}" in file
+    """Or the timer around one."""
+    return file in (threading.__file__, timers.__file__) or f"{os.sep}concurrent{os.sep}futures{os.sep}" in file
 
 
 def _bytes_moved(thread: threading.Thread) -> str:

@@ -17,6 +17,7 @@ from hdtrain.cluster.supervisor import supervised
 from hdtrain.distributed import flight_recorder
 from hdtrain.doctor.startup import failed_check
 from hdtrain.errors import prefixed
+from hdtrain.object_store import StoreError
 from hdtrain.run.hangs import Standing, culprits
 from tests.support.commands import small_run
 from tests.support.processes import Ranks
@@ -125,6 +126,7 @@ def test_only_what_would_come_again_is_a_mistake():
 
     causes = [None, OSError(errno.ENOENT, ""), OSError(errno.EIO, ""), ConnectionResetError()]
     assert list(map(kind, causes)) == ["mistake", "mistake", "error", "error"]
+    assert [kind(StoreError("It failed.", passing)) for passing in (False, True)] == ["mistake", "error"]
     assert attempt.blame_for(failed_check([], [False, False, True])) == ("error", (2,))
     assert attempt.blame_for(failed_check([], [True, True])).kind == "mistake"
 
