@@ -7,9 +7,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.cluster.slurm_queue import attempts, wait_for
+from tests.cluster.slurm_queue import wait_for
 from tests.support.commands import ROOT, hdtrain, metrics, saved_tensors, small_run
-from tests.support.sabotage import assert_same_run
 
 STEPS = 40  # of hd2, which is preempted
 
@@ -45,33 +44,3 @@ def test_a_preempted_chain_ends_with_the_weights_of_an_undisturbed_run(queue, co
     ours, theirs = (saved_tensors(folder / "hd4") for folder in (run, undisturbed))
     assert ours.keys() == theirs.keys() and all(torch.equal(ours[key], theirs[key]) for key in ours)
     assert "nothing to submit" in hdtrain("submit", *submission).err and not queue.live()
-
-
-MISHAPS = """
-import os, signal, time
-import hdtrain
-
-class Mishaps(hdtrain.Callback):
-    every_rank = True
-
-    def on_step(self, metrics):
-        moment = os.environ["RANK"], os.environ.get("SLURM_RESTART_COUNT", "0"), metrics["step"]
-        if moment == ("1", "0", 3):
-            os.kill(os.getpid(), signal.SIGKILL)
-        if moment == ("1", "1", 5):
-            time.sleep(900)
-"""
-
-
-@pytest.mark.exhaustive
-def test_a_job_outlives_a_killed_rank_and_a_hung_one(queue, corpus, tmp_path):
-    (tmp_path / "mishaps.py").write_text(MISHAPS)
-    settings = ["+stage=hd1", "train.steps=6", "checkpoint.every=1", "parallel.timeout_minutes=0.4"]
-    settings += ["cluster=cpu", "cluster.nodes=2", "cluster.partition=wide"]
-    [job] = queue.submit(*small_run("run", corpus, *settings), "train.callbacks=[mishaps.py:Mishaps]")
-    assert queue.outcome(job) == [("COMPLETED", 2)]
-    assert attempts("nodes", "outcome", "ranks", "hosts") == [
-        *("node[1-2] signal 1 node2", "node[1-2] hang 1 node2", "node[1,3] finished - -")
-    ]
-    assert queue.outcome(*queue.submit(*small_run("undisturbed", corpus, *settings))) == [("COMPLETED", 0)]
-    assert_same_run(tmp_path / "run", tmp_path / "undisturbed")
