@@ -1,4 +1,4 @@
-"""Writes one self-contained HTML page that compares runs: loss, expansions, throughput and expert load."""
+"""Writes one self-contained HTML page that says whether the streams beat the baseline, and what was forgotten."""
 
 import argparse
 import logging
@@ -23,12 +23,17 @@ def run(options: argparse.Namespace) -> None:
     require(output.suffix.lower() in (".html", ".htm"), f"--output is {output}. Give a name that ends in .html.")
 
     from hdtrain.report.page import render
-    from hdtrain.report.runs import read_runs
+    from hdtrain.report.runs import by_kind, read_runs
+    from hdtrain.trial.baseline import answers
 
     runs = read_runs([path.expanduser() for path in options.runs])
     verdict = "\n\n".join(_verdict(path.expanduser() / "trial.json") for path in options.runs).strip()
-    if not verdict and (differences := recipe_differences([run.config for run in runs if run.config])):
-        log.warning("The runs' recipes differ in %s.", listed_values(differences))
+    if not verdict:
+        for alike in by_kind(runs).values():
+            if differences := recipe_differences([run.config for run in alike if run.config]):
+                log.warning("The runs' recipes differ in %s.", listed_values(differences))
+        if verdict := "\n".join(answers(runs)).strip():
+            print(verdict)
     page = render(runs, options.title, verdict)
     output.parent.mkdir(parents=True, exist_ok=True)
     write_whole(output, page)

@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import re
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -19,20 +20,36 @@ from hdtrain.config.schema import Config
 from hdtrain.errors import UserError, require
 
 METRICS = "metrics.jsonl"
-NAMED_SET, OBJECTIVE = "valid_loss/", "valid_objective"
-COLUMNS = (
+COLUMNS = (  # that every stage has, beside whatever its lines hold
     *("step", "tokens", "total_tokens", "flops", "total_flops", "loss", "valid_loss", "valid_bpb", "skipped"),
-    *("tokens_per_second", "mfu", "memory_gib", "expert_load_max", "expert_load_min"),
+    *("tokens_per_second", "mfu", "memory_gib"),
 )
 
 
 @dataclass(frozen=True)
 class StageRecord:
-    name: str
+    folder: Path
     columns: dict[str, np.ndarray]  # a value for each step; NaN where a line has none
     manifest: Manifest | None  # None before the first checkpoint
     expansion: dict[str, Any] | None
     expert_load: dict[str, Any] | None
+
+    @property
+    def name(self) -> str:
+        return self.folder.name
+
+    @property
+    def is_in_chain(self) -> bool:
+        return not self.manifest.config.stage.keep_streams if self.manifest else bool(re.match(r"hd\d", self.name))
+
+    @property
+    def kind(self) -> str:
+        """Stages of one kind can be compared. It is empty for a chain on plain text."""
+        if config := self.manifest and self.manifest.config:
+            kinds = {"dpo": config.data.pairs, "sft": config.data.chat, "long": config.stage.extend_context}
+            if kind := next(filter(kinds.get, kinds), None):
+                return kind
+        return "" if self.is_in_chain else self.name
 
     @property
     def steps(self) -> int:
@@ -48,16 +65,24 @@ class StageRecord:
         return getattr(self.manifest.progress, f"total_{unit}") if self.manifest else math.inf
 
     def known(self, name: str) -> np.ndarray:
-        return self.columns[name][np.isfinite(self.columns[name])]
+        values = self.columns.get(name, np.empty(0))
+        return values[np.isfinite(values)]
+
+    def at_expansion(self, when: str, name: str) -> float | None:
+        """`when` is before or after."""
+        value = (self.expansion or {}).get(when, {}).get(name)
+        return value if value is not None and math.isfinite(value) else None
 
     def validation(self, name: str = "valid_loss") -> float | None:
         """The newest value."""
         known = self.known(name)
-        return known[-1] if len(known) else (self.expansion or {}).get("after", {}).get(name)
+        return known[-1] if len(known) else self.at_expansion("after", name)
 
 
 @dataclass(frozen=True)
 class Run:
+    """The chain of a run.dir, or one of its other stages."""
+
     name: str
     stages: list[StageRecord]
 
@@ -65,6 +90,28 @@ class Run:
     def config(self) -> Config | None:
         """That of the last stage with a checkpoint. One of an earlier release may hold secrets."""
         return next((redacted(stage.manifest.config) for stage in reversed(self.stages) if stage.manifest), None)
+
+    @property
+    def streams(self) -> int:
+        return self.config.stage.streams if self.config else 0
+
+    @property
+    def lacks_its_start(self) -> bool:
+        """Earlier stages may have been deleted, or not named."""
+        return self.config is not None and self.stages[0].name in list(self.config.chain.steps)[1:]
+
+    def names(self) -> list[str]:
+        """Of all that it has logged."""
+        before = (stage.expansion["before"] for stage in self.stages if stage.expansion)
+        return [name for values in (*(stage.columns for stage in self.stages), *before) for name in values]
+
+
+def by_kind(runs: Sequence[Run]) -> dict[str, list[Run]]:
+    """Chains come first."""
+    kinds: dict[str, list[Run]] = {"": []}
+    for run in runs:
+        kinds.setdefault(run.stages[0].kind if run.stages else "", []).append(run)
+    return {kind: alike for kind, alike in kinds.items() if alike}
 
 
 def read_runs(paths: Sequence[Path]) -> list[Run]:
@@ -76,7 +123,7 @@ def read_runs(paths: Sequence[Path]) -> list[Run]:
         require(runs, f"{path} holds no {METRICS}. Name a run.dir, one of its stages, or the run.dir of a sweep.")
         found |= runs
     common = os.path.commonpath([folder.parent for folder in found])
-    return [_read_run(str(folder.relative_to(common)), stages) for folder, stages in found.items()]
+    return [run for folder, stages in found.items() for run in _read_folder(str(folder.relative_to(common)), stages)]
 
 
 def _stage_folders(path: Path) -> dict[Path, list[Path]]:
@@ -89,15 +136,19 @@ def _stage_folders(path: Path) -> dict[Path, list[Path]]:
     return runs
 
 
-def _read_run(name: str, folders: list[Path]) -> Run:
+def _read_folder(name: str, folders: list[Path]) -> list[Run]:
     stages = [stage for stage in map(_read_stage, folders) if stage.steps or stage.manifest]
     stages.sort(key=lambda stage: (stage.end("tokens"), stage.manifest.config.stage.streams if stage.manifest else 0))
-    return Run(name, stages)
+    chain = [stage for stage in stages if stage.is_in_chain]
+    if len(chain) == len(stages) or len(stages) == 1:
+        return [Run(name, stages)]
+    others = [Run(f"{name}/{stage.name}", [stage]) for stage in stages if not stage.is_in_chain]
+    return [Run(name, chain), *others] if chain else others
 
 
 def _read_stage(folder: Path) -> StageRecord:
     return StageRecord(
-        folder.name,
+        folder,
         _read_columns(folder / METRICS),
         newest_manifest(folder) if checkpoints(folder) else None,
         _read_record(folder / "expansion.json", ("from_streams", "before", "after")),
@@ -113,9 +164,8 @@ def _read_columns(path: Path) -> dict[str, np.ndarray]:
                 break
             try:
                 values = json.loads(line)
-                for name in values.keys() - columns.keys():
-                    if name.startswith((NAMED_SET, OBJECTIVE)):
-                        columns[name] = array("d", [math.nan] * (number - 1))
+                for name in [name for name in values if name not in columns]:
+                    columns[name] = array("d", [math.nan] * (number - 1))
                 for name, column in columns.items():
                     column.append(math.nan if values.get(name) is None else values[name])
             except (ValueError, TypeError, AttributeError) as error:

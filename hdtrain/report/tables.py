@@ -4,6 +4,7 @@ import math
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any
 
 import numpy as np
@@ -13,14 +14,25 @@ from hdtrain.report.runs import Run, StageRecord
 
 NOTHING = "–"
 # Where a run was kept and logged says nothing of its result.
-_NOT_COMPARED = ("run.", "cluster.", "wandb.", "tensorboard.", "data.cache_dir")
+_NOT_COMPARED = ("run.", "cluster.", "wandb.", "tensorboard.", "data.cache_dir", "chain.", "checkpoint.mirror")
 _VALIDATION = ("data.train", "data.valid", "data.tokenizer", "data.seq_len", "data.text_field", "model.vocab")
+
+IN_A_STEP = {
+    **{"data_time": "Data", "forward_time": "Forward", "backward_time": "Backward"},
+    **{"communication_time": "Communication", "optimizer_time": "Optimizer"},
+}
+BESIDE_STEPS = {"save_time": "Saving", "validation_time": "Validation", "eval_time": "Benchmarks"}
 
 
 @dataclass(frozen=True)
 class Table:
     header: Sequence[str]
     rows: list[tuple[int, list[str]]]  # the index of a row's run, and its cells
+
+    @property
+    def filled(self) -> list[int]:
+        """The columns that have a value."""
+        return [at for at in range(len(self.header)) if any(cells[at] != NOTHING for _, cells in self.rows)]
 
 
 def settings(run: Run) -> dict[str, Any]:
@@ -66,7 +78,7 @@ def comparison(runs: Sequence[Run]) -> Table:
             rows.append((index, [run.name, NOTHING, "no step yet", *[NOTHING] * 6]))
             continue
         last = run.stages[-1]
-        losses = last.known("loss")
+        losses = np.concatenate([stage.known("loss") for stage in run.stages])
         cells = [
             *(run.name, last.name, _state(last), _shown(last.end("tokens"), ",.0f"), _shown(last.end("flops"), ".2e")),
             _shown(losses[-math.ceil(len(losses) / 10) :].mean() if len(losses) else None),
@@ -78,7 +90,8 @@ def comparison(runs: Sequence[Run]) -> Table:
 
 
 def differences(runs: Sequence[Run]) -> Table:
-    keys = differing_keys(runs)
+    are_unlike_chains = len({len(run.stages) for run in runs}) > 1  # then a last stage's budget is not the run's
+    keys = [key for key in differing_keys(runs) if not (key == "stage.tokens" and are_unlike_chains)]
     rows = [(index, [run.name, *(_setting(settings(run), key) for key in keys)]) for index, run in enumerate(runs)]
     return Table(("Run", *keys), rows if keys else [])
 
@@ -103,7 +116,7 @@ def stages(runs: Sequence[Run]) -> Table:
     rows = []
     for index, run in enumerate(runs):
         for stage in run.stages:
-            before, after = ((stage.expansion or {}).get(when, {}).get("valid_loss") for when in ("before", "after"))
+            before, after = (stage.at_expansion(when, "valid_loss") for when in ("before", "after"))
             jump = None if before is None or after is None else after - before
             cells = [
                 *(run.name, stage.name, f"{stage.steps:,}", f"{stage.known('skipped').sum():,.0f}"),
@@ -113,6 +126,20 @@ def stages(runs: Sequence[Run]) -> Table:
             ]
             rows.append((index, cells))
     return Table(header, rows)
+
+
+def times(runs: Sequence[Run]) -> Table:
+    """Each part's share of the time. A stage that an earlier release began counts from its first line that has them."""
+    parts, rows = IN_A_STEP | BESIDE_STEPS, []
+    for index, run in enumerate(runs):
+        for stage in (stage for stage in run.stages if len(stage.known("forward_time"))):
+            timed = np.isfinite(stage.columns["forward_time"])
+            spent = {key: np.nansum(values[timed]) for key, values in stage.columns.items() if key.endswith("_time")}
+            whole = sum(spent.get(key, 0) for key in ("step_time", *BESIDE_STEPS))
+            shares = (_shown(spent[key] / whole if key in spent else None, ".1%") for key in parts)
+            seconds = _shown(_median(stage, "step_time"), ".3g")
+            rows.append((index, [run.name, stage.name, str(timedelta(seconds=round(whole))), seconds, *shares]))
+    return Table(("Run", "Stage", "Time", "Seconds a step", *parts.values()), rows)
 
 
 def _state(stage: StageRecord) -> str:

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from hdtrain.checkpoint.manifest import newest_manifest, stage_folder
+from hdtrain.checkpoint.rollbacks import Rollback, left_out, read_rollbacks, skips
 from hdtrain.config.convert import differences
 from hdtrain.config.schema import Config
 from hdtrain.data.loader.stage import cache_folder, stage_sources
@@ -64,15 +65,24 @@ def unasked_differences(config: Config, other: Config) -> Iterator[str]:
         yield "their settings changed on the way ({}, against {})".format(*changes)
     if (skipped := _skipped_steps(config)) != (others := _skipped_steps(other)):
         yield f"they skipped {skipped} and {others} bad steps"
+    if left_out(own := _skips(config)) != left_out(its := _skips(other)):
+        batches = (" and ".join(each.skipped for each in held) or "none" for held in (own, its))
+        yield "`hdtrain rollback --skip` left out other batches ({}, against {})".format(*batches)
+
+
+def _skips(config: Config) -> list[Rollback]:
+    return sorted(skips(read_rollbacks(stage_folder(config).parent), config), key=lambda each: each.start)
 
 
 def _have_one_base(*configs: Config) -> bool:
     first, second = map(recorded_origin, configs)
     if first and second and first.fingerprint and second.fingerprint:
         return first.is_same(second)
-    return have_one_base_by_its_loss(*configs)
+    # A later stage in the same run.dir, such as sft, replaces the recorded origin with its own.
+    mine, theirs = (newest_manifest(stage_folder(config)).progress.base for config in configs)
+    return mine == theirs if mine and theirs else have_one_base_by_its_loss(*configs)
 
 
 def _skipped_steps(config: Config) -> int:
-    folders = map(stage_folder(config).with_name, config.chain.steps)
-    return sum("skipped" in line for folder in folders for line in whole_lines(folder / "metrics.jsonl"))
+    files = (stage_folder(config).with_name(name) / "metrics.jsonl" for name in config.chain.steps)
+    return sum("skipped" in line for file in files if file.is_file() for line in whole_lines(file))

@@ -39,7 +39,7 @@ class Curve:
 
     @classmethod
     def read(cls, run: TrialRun) -> "Curve":
-        lines, done = [], 0
+        lines, done = [], max(0, run.config.chain_steps - sum(each.steps for each in run.stages))  # of deleted stages
         for config in run.stages:
             details = stage_folder(config) / DETAILS
             own = [line for line in whole_lines(details) if line["step"] > 0]
@@ -124,13 +124,13 @@ def _compared(arm: Arm, other: Arm, curves: dict[str, list[Curve]]) -> dict[str,
     pairs = [(run.config, other.runs[seed].config) for seed, run in arm.runs.items()]
     return {
         **names,
-        **_measured(curves[arm.name], curves[other.name], is_final=other.has_flops_of == arm.name),
+        **measured(curves[arm.name], curves[other.name], is_final=other.has_flops_of == arm.name),
         "recipe_differences": listed_values(recipes),
         "unmatched": list(dict.fromkeys(found for pair in pairs for found in unasked_differences(*pair))),
     }
 
 
-def _measured(curves: list[Curve], control: list[Curve], is_final: bool) -> dict[str, Any]:
+def measured(curves: list[Curve], control: list[Curve], is_final: bool = False) -> dict[str, Any]:
     """`is_final`: the question is which did more with this budget, and not where more of it would lead."""
     seeds, targets = [mine.less(theirs) for mine, theirs in zip(curves, control, strict=True)], control[0].targets
     gap, growth = statistics.gap(seeds, targets), statistics.growth(seeds, targets)

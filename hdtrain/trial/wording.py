@@ -19,11 +19,9 @@ def in_words(result: dict[str, Any]) -> Iterator[str]:
     for arm in result["arms"]:
         yield f"  {arm['name']:{width}}  {_outcome(arm)}"
     for each in result["comparisons"]:
-        yield from _verdict(each, result["control"])
+        yield from verdict_in_words(each, result["control"])
     if each := result["at_equal_flops"]:
-        yield from _verdict(each, each["against"])
-        if each["gap"] is not None:
-            yield f"  It used {each['flops_ratio']:.2f}× the FLOPs of the other."
+        yield from verdict_in_words(each, each["against"])
     if seeds == 1:
         yield "\nOne seed can mislead. Before you commit much time, confirm with --seeds 1,2,3."
 
@@ -36,11 +34,12 @@ def _outcome(arm: dict[str, Any]) -> str:
     return f"{arm['valid_loss']:.4f}  {arm['tokens']:,} tokens{cost}{of_objective}"
 
 
-def _verdict(each: dict[str, Any], against: str) -> Iterator[str]:
+def verdict_in_words(each: dict[str, Any], against: str) -> Iterator[str]:
+    """It begins with an empty line."""
     unmatched = each.get("unmatched")
     yield f"\n{each['arm']} against {against}: {each['verdict']}{', but the two are not matched' if unmatched else ''}."
     if unmatched:
-        yield f"  No key asked for this: {'; '.join(unmatched)}."
+        yield f"  Not matched: {'; '.join(unmatched)}."
     if each["gap"] is not None:
         yield from (f"  {line}" for line in _reasons(each))
 
@@ -50,7 +49,9 @@ def _reasons(each: dict[str, Any]) -> Iterator[str]:
         interval = "95% interval {:+.4f} to {:+.4f}".format(*each["interval"])
     else:
         interval = f"no interval, as that takes {statistics.FEWEST_VALIDATIONS} validations or two seeds"
-    yield f"Its loss less the other's: {each['gap']:+.4f} ({interval})."
+    yield f"Its validation loss less the other's: {each['gap']:+.4f} ({interval})."
+    if each.get("flops_ratio"):
+        yield f"It used {each['flops_ratio']:.2f}× the FLOPs of the other."
     if each["spread_over_seeds"] is not None:
         by_seed = ", ".join(f"{gap:+.4f}" for gap in each["gap_by_seed"])
         yield f"By seed: {by_seed}; standard deviation {each['spread_over_seeds']:.4f}."
@@ -62,4 +63,4 @@ def _reasons(each: dict[str, Any]) -> Iterator[str]:
     if each["recipe_differences"]:
         yield f"Their recipes differ in {each['recipe_differences']}."
     if each["verdict"] == TOO_SHORT:
-        yield "Try again in a new run.dir with a larger stage.tokens, more data.valid_sequences or more seeds."
+        yield "Try again in a new run.dir with a larger budget, more data.valid_sequences or more seeds."

@@ -95,7 +95,7 @@ def test_two_streams_teach_one_and_every_command_knows(tmp_path, corpus, trained
 
     hdtrain("report", tmp_path / "run", trained, "--output", tmp_path / "report.html")
     page = (tmp_path / "report.html").read_text()
-    assert "The objective's kl" in page and "different objectives (distill, next_token)" in page
+    assert "valid_objective/kl" in page.partition("The distill stages")[2]
     verdict = hdtrain("trial", *distilling(tmp_path / "trial", corpus, trained, "train.steps=2")).out
     assert "n1 against no-teacher" in verdict and "; kl " in verdict
     arms = json.loads((tmp_path / "trial/trial.json").read_text())["arms"]

@@ -115,7 +115,7 @@ def test_each_named_set_has_its_own_curve(tmp_path, sources):
     for mine, alone in zip(metrics(tmp_path / "named/hd2"), metrics(tmp_path / "alone/hd2"), strict=True):
         assert alone["valid_loss"] == mine["valid_loss/spoons"] != mine["valid_loss/kilns"] == mine["valid_loss"]
     hdtrain("report", tmp_path / "named", tmp_path / "alone", f"--output={tmp_path}/page.html")
-    assert "Validation set kilns" in (tmp_path / "page.html").read_text()
+    assert "kilns, bits per byte" in (tmp_path / "page.html").read_text()
 
 
 @pytest.mark.parametrize(("tied", "noisy"), [(False, [0, 1, 2]), (True, [1, 2])])

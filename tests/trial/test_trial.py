@@ -68,7 +68,7 @@ def test_the_verdict_is_printed_and_kept(trial):
     assert found["n4"]["streams_differ"] is False and "the peak learning rate" in found["idle"]["recipe_differences"]
     assert "n4 against n1: too short to tell." in outcome.out and "have not begun to differ" in outcome.out
     assert outcome.err.index("FLOPs with validation: about") < outcome.err.index("Run 1 of 5")
-    assert "The gap to the first run" in (folder / "report.html").read_text()
+    assert "The gap to the control" in (folder / "report.html").read_text()
     assert not any(each["unmatched"] for each in found.values()) and not found["n1-equal-flops"]["recipe_differences"]
 
 
