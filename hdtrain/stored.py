@@ -12,7 +12,16 @@ from pathlib import Path
 
 import torch
 
-from hdtrain.checkpoint.manifest import MANIFEST, TOKENIZER, Manifest, checkpoint_step, checkpoints, checksum, damage
+from hdtrain.checkpoint.manifest import (
+    MANIFEST,
+    TOKENIZER,
+    Manifest,
+    checkpoint_step,
+    checkpoints,
+    checksum,
+    damage,
+    stage_folder,
+)
 from hdtrain.checkpoint.reader import MASTER, WEIGHTS, Checkpoint, Section
 from hdtrain.config.checks import check_model
 from hdtrain.config.model import HDConfig, ModelConfig, MoEConfig
@@ -67,6 +76,10 @@ class StoredModel:
         if self.checkpoint is None or not self.named_by_stage or (saved := self.checkpoint.manifest).finished:
             return None
         return f"{os.path.dirname(self.name)} is unfinished, at step {saved.progress.step:,} of {saved.config.steps:,}."
+
+    def is_of(self, config: Config) -> bool:
+        """Whether it is a checkpoint of that very stage."""
+        return self.checkpoint is not None and Path(self.name).parent == stage_folder(config)
 
     @property
     def plan(self) -> Plan:

@@ -17,6 +17,7 @@ COMMANDS = {
     "plan": "sizes, costs and the layouts that fit; trains nothing",
     "submit": "send a run to Slurm",
     "prepare": "tokenise text into Megatron's indexed format",
+    "add-tokens": "extend a model's tokenizer with the words of a file",
     "preview": "show a run's sequences as the model will get them",
     "rollback": "take a run back to a checkpoint, and skip the batches after it",
     "score": "log-probabilities of documents",
@@ -36,7 +37,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     launcher = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     launcher.add_argument("--local-rank", "--local_rank")
     _, arguments = launcher.parse_known_args(arguments)
-    listing = "\n".join(f"  {name:10}{summary}" for name, summary in COMMANDS.items())
+    listing = "\n".join(f"  {name:12}{summary}" for name, summary in COMMANDS.items())
     top = Parser(
         prog="hdtrain",
         description=f"Continued pretraining with Hidden Decoding.\n\ncommands:\n{listing}",
@@ -50,7 +51,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def run_command(name: str, arguments: Sequence[str], run: Callable[[argparse.Namespace], None] | None = None) -> int:
     """Returns the exit status. `run` takes the place of the command's own."""
     # Commands import torch only once they run, so that help and mistakes answer at once.
-    command = import_module(f"hdtrain.cli.{name}")
+    command = import_module(f"hdtrain.cli.{name.replace('-', '_')}")
     parser = Parser(prog=f"hdtrain {name}", description=command.__doc__)
     command.add_arguments(parser)
     options = parser.parse_intermixed_args(arguments)

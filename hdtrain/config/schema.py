@@ -120,6 +120,7 @@ class ChainConfig:
     tokens: dict[str, float] = field(default_factory=dict)  # stage name → the tokens of those steps
     budget: float | None = from_zero(None)  # the tokens that were shared out over them
     defaults: dict[str, Any] = field(default_factory=dict)  # what a later command takes for keys that it leaves open
+    first_new_token: int | None = None  # of those that data.tokenizer has added, up to this stage
 
 
 @dataclass

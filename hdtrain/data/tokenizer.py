@@ -5,7 +5,7 @@ import json
 import re
 import tempfile
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
@@ -109,6 +109,26 @@ class Tokenizer:
             return " " + self._backend.decode(list(ids), skip_special_tokens=False)
         return b"".join(self.token_bytes[token] for token in ids).decode(errors="backslashreplace")
 
+    def pieces(self, text: bytes) -> list[int]:
+        """The ids of a part of a text: it gets no space in front, and may begin or end within a character."""
+        ids = self._backend.encode(text.decode(errors="replace"), add_special_tokens=False).ids
+        if b"".join(self.token_bytes[token] for token in ids) == text:
+            return ids
+        if self._is_byte_level:
+            spelling = "".join(map(list(_byte_alphabet()).__getitem__, text))
+        else:
+            spelling = text.decode(errors="replace").replace(" ", "▁")
+        return [token.id for token in self._backend.model.tokenize(spelling)]
+
+    @cached_property
+    def names(self) -> dict[int, str]:
+        """Each id's token, as the files spell it."""
+        return {index: token for token, index in self._backend.get_vocab().items()}
+
+    @cached_property
+    def _is_byte_level(self) -> bool:
+        return '"ByteLevel"' in json.dumps(json.loads(self._backend.to_str())["decoder"])
+
     @cached_property
     def fingerprint(self) -> str:
         """Changes with anything that changes the tokens of a text."""
@@ -122,10 +142,9 @@ class Tokenizer:
     @cached_property
     def token_bytes(self) -> list[bytes]:
         """For each id, the UTF-8 bytes that it stands for, or a special token's name."""
-        byte_level = '"ByteLevel"' in json.dumps(json.loads(self._backend.to_str())["decoder"])
         alphabet, found = _byte_alphabet(), [b""] * self.size
         for token, index in self._backend.get_vocab().items():
-            if byte_level:
+            if self._is_byte_level:
                 found[index] = bytes(alphabet.get(character, ord("?")) for character in token)
             elif byte := re.fullmatch("<0x([0-9A-Fa-f]{2})>", token):
                 found[index] = bytes.fromhex(byte[1])
@@ -182,6 +201,7 @@ def auto_tokenizer(folder: Path) -> Any:
     return AutoTokenizer.from_pretrained(folder, trust_remote_code=False, mistral_format=False)
 
 
+@cache
 def _byte_alphabet() -> dict[str, int]:
     """Byte-level tokenizers write a printable byte as itself, and number the others from U+0100 on."""
     alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())

@@ -1,7 +1,7 @@
-"""Weights that come from no file: seeded random ones, and those of a model with fewer streams."""
+"""Weights that come from no file: seeded random ones, and those of a model with fewer streams or tokens."""
 
 import hashlib
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -12,9 +12,12 @@ from hdtrain.distributed.placement import SliceIndex, TensorSource
 from hdtrain.method.growth import source_key
 from hdtrain.spec.lora import A, is_adapter
 from hdtrain.spec.part import Specs
-from hdtrain.spec.tensors import tensor_specs
+from hdtrain.spec.tensors import has_token_rows, tensor_specs
 
 NOISE_ROWS = 1024  # of a table, drawn at a time
+_ROWS_AT_ONCE = 8192
+# A new row of the head goes this far from its pieces to the average row. Else thousands would take real probability.
+TOWARDS_AVERAGE = 0.25
 DECAY_RATES = 0.01, 16  # of a fresh recurrent layer's heads, as in Transformers' DeltaNet
 
 
@@ -50,6 +53,56 @@ class Replicated:
 
     def read(self, key: str, index: SliceIndex) -> Tensor:
         return self.source.read(source_key(key, self.streams), index)
+
+
+@dataclass(frozen=True)
+class NewRows:
+    """Of each table and the head: a new token's is the mean of its pieces' rows there."""
+
+    old_rows: int = 0  # that the source has, with any spare ones
+    pieces: Mapping[int, Sequence[int]] = field(default_factory=dict)  # by new token, the old ones that spell it
+    head: str = "head"  # its key
+
+    def of_weights(self, source: TensorSource) -> TensorSource:
+        return _WithNewRows(source, self) if self.pieces else source
+
+    def of_state(self, source: TensorSource) -> TensorSource:
+        """They have no moments yet."""
+        return NewRows(self.old_rows, dict.fromkeys(self.pieces, ())).of_weights(source)
+
+
+@dataclass(frozen=True)
+class _WithNewRows:
+    source: TensorSource
+    new: NewRows
+
+    def read(self, key: str, index: SliceIndex) -> Tensor:
+        span = range(index[0].start, index[0].stop) if has_token_rows(key) else ()
+        if not (tokens := [token for token in self.new.pieces if token in span]):
+            return self.source.read(key, index)
+        rows, columns = index
+        values = torch.zeros(rows.stop - rows.start, columns.stop - columns.start)
+        if (kept := min(rows.stop, self.new.old_rows) - rows.start) > 0:
+            values[:kept] = self.source.read(key, (slice(rows.start, rows.start + kept), columns))
+        if any(self.new.pieces.values()):
+            values[[token - rows.start for token in tokens]] = self._from_pieces(key, tokens, columns)
+        return values
+
+    def _from_pieces(self, key: str, tokens: list[int], columns: slice) -> Tensor:
+        """In float64, so that the result does not depend on how the table is sliced."""
+        spellings, known = [self.new.pieces[token] for token in tokens], min(self.new.pieces)
+        pieces = torch.tensor([piece for each in spellings for piece in each], dtype=torch.int64)
+        counts = torch.tensor(list(map(len, spellings)))
+        owners = torch.repeat_interleave(counts)
+        sums = torch.zeros(len(tokens), columns.stop - columns.start, dtype=torch.float64)
+        average = torch.zeros_like(sums[0])
+        for start in range(0, known, _ROWS_AT_ONCE):
+            block = self.source.read(key, (slice(start, min(start + _ROWS_AT_ONCE, known)), columns)).double()
+            is_here = (start <= pieces) & (pieces < start + len(block))
+            sums.index_add_(0, owners[is_here], block[pieces[is_here] - start])
+            average += block.sum(0) / known
+        means = sums / counts.clamp(min=1)[:, None]
+        return (means.lerp(average, TOWARDS_AVERAGE) if key == self.new.head else means).float()
 
 
 @dataclass(frozen=True)

@@ -46,11 +46,7 @@ def host_zeros(count: int, size: int) -> tuple[Tensor, ...]:
 def pieces(shards: Iterable[OwnedState]) -> Iterator[OwnedState]:
     for shard in shards:
         for start in range(0, len(shard.master), ELEMENTS_AT_ONCE):
-            own = slice(start, start + ELEMENTS_AT_ONCE)
-            state = {name: values[own] for name, values in shard.state.items()}
-            yield OwnedState(
-                shard.parameter, shard.start + start, shard.master[own], state, shard.weight[own], shard.gradient[own]
-            )
+            yield shard.part(start, start + ELEMENTS_AT_ONCE)
 
 
 @cache

@@ -11,7 +11,7 @@ from torch.optim.adamw import adamw
 
 from hdtrain.config.schema import OptimConfig
 from hdtrain.distributed import world
-from hdtrain.distributed.placement import first_key
+from hdtrain.distributed.placement import first_key, placement_of
 from hdtrain.errors import require
 from hdtrain.optim import offload
 from hdtrain.optim.shards import OwnedState, data_parallel, owned_ranges, unwrap
@@ -76,8 +76,9 @@ class Optimizer:
                 parameter.requires_grad_(trainable.trains(first_key(parameter)))
         self.wrapped = data_parallel(chunks)
         self._owned = [self._shard(*each) for chunk in self.wrapped for each in owned_ranges(chunk)]
-        self._ruled = [shard for shard in self._owned if self._is_ruled(shard.parameter)]
-        self._in_the_norm = [each.gradient for each in self._owned if not getattr(each.parameter, "is_a_copy", False)]
+        self._moving = [shard for shard in map(self._without_held_rows, self._owned) if len(shard.master)]
+        self._ruled = [shard for shard in self._moving if self._is_ruled(shard.parameter)]
+        self._in_the_norm = [each.gradient for each in self._moving if not getattr(each.parameter, "is_a_copy", False)]
         self._groups = self._adam_groups()
         if rule:
             rule.prepare(self._ruled)
@@ -97,10 +98,16 @@ class Optimizer:
             piece.master.copy_(piece.weight.float())
         return shard
 
+    def _without_held_rows(self, shard: OwnedState) -> OwnedState:
+        block = placement_of(shard.parameter).blocks[0]
+        if not (rows := self._trainable.held_rows(block.key)):
+            return shard
+        return shard.part(max(0, (rows - block.offset[0]) * block.shape[1] - shard.start))
+
     def _adam_groups(self) -> dict[AdamGroup, list[OwnedState]]:
         optim, groups = self._optim, defaultdict(list)
         table_decay = optim.weight_decay if optim.table_weight_decay is None else optim.table_weight_decay
-        for shard in self._owned:
+        for shard in self._moving:
             key = first_key(shard.parameter)
             is_table = key.startswith("embedding.")
             lr_factor, decay = (optim.table_lr_factor, table_decay) if is_table else (1.0, optim.weight_decay)

@@ -23,6 +23,13 @@ class OwnedState:
     weight: Tensor  # these elements in DDP's buffer, in the model's precision
     gradient: Tensor  # and those of the gradient
 
+    def part(self, start: int, stop: int | None = None) -> "OwnedState":
+        """Views of some of its elements."""
+        own = slice(start, stop)
+        state = {name: values[own] for name, values in self.state.items()}
+        views = self.master[own], state, self.weight[own], self.gradient[own]
+        return OwnedState(self.parameter, self.start + start, *views)
+
 
 def data_parallel(chunks: Sequence[nn.Module]) -> list[DistributedDataParallel]:
     """A parameter that needs no gradient gets no place in any buffer."""

@@ -24,6 +24,7 @@ from hdtrain.method.plan import make_plan
 from hdtrain.run import migrations
 from hdtrain.run.defaults import fill_open_keys
 from hdtrain.run.origin import Origin, recorded_origin
+from hdtrain.run.vocabulary import Vocabulary, vocabularies
 from hdtrain.spec.lora import check_lora
 from hdtrain.store_path import forget_listings
 from hdtrain.stored import StoredModel, open_checkpoint, open_finished
@@ -102,19 +103,22 @@ class ChainDraft:
     base: StoredModel | None
     origin: Origin | None
     drafts: list[Draft]
-    models: list[ModelConfig]  # of each stage
+    models: list[ModelConfig]  # of each stage, before any new tokens
+    vocabularies: list[Vocabulary]
 
     def resolve(self, text: Reading) -> Chain:
         unsized, last = Chain(self.base, [each.config for each in self.drafts], self.origin), self.drafts[-1]
 
         def measure(config: Config) -> TextSize | None:
+            config = self.vocabularies[-1].applied(config)
             if text == "prepared":
                 require(config.data.train, NO_TEXT)
                 return TextSize(config, stage_tokenizer(config, unsized.source), read_earlier(config), prepare=True)
             return unsized.text_size(config) if text == "estimated" and has_text(config) else None
 
         filled, choices = fill_open_keys(self.drafts, self.origin.context if self.origin else None, measure)
-        stages = [replace(config, model=model) for config, model in zip(filled, self.models, strict=True)]
+        parts = zip(filled, self.models, self.vocabularies, strict=True)
+        stages = [vocabulary.applied(replace(config, model=model)) for config, model, vocabulary in parts]
         for config in stages:
             check_limits(config)
             check_config(config)
@@ -163,7 +167,7 @@ def draft_chain(overrides: Sequence[str], config_dir: Path | None) -> ChainDraft
     if origin and not base and not _checkpoints(unsized):
         # The run's checkpoints are of other stages than these.
         base = open_finished(origin.name, "init.checkpoint", cache_folder(target))
-    return ChainDraft(base, origin, drafts, models)
+    return ChainDraft(base, origin, drafts, models, list(vocabularies(unsized, Chain(base, unsized).source)))
 
 
 def has_text(config: Config) -> bool:

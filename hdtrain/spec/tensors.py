@@ -50,5 +50,9 @@ def parameter_count(model: ModelConfig, streams: int) -> int:
     return sum(spec.held(1) for spec in tensor_specs(model, streams).values())
 
 
+def has_token_rows(key: str) -> bool:
+    return key == "head" or key.startswith("embedding.")
+
+
 def head_key(model: ModelConfig) -> str:
     return "embedding.0" if model.tied_head else "head"

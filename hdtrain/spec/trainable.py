@@ -8,6 +8,7 @@ from hdtrain.config.schema import Config
 from hdtrain.spec.freezing import EMBEDDINGS, counter_of, frozen_counters, parts_of
 from hdtrain.spec.lora import adapter_specs, is_adapter
 from hdtrain.spec.part import Specs
+from hdtrain.spec.tensors import has_token_rows
 
 ADAPTERS = "lora"  # their counter of missed steps
 
@@ -18,6 +19,7 @@ class Trainable:
     frozen: frozenset[str] = frozenset()  # parts. They never take in adapters
     lora: LoRAConfig = field(default_factory=LoRAConfig)
     streams: int = 1
+    first_new_token: int | None = None  # rows from here on train even in a frozen table or head
 
     @classmethod
     def of(cls, config: Config, step: int | None = None) -> "Trainable":
@@ -28,10 +30,21 @@ class Trainable:
             # No adapter below the head can tell apart tokens whose rows in it are alike, as untrained ones are.
             has_head = config.model.tied_head or (config.lora.train_head and frozen.isdisjoint(EMBEDDINGS))
             frozen |= {"backbone"} if has_head else {"backbone", "head"}
-        return cls(config.model, frozenset(frozen), config.lora, config.stage.streams)
+        return cls(config.model, frozenset(frozen), config.lora, config.stage.streams, config.chain.first_new_token)
 
     def trains(self, key: str) -> bool:
-        return not self.frozen or is_adapter(key) or self.frozen.isdisjoint(parts_of(key, self.model))
+        """Wholly or in part."""
+        return not self._is_frozen(key) or self.held_rows(key) > 0
+
+    def trains_row(self, key: str, row: int) -> bool:
+        return self.trains(key) and row >= self.held_rows(key)
+
+    def held_rows(self, key: str) -> int:
+        """The first rows of a tensor that trains, which stay as they are."""
+        return (self.first_new_token or 0) if has_token_rows(key) and self._is_frozen(key) else 0
+
+    def _is_frozen(self, key: str) -> bool:
+        return bool(self.frozen) and not is_adapter(key) and not self.frozen.isdisjoint(parts_of(key, self.model))
 
     def with_adapters(self, specs: Specs) -> Specs:
         return specs | adapter_specs(specs, self.lora)
@@ -47,4 +60,4 @@ class Trainable:
 
     @property
     def frozen_counters(self) -> list[str]:
-        return frozen_counters(self.frozen, self.model, self.streams)
+        return [each for each in frozen_counters(self.frozen, self.model, self.streams) if not self.held_rows(each)]

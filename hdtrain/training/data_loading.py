@@ -13,7 +13,7 @@ from hdtrain.data.loader.stage import StageData, cache_folder, stage_sources
 from hdtrain.data.read.data_warnings import too_doubtful
 from hdtrain.data.read.records import DocumentParser
 from hdtrain.data.tokenizer import BYTES, NO_TOKENIZER, Tokenizer, load_tokenizer
-from hdtrain.errors import require
+from hdtrain.errors import UserError, require
 from hdtrain.hf.tokens import carry_generation_config, with_settings_of
 from hdtrain.stored import StoredModel
 from hdtrain.training.plugins import BY_KEYS, Plugins
@@ -92,6 +92,16 @@ def _holds_unnamed_ids(config: Config, custom: DataSource | None) -> bool:
     return any(each.begins_with_ids(parser) for each in stage_sources(config)[0][:MOST_SAMPLED])
 
 
+def check_extends(old: Tokenizer, new: Tokenizer, name: str, owner: str) -> None:
+    if (token := next((at for at in range(old.size) if old.names.get(at) != new.names.get(at)), None)) is not None:
+        was, now = (repr(each.names[token]) if token in each.names else "unused" for each in (old, new))
+        raise UserError(
+            f"data.tokenizer is {name}, but {owner} was trained with another vocabulary: the id {token} is {was} "
+            f"there, and {now} here. Every old token must keep its id: extend that model's tokenizer, as "
+            "`hdtrain add-tokens` does, or leave data.tokenizer out."
+        )
+
+
 def stage_tokenizer(config: Config, source: StoredModel | None, custom: DataSource | None = None) -> Tokenizer | None:
     name, own = config.data.tokenizer, source.tokenizer if source else None
     if name == NO_TOKENIZER:
@@ -101,10 +111,13 @@ def stage_tokenizer(config: Config, source: StoredModel | None, custom: DataSour
     tokenizer = load_tokenizer(name or BYTES, cache_folder(config)) if name or source is None else own
     if tokenizer is None:
         return None
-    require(
-        source is None or own is None or own.vocabulary_fingerprint == tokenizer.vocabulary_fingerprint,
-        f"data.tokenizer is {name}, but {source and source.name} was trained with another vocabulary.",
-    )
+    if source and own and name:
+        check_extends(own, tokenizer, name, source.name)
+        require(
+            own.size == tokenizer.size or not source.is_of(config),
+            f"data.tokenizer={name} has more tokens than {stage_folder(config)} began with, and only a stage's start "
+            "can add them. Put the earlier one back, or go on from that stage as init.checkpoint, in a new run.dir.",
+        )
     require(
         tokenizer.size <= config.model.vocab,
         f"The tokenizer has {tokenizer.size} tokens, but model.vocab is {config.model.vocab}."

@@ -2,6 +2,7 @@
 
 import json
 import logging
+from dataclasses import replace
 
 from hdtrain.checkpoint.manifest import stage_folder
 from hdtrain.config.schema import Config
@@ -10,12 +11,14 @@ from hdtrain.distributed import world
 from hdtrain.distributed.settings import Execution
 from hdtrain.files import write_whole
 from hdtrain.method.growth import noisy_streams
+from hdtrain.method.plan import make_plan
 from hdtrain.step.pipeline import build_chunks
 from hdtrain.step.trainer import Trainer
 from hdtrain.stored import StoredModel
 from hdtrain.training.benchmarks import Benchmarks
 from hdtrain.training.callbacks import SCORE, Metrics, describe_scores
 from hdtrain.training.changes import report_new_function
+from hdtrain.training.new_tokens import new_rows
 from hdtrain.training.validation import describe, validate, validate_objective
 
 log = logging.getLogger(__name__)
@@ -39,9 +42,10 @@ def measure_before(
         scores = benchmarks.score_source(build_chunks(source.plan, execution, config.data.seq_len, weights), source)
     if not (data.validation or data.validation_sets):
         return scores
-    return (
-        validate(build_chunks(source.plan, execution, config.data.seq_len, weights), data, micro_batch).metrics | scores
-    )
+    # This text has the new tokens, so the source needs their rows too.
+    weights = new_rows(config, source, data.tokenizer).of_weights(weights)
+    plan = make_plan(replace(source.model, vocab=config.model.vocab), source.hd, old)
+    return validate(build_chunks(plan, execution, config.data.seq_len, weights), data, micro_batch).metrics | scores
 
 
 def record(

@@ -7,7 +7,6 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from hdtrain.checkpoint.manifest import stage_folder
 from hdtrain.checkpoint.reader import MASTER, Checkpoint, state_prefix
 from hdtrain.config.schema import Config
 from hdtrain.distributed import world
@@ -17,7 +16,14 @@ from hdtrain.extensions import is_same_class
 from hdtrain.hf.export import Cast
 from hdtrain.hf.small_update import Rounded
 from hdtrain.method.growth import noisy_streams, source_key
-from hdtrain.model.initial_weights import RandomWeights, Replicated, WithNewAdapters, WithNoise, WithShiftedRows
+from hdtrain.model.initial_weights import (
+    NewRows,
+    RandomWeights,
+    Replicated,
+    WithNewAdapters,
+    WithNoise,
+    WithShiftedRows,
+)
 from hdtrain.optim.optimizer import ADAM_STATE, NO_STEPS, StepCounts
 from hdtrain.spec.lora import adapter_specs, have_same_adapters, is_adapter
 from hdtrain.spec.tensors import head_key, is_among_patterns, pattern_of, tensor_specs
@@ -32,13 +38,20 @@ class InitialState:
     """Sources of unsharded tensors, so no layout matters here. `is_reference`: the objective runs `source` too."""
 
     def __init__(
-        self, config: Config, execution: Execution, source: StoredModel | None, *, is_reference: bool = False
+        self,
+        config: Config,
+        execution: Execution,
+        source: StoredModel | None,
+        *,
+        is_reference: bool = False,
+        new_rows: NewRows | None = None,
+        shifts: Mapping[int, Tensor] | None = None,  # of the head's rows
     ) -> None:
         self.config, self._execution, self._source = config, execution, source
         self._checkpoint = checkpoint = source.checkpoint if source else None
-        self.head_shifts: Mapping[int, Tensor] = {}  # by token. Set them before `masters` is read
+        self._new_rows, self._head_shifts = new_rows or NewRows(), shifts or {}
         self._streams = source.streams if source else 1
-        self.resumed = checkpoint.manifest if checkpoint and checkpoint.folder.parent == stage_folder(config) else None
+        self.resumed = checkpoint.manifest if source and checkpoint and source.is_of(config) else None
         self.trainable = Trainable.of(config, step=1 + (self.resumed.progress.step if self.resumed else 0))
         self.ever_trainable = Trainable.of(config)
 
@@ -53,6 +66,11 @@ class InitialState:
 
     def describe(self) -> None:
         name = self.config.stage.name
+        if count := len(self._new_rows.pieces):
+            rows = self.config.model.vocab
+            log.info(
+                "%s: %s new tokens start from their pieces. Each table has %s rows.", name, f"{count:,}", f"{rows:,}"
+            )
         if self._merges:
             log.info("%s: the adapters that it starts from are merged into their weights.", name)
         if self._checkpoint and not self._with_state:
@@ -66,8 +84,9 @@ class InitialState:
         weights = self._weights_of(source) if source else RandomWeights(config.model, seed, world.device())
         noisy = noisy_streams(self._streams, config.stage.streams, config.model.tied_head)
         noise = config.train.table_noise
-        weights = WithNoise(Replicated(weights, self._streams), noisy if noise else (), noise, seed, config.model)
-        weights = WithShiftedRows(weights, head_key(config.model), self.head_shifts)
+        weights = Replicated(self._new_rows.of_weights(weights), self._streams)
+        weights = WithNoise(weights, noisy if noise else (), noise, seed, config.model)
+        weights = WithShiftedRows(weights, head_key(config.model), self._head_shifts)
         if not self._checkpoint and not (source and source.precision == "fp32"):
             weights = Cast(weights, self._execution.dtype, self._execution.float32)
         if self._keeps_adapters:
@@ -95,7 +114,7 @@ class InitialState:
         if not checkpoint or (is_adapter(key) and not self._keeps_adapters):
             return {}
         present = (prefix for prefix in self._state_prefixes if checkpoint.has(prefix + source_key(key, self._streams)))
-        return {prefix: Replicated(checkpoint.section(prefix), self._streams) for prefix in present}
+        return {each: Replicated(self._new_rows.of_state(checkpoint.section(each)), self._streams) for each in present}
 
     @property
     def steps(self) -> StepCounts:

@@ -84,7 +84,12 @@ def open_reference(config: Config, objective: Objective) -> ReferenceModel | Non
     if name is None:
         raise UserError(f"train.objective={config.train.objective} needs a reference model. Name it: {key}=MODEL.")
     stored = open_finished(name, key, cache_folder(config))
-    vocab = config.model.vocab
+    vocab, first_new = config.model.vocab, config.chain.first_new_token
+    require(
+        not first_new or (stored.tokenizer.size if stored.tokenizer else stored.model.vocab) > first_new,
+        f"data.tokenizer has new tokens, which {key} ({name}) never learnt. Teach them to that model first, in a "
+        "stage such as sft, or leave data.tokenizer out.",
+    )
     require(
         stored.model.vocab >= vocab,
         f"{key} has {stored.model.vocab:,} ids, but the model that trains has {vocab:,}. It needs all of those.",

@@ -37,6 +37,7 @@ from hdtrain.training.description import describe_stage
 from hdtrain.training.initial_state import InitialState
 from hdtrain.training.monitoring.meter import Meter, expert_shares, step_metrics
 from hdtrain.training.monitoring.metrics import Reporter
+from hdtrain.training.new_tokens import new_rows
 from hdtrain.training.plugins import BY_KEYS, Plugins
 from hdtrain.training.reference import open_reference
 from hdtrain.training.saver import CannotGoOn, Saver, between_steps, causes_raised
@@ -84,8 +85,6 @@ class Stage:
         self.progress = self._first_progress(source, base)
 
         taken_over = None if self._state.resumed else source
-        if taken_over and not self._reference:  # a reference would not have those rows
-            self._state.head_shifts = world.on_first_rank(lambda: distinguishing_shifts(config, taken_over, data))
         self._benchmarks = benchmarks = Benchmarks(config, data.tokenizer, micro_batch)
         before = taken_over and expansion.measure_before(taken_over, config, execution, data, micro_batch, benchmarks)
         _release_memory()
@@ -106,7 +105,11 @@ class Stage:
 
     def _state_from(self, source: StoredModel | None) -> InitialState:
         is_reference = self._reference is not None and self._reference.planned.is_the_base
-        return InitialState(self.config, self.execution, source, is_reference=is_reference)
+        config, shifts = self.config, {}
+        if source and not source.is_of(config) and not self._reference:  # a reference would not have those rows
+            shifts = world.on_first_rank(lambda: distinguishing_shifts(config, source, self.data))
+        rows = new_rows(config, source, self.data.tokenizer)
+        return InitialState(config, self.execution, source, is_reference=is_reference, new_rows=rows, shifts=shifts)
 
     def _first_progress(self, source: StoredModel | None, base: str | None) -> Progress:
         progress = source.checkpoint.manifest.progress if source and source.checkpoint else Progress()

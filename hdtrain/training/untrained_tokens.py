@@ -32,9 +32,10 @@ def distinguishing_shifts(config: Config, source: StoredModel, data: StageData) 
     if not (tokenizer and config.data.chat and config.steps) or config.data.source:
         return {}
     targets = np.concatenate([sample.targets for sample in data.blend({}).take(SAMPLED_SEQUENCES)])
-    if not (tokens := np.intersect1d(targets, tokenizer.added_ids).tolist()):
+    known = source.tokenizer or tokenizer  # a new token gets a row of its own anyway
+    if not (tokens := np.intersect1d(targets[targets < known.size], tokenizer.added_ids).tolist()):
         return {}
-    head = source.weights.read(key, (slice(0, config.model.vocab), slice(0, config.model.hidden)))
+    head = source.weights.read(key, (slice(0, source.model.vocab), slice(0, config.model.hidden)))
     points = torch.cat([head[tokens].float(), head.mean(0, keepdim=True, dtype=torch.float32)])
     distances = torch.cat([torch.cdist(points, rows.float()) for rows in head.split(_ROWS_AT_ONCE)], 1)
     unit = distances[-1].median()
@@ -45,12 +46,12 @@ def distinguishing_shifts(config: Config, source: StoredModel, data: StageData) 
     for token, count in zip(tokens, alike.tolist(), strict=True):
         name = tokenizer.token_bytes[token].decode(errors="replace")
         require(
-            count < 1 or Trainable.of(config).trains(key),
+            count < 1 or Trainable.of(config).trains_row(key, token),
             f"The answers have {name}, which {source.name} never trained: its head cannot tell that token from "
             f"{count:,} others. {cause} freezes the head, so take that key out, or choose a data.chat_template with "
             "tokens that the model knows.",
         )
-        if count > 0 and Trainable.of(config, step=1).trains(key):
+        if count > 0 and Trainable.of(config, step=1).trains_row(key, token):
             log.info(
                 "%s: the model never trained %s, so the head gets a row of its own for it.", config.stage.name, name
             )

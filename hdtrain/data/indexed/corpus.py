@@ -56,7 +56,7 @@ class Corpus:
             require(
                 metadata.vocabulary == tokenizer.vocabulary_fingerprint,
                 f"{self.name} was prepared with the tokenizer {metadata.tokenizer}, but this run's has another "
-                "vocabulary. Prepare it again with the run's or, to train from scratch, set "
+                "vocabulary. Prepare it again with the run's or, for new tokens or a new model, set "
                 f"data.tokenizer={metadata.tokenizer}.",
             )
             if metadata.eos_id != tokenizer.eos_id:
