@@ -1,4 +1,4 @@
-"""From a folder, a hub name or a URL to a local folder."""
+"""From a folder, a hub name or a URL to a local folder, and what that folder says of its origin."""
 
 import hashlib
 import json
@@ -9,19 +9,25 @@ import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import suppress
 from fnmatch import fnmatchcase
 from functools import cache
 from pathlib import Path
 from threading import Event
+from typing import Any
 
+import yaml
 from filelock import FileLock
 
-from hdtrain.errors import UserError, require
+from hdtrain.errors import UserError, require, without_secrets
 from hdtrain.files import any_path, is_url, stamp
 from hdtrain.store_reader import BLOCK_BYTES
 
 TOKENIZER_FILES = ("*.json", "*.model", "merges.txt", "vocab.txt", "*.jinja")
+CARD = "README.md"
 FILES_AT_ONCE = 8
+_NAME = r"[\w .,()+-]+"
+_LICENSE_KEYS = {"license": _NAME, "license_name": _NAME, "license_link": r"https://[^\s*]+"}  # no path or secret
 
 log = logging.getLogger(__name__)
 
@@ -48,6 +54,39 @@ def local_folder(name: str, patterns: Sequence[str], run_cache: Path | None = No
     except Exception as error:  # its errors share no base with those of its HTTP client
         reason = (str(error).strip().splitlines() or [type(error).__name__])[0]
         raise UserError(f"There is no folder {name}, and the hub gave no model of that name: {reason}") from error
+
+
+def folder_at_hand(name: str) -> Path | None:
+    """That folder, or that model's in the hub's cache. Nothing is downloaded."""
+    from huggingface_hub import try_to_load_from_cache
+
+    if os.path.isdir(path := os.path.expanduser(name)):
+        return Path(path)
+    with suppress(ValueError):  # no hub name
+        if isinstance(config := try_to_load_from_cache(name, "config.json"), str):
+            return Path(config).parent
+    return None
+
+
+def hub_name(folder: Path) -> str | None:
+    """Of a folder in the hub's cache. A path such as models/base only looks like a name on the hub."""
+    found = re.search(r"/models--([\w.-]+)--([\w.-]+)/snapshots/[0-9a-f]{40}$", str(folder.resolve()))
+    return f"{found[1]}/{found[2]}" if found else None
+
+
+def license_in(folder: Path) -> dict[str, Any]:
+    """The keys about it in the metadata of the folder's card, if that has any."""
+    from huggingface_hub import RepoCard
+
+    def is_sound(value: object, form: str) -> bool:
+        values = value if isinstance(value, list) else [value]
+        return all(isinstance(each, str) and re.fullmatch(form, without_secrets(each)) for each in values)
+
+    with suppress(OSError, ValueError, TypeError, yaml.YAMLError):
+        if (text := (folder / CARD).read_text("utf-8-sig", "replace")).lstrip().startswith("---"):
+            data = RepoCard(text).data
+            return {key: data[key] for key, form in _LICENSE_KEYS.items() if is_sound(data.get(key), form)}
+    return {}
 
 
 def _fetched(source: Path, patterns: Sequence[str], copies: Path, keep: bool) -> Path:

@@ -48,6 +48,7 @@ class Progress:
     seconds: float = field(default=0.0, compare=False)  # that the stage had trained at the save
     rollbacks: int = 0  # that the run had had
     readings: list[dict[str, Any]] = field(default_factory=list)  # how the stage read its data: see training/batches.py
+    lineage: dict[str, Any] | None = field(default=None, compare=False)  # before the stage: see training/lineage.py
 
     def at_new_stage(self) -> "Progress":
         return replace(

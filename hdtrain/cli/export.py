@@ -12,6 +12,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--dtype", choices=("fp32", "bf16"), help="of the weights (default: as a rule, the model's own)"
     )
+    parser.add_argument("--average", type=int, metavar="N", help="export the mean of a stage's last N checkpoints")
     parser.add_argument("--shard-gb", type=float, default=5.0, metavar="GB", help="the largest file (default: 5)")
     parser.add_argument("--overwrite", action="store_true", help="replace the model in OUT; its other files stay")
     parser.add_argument("--no-check", action="store_true", help="do not run the export against the trainer")
@@ -28,6 +29,7 @@ def run(options: argparse.Namespace) -> None:
     export(
         options.model,
         options.folder,
+        average=options.average,
         dtype=options.dtype,
         shard_gb=options.shard_gb,
         overwrite=options.overwrite,

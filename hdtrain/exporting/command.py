@@ -4,6 +4,8 @@ import gc
 import logging
 import math
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention import sdpa_kernel
 
-from hdtrain.checkpoint.manifest import MANIFEST, checkpoints
+from hdtrain.checkpoint.manifest import MANIFEST, Manifest, checkpoints
 from hdtrain.checkpoint.reader import MASTER, WEIGHTS
 from hdtrain.config.kernels import AUTO, KernelChoice
 from hdtrain.config.lora import NO_LORA, LoRAConfig
@@ -20,6 +22,8 @@ from hdtrain.distributed import world
 from hdtrain.distributed.placement import TensorSource
 from hdtrain.distributed.speed import free_host_memory
 from hdtrain.errors import require
+from hdtrain.exporting.average import AveragedModel, MeanByDefinition, averaged
+from hdtrain.exporting.card import write_card
 from hdtrain.exporting.destination import check_destination, staged
 from hdtrain.hf.export import DTYPES, Cast, export_config, exported_tensors, write_folder
 from hdtrain.hf.modeling.kernels import SDPA_BACKENDS
@@ -29,6 +33,7 @@ from hdtrain.inference.score import loaded, score
 from hdtrain.spec.tensors import EVERY_TENSOR, parameter_count
 from hdtrain.stored import AdaptedModel, StoredModel, open_finished, open_model
 from hdtrain.torch_state import plain_torch
+from hdtrain.training.lineage import lineage_of
 
 log = logging.getLogger(__name__)
 
@@ -50,13 +55,17 @@ def export(
     model: str | os.PathLike[str],
     folder: str | os.PathLike[str],
     *,
+    average: int | None = None,
     dtype: str | None = None,
     shard_gb: float = 5.0,
     overwrite: bool = False,
     check: bool = True,
     kernels: KernelChoice = AUTO,
 ) -> None:
-    """Writes `model` to `folder`. `dtype` is fp32 or bf16; by default the model's own, if that keeps its update."""
+    """Writes `model` to `folder`. `dtype` is fp32 or bf16; by default the model's own, if that keeps its update.
+
+    With `average`, `model` is a stage, and the export is the mean of that many of its last checkpoints.
+    """
     out = Path(folder).expanduser()
     require(dtype is None or dtype in DTYPES, f"The dtype is {dtype!r}. Choose from: {', '.join(DTYPES)}.")
     require(0 < shard_gb < math.inf, f"The shard size is {shard_gb} GB, but must be above 0.")
@@ -71,9 +80,14 @@ def export(
         "once hdtrain.train has returned.",
     )
     stored = open_finished(os.fspath(model))
+    stored = stored if average is None else averaged(stored, average)
     config = export_config(stored.served, stored.hd, stored.streams)
     require(out.resolve() != stored.folder.resolve(), f"{out} is the model itself. Name another folder.")
-    stored.verify()
+    with _still_there(stored):
+        stored.verify()
+        lineage, has_small_update = lineage_of(stored), stored.has_small_update
+    if isinstance(stored, AveragedModel):
+        lineage.stages[-1].averaged.extend(stored.steps)
     if stored.tokenizer is None:
         log.warning("%s has no tokenizer, so neither has the export.", stored.name)
 
@@ -81,19 +95,35 @@ def export(
     # A family's own code would drop a small update when it loads float32 weights as bf16. The modeling file does not.
     is_float32 = stored.precision == "fp32" or EVERY_TENSOR in stored.float32
     if dtype is None:
-        dtype = "fp32" if is_float32 and not (plain and stored.has_small_update) else "bf16"
+        dtype = "fp32" if is_float32 and not (plain and has_small_update) else "bf16"
     weights = Cast(stored.weights_for(DTYPES[dtype]), DTYPES[dtype], stored.float32)
-    if dtype == "fp32" and not plain and stored.has_small_update:
+    if dtype == "fp32" and not plain and has_small_update:
         config["hd_small_update"] = True
-    with staged(out) as staging:
+    with staged(out) as staging, _still_there(stored):
         tensors = exported_tensors(config, stored.model, stored.streams)
         write_folder(staging, config, tensors, weights, stored.tokenizer, shard_gb * 1e9)
         open_model(str(staging)).verify()
         if check:
             _check_tokenizer(stored, staging)
             _check_logprobs(stored, weights, staging, plain, kernels)
+        lineage.write(staging)
+        write_card(staging, out, stored, lineage, plain)
     kind = f"a plain {config['model_type']} model" if plain else f"n={stored.streams}, needs trust_remote_code=True"
     log.info("Exported %s to %s (%s; %s)", stored.name, out, dtype, kind)
+
+
+@contextmanager
+def _still_there(stored: StoredModel) -> Iterator[None]:
+    """A running job may prune a checkpoint that is being read, or after a rollback save another under its name."""
+    try:
+        yield
+    finally:
+        for each in filter(None, stored.members if isinstance(stored, AveragedModel) else [stored.checkpoint]):
+            require(
+                (each.folder / MANIFEST).exists() and Manifest.read(each.folder).files == each.manifest.files,
+                f"{each.folder} was pruned or replaced during the export, so nothing was written. Export again, or "
+                "from a copy of the stage: `cp -al` makes one that takes no room.",
+            )
 
 
 def _check_tokenizer(stored: StoredModel, folder: Path) -> None:
@@ -137,6 +167,10 @@ def _check_logprobs(stored: StoredModel, weights: Cast, folder: Path, plain: boo
     is_finer = stored.precision == "fp32" or stored.float32 or lora.rank or isinstance(stored, AdaptedModel)
     is_rounded = (is_narrow and is_finer) or (stored.precision != "fp32" and stored.has_small_update)
     trained = by_trainer(source, lora)
+    if isinstance(stored, AveragedModel):
+        is_rounded = is_narrow
+        if is_narrow:  # the tolerance for rounding would hide a wrong mean
+            _compare(by_trainer(stored.masters), trained, "the mean's, before rounding,", TOLERANCE[dtype])
     alike = nearest = None
     if is_rounded and dtype == torch.float32:  # arithmetic in bf16 would drown what these two show
         alike = by_trainer(weights)
@@ -165,6 +199,8 @@ def _compare(found: Tensor, expected: Tensor, whose: str, tolerance: float) -> N
 
 def _as_trained(stored: StoredModel) -> tuple[TensorSource, LoRAConfig]:
     """With a small update in full, and adapters beside their weights: nothing is merged or rounded for the export."""
+    if isinstance(stored, AveragedModel):
+        return MeanByDefinition(stored.members), NO_LORA
     if stored.checkpoint is None:
         return stored.weights, NO_LORA
     prefix = MASTER if stored.has_small_update else WEIGHTS

@@ -113,8 +113,9 @@ def _write_weights(folder: Path, tensors: dict[str, HFTensor], weights: Cast, sh
         sizes, get_storage_size=int, filename_pattern="model{suffix}.safetensors", max_shard_size=int(shard_bytes)
     )
     for name, keys in shards.filename_to_tensors.items():
+        order = sorted(keys, key=sizes.__getitem__, reverse=True)  # the largest first, as reading makes copies
         try:
-            save_file({key: tensors[key].assemble(weights.whole) for key in keys}, folder / name, {"format": "pt"})
+            save_file({key: tensors[key].assemble(weights.whole) for key in order}, folder / name, {"format": "pt"})
         except SafetensorError as error:
             raise UserError(f"Cannot write {folder / name}: {error}") from error
         shutil.copymode(folder / "config.json", folder / name)  # the library leaves it readable by its owner alone

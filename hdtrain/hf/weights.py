@@ -58,7 +58,7 @@ class SafetensorsWeights:
         }
         dtypes = Counter(self._files.headers[name].dtype for name in {*self._stored.values()})
         self.precision = "bf16" if self._files.headers[self._stored[TABLE]].dtype == "BF16" else "fp32"
-        self.float32 = self._float32_patterns()
+        self.float32, self.left_out = self._float32_patterns(), sorted(set(left_out.values()))
         notes = [f"left out {what} ({count} tensors)" for what, count in Counter(left_out.values()).items()]
         notes += [f"converted {dtypes[form]} tensors from {form}" for form in QUANTISED if dtypes[form]]
         if notes:

@@ -60,6 +60,12 @@ def changed_training(old: Config, new: Config) -> Changes:
     return _ruled(changed_keys(old, new), MayChange.AT_ANY_STEP, MayChange.BETWEEN_STAGES, MayChange.NEVER)
 
 
+def changed_model(old: Config, new: Config) -> Changes:
+    """The changes under which the same weights would compute something else."""
+    fixed = _ruled(changed_keys(old, new), MayChange.BETWEEN_STAGES, MayChange.NEVER)
+    return {key: change for key, change in fixed.items() if key.startswith(("model.", "hd.", "stage.streams"))}
+
+
 def check_same_backbone(old: ModelConfig, new: ModelConfig, origin: str) -> None:
     if fixed := _ruled(differences(old, new, "model."), MayChange.NEVER):
         raise UserError(

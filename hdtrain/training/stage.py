@@ -7,7 +7,7 @@ import traceback
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
 
@@ -35,6 +35,7 @@ from hdtrain.training.callbacks import Callbacks, RunningStage
 from hdtrain.training.changes import changed_training, listed
 from hdtrain.training.description import describe_stage
 from hdtrain.training.initial_state import InitialState
+from hdtrain.training.lineage import lineage_of
 from hdtrain.training.monitoring.meter import Meter, expert_shares, step_metrics
 from hdtrain.training.monitoring.metrics import Reporter
 from hdtrain.training.new_tokens import new_rows
@@ -114,7 +115,8 @@ class Stage:
     def _first_progress(self, source: StoredModel | None, base: str | None) -> Progress:
         progress = source.checkpoint.manifest.progress if source and source.checkpoint else Progress()
         if not self._state.resumed:
-            progress = progress.at_new_stage()
+            lineage = world.on_first_rank(lambda: asdict(lineage_of(source)))
+            progress = replace(progress.at_new_stage(), lineage=lineage)
         elif changes := changed_training(self._state.resumed.config, self.config):
             progress = replace(progress, changes=[*progress.changes, f"after step {progress.step}, {listed(changes)}"])
         reference = self._reference.verified_fingerprint() if self._reference else progress.reference

@@ -3,6 +3,7 @@
 import json
 import shutil
 import sys
+from contextlib import contextmanager
 from unittest import mock
 
 import torch
@@ -64,10 +65,17 @@ def logprobs(model, ids):
 
 
 def load_export(folder, **options):
-    """As a user does: through the export's own copy of the modeling file, kept out of the user's cache."""
-    with mock.patch("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(folder.parent / "modules")):
+    """As a user does: through the export's own copy of the modeling file."""
+    with modules_in(folder.parent):
+        return transformers.AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=True, **options)
+
+
+@contextmanager
+def modules_in(folder):
+    """Keeps an export's code out of the user's cache."""
+    with mock.patch("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(folder / "modules")):
         try:
-            return transformers.AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=True, **options)
+            yield
         finally:
             for name in [name for name in sys.modules if name.startswith("transformers_modules")]:
                 del sys.modules[name]
