@@ -3,6 +3,7 @@
 import copy
 import json
 import math
+import re
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,6 +21,7 @@ from hdtrain.distributed.placement import SliceIndex, TensorSource, slice_of
 from hdtrain.errors import UserError
 from hdtrain.families import families
 from hdtrain.hf.bundle import bundled
+from hdtrain.hf.config import read_json
 from hdtrain.hf.export_config import MODULE, inference_plan, naming_family, plain_config, stream_config
 from hdtrain.hf.names import HFTensor, hf_tensors
 from hdtrain.hf.tokens import SPECIAL_IDS, generation_settings, with_context
@@ -27,6 +29,8 @@ from hdtrain.spec.layer import layer_parts
 from hdtrain.spec.tensors import is_trained, pattern_of
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
+# Transformers has saved these arguments of `from_pretrained` among a base's settings: paths, and the hub's token.
+_PRIVATE = re.compile(r"_?name_or_path|cache_dir|\w+_file|(use_auth_)?token")
 
 
 @dataclass(frozen=True)
@@ -99,6 +103,7 @@ def write_folder(
     generation = generation_settings(tokenizer)
     if tokenizer is not None:
         tokenizer.save(folder)
+        _write_json(settings := folder / "tokenizer_config.json", read_json(settings))
     _write_json(folder / GENERATION_CONFIG, {name: value for name, value in generation.items() if value is not None})
     ids = {name: generation[name] for name in SPECIAL_IDS}
     _write_json(folder / "config.json", config | ids | {"dtype": str(weights.dtype).removeprefix("torch.")})
@@ -125,4 +130,5 @@ def _write_weights(folder: Path, tensors: dict[str, HFTensor], weights: Cast, sh
 
 
 def _write_json(path: Path, values: dict[str, Any]) -> None:
-    path.write_text(json.dumps(values, indent=2) + "\n")
+    public = {key: value for key, value in values.items() if not _PRIVATE.fullmatch(key)}
+    path.write_text(json.dumps(public, indent=2) + "\n")

@@ -38,6 +38,9 @@ def published(tmp_path_factory, corpus):
     repository = home / "hub/models--owner--Tiny-1"
     save_random_model(base := repository / "snapshots" / ("a" * 40), "llama")
     load_tokenizer("bytes").save(base)
+    for file in (base / "tokenizer_config.json", base / "generation_config.json"):
+        private = dict.fromkeys(("_name_or_path", "cache_dir", "merges_file", "token"), str(home))
+        file.write_text(json.dumps(json.loads(file.read_text()) | private))
     (base / "README.md").write_bytes(b"\xef\xbb\xbf---\r\nlicense: apache-2.0\r\nbase_model: other/one\r\n---\r\n")
     (repository / "refs").mkdir()
     (repository / "refs/main").write_text(base.name)
