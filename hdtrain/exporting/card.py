@@ -110,7 +110,8 @@ def _training(lineage: Lineage) -> list[str]:
     parts.append(_table(["Stage", "n", "Objective", "Steps", "Tokens", *map(_LOSSES.get, losses)], rows))
     if scores:
         rows = [[key.removeprefix("eval/"), *(each.metrics.get(key) for each in stages)] for key in scores]
-        parts.append(_table(["Benchmark", *(each.name for each in stages)], rows))
+        heads = [each.name + f", up to {each.eval_limit} items" * bool(each.eval_limit) for each in stages]
+        parts.append(_table(["Benchmark", *heads], rows))
     return parts
 
 

@@ -30,6 +30,7 @@ class StageRecord:
     steps: int | None = None
     tokens: int | None = None
     metrics: dict[str, float] = field(default_factory=dict)  # of the last of those steps
+    eval_limit: int | None = None  # the items of each benchmark that were scored, if not all
     averaged: list[int] = field(default_factory=list)  # the steps whose mean was exported
 
 
@@ -92,7 +93,8 @@ def _record(stored: StoredModel, saved: Manifest) -> StageRecord:
     shown = (key for key in last if is_own and _PUBLISHED.fullmatch(key) and isinstance(last[key], int | float))
     objective = "custom" if ":" in config.train.objective else config.train.objective
     metrics = {without_secrets(key): last[key] for key in shown}
-    return StageRecord(config.stage.name, stored.streams, objective, progress.step, progress.tokens, metrics)
+    counts = progress.step, progress.tokens
+    return StageRecord(config.stage.name, stored.streams, objective, *counts, metrics, config.eval.limit)
 
 
 def _as_far_as_known(stored: StoredModel, saved: Manifest) -> Lineage:

@@ -48,7 +48,7 @@ def published(tmp_path_factory, corpus):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(constants, "HF_HUB_CACHE", str(home / "hub"))
         patch.setattr(constants, "HF_HUB_OFFLINE", True)
-        hdtrain("train", "+stage=hd4", "init.checkpoint=owner/Tiny-1", f"run.dir={home}/first", *keys)
+        hdtrain("train", "+stage=hd4", "init.checkpoint=owner/Tiny-1", f"run.dir={home}/first", *keys, "eval.limit=9")
     shutil.rmtree(home / "hub")
     last = {stage: metrics(home / "first" / stage)[-1] for stage in ("hd2", "hd4")}
     write_jsonl(home / "first/hd4/metrics.jsonl", [last["hd4"] | {f"eval/{TASK}/acc": 0.25, f"valid_loss/{home}": 1.0}])
@@ -68,6 +68,7 @@ def test_it_follows_runs_and_exports_back_to_the_first_base(published, tmp_path)
     for (name, line), row in zip(last.items(), rows(card)[1:4], strict=True):
         losses = [f"{line[key]:.4f}" for key in ("loss", "valid_loss", "valid_bpb")]
         assert row == [name, name[2], "next_token", "2", "128", *losses]
+    assert rows(card)[4] == ["Benchmark", "hd2, up to 9 items", "hd4, up to 9 items", "hd8"]
     assert rows(card)[5] == ["a|b &lt;img src=x&gt; [c](d) *e* {{ f }}/acc", "", "0.2500", ""]
     assert str(card_of(out, tmp_path / "again")) == str(card)
 
