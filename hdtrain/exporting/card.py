@@ -30,8 +30,13 @@ def write_card(staging: Path, out: Path, stored: StoredModel, lineage: Lineage, 
             log.warning("%s is yours, and stays as it is. For a new card, delete it and export again.", earlier)
             return
     tags = ["hdtrain", *["hidden-decoding"] * (stored.streams > 1)]
-    known = lineage.license | {"base_model": lineage.base, "tags": tags}
-    data = ModelCardData(library_name="transformers", pipeline_tag="text-generation", **known)
+    data = ModelCardData(
+        library_name="transformers",
+        pipeline_tag="text-generation",
+        base_model=lineage.base,
+        tags=tags,
+        **lineage.license,
+    )
     parts = [*_summary(stored, lineage), "## Use", _snippet(stored, plain), *_training(lineage)]
     card = ModelCard(f"---\n{data.to_yaml()}\n---\n\n" + "\n\n".join(parts) + "\n\n")
     (staging / CARD).write_bytes(_signed(str(card).encode()))

@@ -11,7 +11,7 @@ from hdtrain.errors import require
 _STAGING = "export.partial"
 # In the order of removal: without its config, a folder that is half replaced loads as nothing.
 _MODEL_FILES = (
-    *("config.json", "generation_config.json", "modeling_hidden_decoding.py", "lineage.json"),
+    *("config.json", "generation_config.json", "modeling_hidden_decoding.py", "hdtrain_lineage.json"),
     *("adapter_config.json", "adapter_model.safetensors"),  # which would be taken for the model
     *("model.safetensors", "model-*-of-*.safetensors", "model.safetensors.index.json"),
     *("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "special_tokens_map.json", "added_tokens.json"),

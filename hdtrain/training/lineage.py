@@ -17,7 +17,7 @@ from hdtrain.stored import AdaptedModel, StoredModel, open_checkpoint
 from hdtrain.training.monitoring.metrics import whole_lines
 
 VERSION = 1
-FILE = "lineage.json"  # in an export
+FILE = "hdtrain_lineage.json"  # in an export
 # Not the losses of named sets: a name may come from a path.
 _PUBLISHED = re.compile(r"loss|valid_loss|valid_bpb|eval/[^/]+/[^/]+")
 
@@ -46,7 +46,7 @@ class Lineage:
 
     @classmethod
     def from_dict(cls, values: dict[str, Any]) -> "Lineage":
-        return cls(**values | {"stages": [StageRecord(**stage) for stage in values["stages"]]})
+        return replace(cls(**values), stages=[StageRecord(**stage) for stage in values["stages"]])
 
     def write(self, folder: Path) -> None:
         (folder / FILE).write_text(json.dumps(asdict(self), indent=2) + "\n")
@@ -84,7 +84,7 @@ def _of_folder(stored: StoredModel) -> Lineage:
 
 
 def _record(stored: StoredModel, saved: Manifest) -> StageRecord:
-    config, progress, last = saved.config, saved.progress, {}
+    config, progress, last = saved.config, saved.progress, dict[str, Any]()
     with suppress(OSError):  # a checkpoint may have been copied alone
         for line in whole_lines(stored.folder.parent / "metrics.jsonl"):
             if line["step"] == progress.step:

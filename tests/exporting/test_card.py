@@ -138,7 +138,7 @@ def test_only_a_card_as_it_was_written_is_replaced(tmp_path):
         file.write_bytes(edited)
         assert "is yours, and stays" in hdtrain("export", three, out, "--no-check", "--overwrite").err
         assert file.read_bytes() == edited
-    (out / "lineage.json").write_text(json.dumps({"version": 2}))
+    (out / "hdtrain_lineage.json").write_text(json.dumps({"version": 2}))
     assert "from a later release" in refusal("export", out, tmp_path / "again")
 
 
