@@ -44,7 +44,9 @@ def published(tmp_path_factory, corpus):
     (base / "README.md").write_bytes(b"\xef\xbb\xbf---\r\nlicense: apache-2.0\r\nbase_model: other/one\r\n---\r\n")
     (repository / "refs").mkdir()
     (repository / "refs/main").write_text(base.name)
-    keys = [*RUN, f"data.train={corpus}"]
+    (home / "words.txt").write_text("<one>\n<two>\n<three>\n")
+    hdtrain("add-tokens", base, home / "words.txt", home / "tokenizer", "--special")
+    keys = [*RUN, f"data.train={corpus}", f"data.tokenizer={home}/tokenizer"]
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(constants, "HF_HUB_CACHE", str(home / "hub"))
         patch.setattr(constants, "HF_HUB_OFFLINE", True)
@@ -65,6 +67,7 @@ def test_it_follows_runs_and_exports_back_to_the_first_base(published, tmp_path)
     out, card, last = published
     assert (card.data.base_model, card.data.license) == ("owner/Tiny-1", "apache-2.0")
     assert card.data.library_name == "transformers" and "- Streams: n=8\n" in card.text
+    assert "- Added tokens: 3\n" in card.text
     for (name, line), row in zip(last.items(), rows(card)[1:4], strict=True):
         losses = [f"{line[key]:.4f}" for key in ("loss", "valid_loss", "valid_bpb")]
         assert row == [name, name[2], "next_token", "2", "128", *losses]
