@@ -65,8 +65,7 @@ def _check_frozen(config: Config) -> None:
             model.moe.experts or part not in ("experts", "router"), f"optim.frozen has {part}, but the model is dense."
         )
     ends_are_frozen = {"embeddings", "tables"} & set(frozen) and (model.tied_head or "head" in frozen)
-    # Until the chain is worked out, any tokenizer may have new tokens.
-    has_new_rows = config.chain.first_new_token if config.chain.steps else config.data.tokenizer
+    has_new_rows = config.chain.first_new_token or not config.chain.steps  # unknown until the chain is worked out
     is_all_frozen = ends_are_frozen and "backbone" in frozen
     require(config.lora.rank or has_new_rows or not is_all_frozen, "optim.frozen leaves nothing to train.")
     require(frozen or not config.optim.frozen_steps, "optim.frozen_steps is set, but optim.frozen names no part.")

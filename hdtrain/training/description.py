@@ -33,7 +33,7 @@ def describe_stage(config: Config, execution: Execution, reference: ReferenceMod
     if (trainable := Trainable.of(config)).frozen:
         trained = trainable.trained(tensor_specs(config.model, plan.streams))
         adapters = f", with adapters of rank {config.lora.rank}" * (config.lora.rank > 0)
-        count = sum(spec.held(1) for spec in trained.values())
+        count = sum(spec.held(1) - trainable.held_rows(key) * config.model.hidden for key, spec in trained.items())
         log.info("%s: %s parameters train%s", config.stage.name, f"{count:,}", adapters)
     if reference:
         log.info("%s: %s runs frozen beside it, at n=%d", config.stage.name, reference, reference.stored.streams)

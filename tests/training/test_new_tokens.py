@@ -206,9 +206,16 @@ def test_what_cannot_take_new_tokens_is_refused_before_training(base, extended, 
 def test_layouts_equal_one_process(chain, base, extended, corpus, tmp_path):
     layouts = {"tp": "parallel.tp=2", "pp": "parallel.pp=2", "dp": "parallel.tp=1"}
     commands = [["train", *keys(base, tmp_path / name, corpus, extended, *CHAIN, key)] for name, key in layouts.items()]
+    save_base(tmp_path / "untied", tie_word_embeddings=False, vocab_size=OLD + 4)
+    start = keys(tmp_path / "untied", tmp_path / "one", corpus, extended, "+stage=hd2", "train.steps=0")
+    start += ["train.precision=bf16", "data.valid_sequences=0"]
+    hdtrain("train", *start)
+    commands += [["train", *start, f"run.dir={tmp_path}/bf16-{name}", key] for name, key in layouts.items()]
     (tmp_path / "commands.json").write_text(json.dumps(commands))
     run_module(2, "tests.support.several_runs", tmp_path / "commands.json")
     for name in layouts:
+        starts = (all_that_is_saved(tmp_path / folder / "hd2") for folder in (f"bf16-{name}", "one"))
+        torch.testing.assert_close(*starts, atol=0, rtol=0)
         actual, expected = (all_that_is_saved(folder / "hd4") for folder in (tmp_path / name, chain))
         torch.testing.assert_close(actual, expected, atol=1e-6, rtol=1e-4)
         norms = ([line["grad_norm"] for line in metrics(folder / "hd4")] for folder in (tmp_path / name, chain))
