@@ -2,16 +2,16 @@
 
 import json
 import logging
-from dataclasses import replace
+from functools import partial
 
 from hdtrain.checkpoint.manifest import stage_folder
 from hdtrain.config.schema import Config
 from hdtrain.data.loader.stage import StageData
+from hdtrain.data.old_tokens import in_old_tokens
 from hdtrain.distributed import world
 from hdtrain.distributed.settings import Execution
 from hdtrain.files import write_whole
 from hdtrain.method.growth import noisy_streams
-from hdtrain.method.plan import make_plan
 from hdtrain.step.pipeline import build_chunks
 from hdtrain.step.trainer import Trainer
 from hdtrain.stored import StoredModel
@@ -37,15 +37,13 @@ def measure_before(
     # A checkpoint's own weights repeat its last validation, unless adapters must first be merged into them.
     is_as_trained = source.checkpoint and not source.checkpoint.manifest.config.lora.rank
     weights = source.weights if is_as_trained else source.weights_for(execution.dtype)
-    scores = {}
-    if config.eval.tasks:
-        scores = benchmarks.score_source(build_chunks(source.plan, execution, config.data.seq_len, weights), source)
-    if not (data.validation or data.validation_sets):
-        return scores
-    # This text has the new tokens, so the source needs their rows too.
-    weights = new_rows(config, source, data.tokenizer).of_weights(weights)
-    plan = make_plan(replace(source.model, vocab=config.model.vocab), source.hd, old)
-    return validate(build_chunks(plan, execution, config.data.seq_len, weights), data, micro_batch).metrics | scores
+    if not (data.validation or data.validation_sets or config.eval.tasks):
+        return {}
+    chunks = build_chunks(source.plan, execution, config.data.seq_len, weights)
+    scores, respell = benchmarks.score_source(chunks, source), None
+    if data.tokenizer and source.tokenizer and new_rows(config, source, data.tokenizer).pieces:
+        respell = partial(in_old_tokens, new=data.tokenizer, old=source.tokenizer, rows=source.model.vocab)
+    return validate(chunks, data, micro_batch, respell).metrics | scores
 
 
 def record(

@@ -2,7 +2,7 @@
 
 import math
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from itertools import chain, islice
@@ -25,6 +25,7 @@ from hdtrain.step.pipeline import run_schedule
 from hdtrain.step.trainer import Trainer
 
 Chunks = Sequence[HiddenDecodingModel]
+Respell = Callable[[Sample], list[Sample]] | None  # to the sequences in which the model reads its text
 DETAIL_VERSION = 1
 
 
@@ -36,12 +37,12 @@ class Validation:
     detail: dict[str, Any] = field(default_factory=dict)  # of the main set: a line of validation.jsonl
 
 
-def validate(chunks: Chunks, data: StageData, micro_batch: int) -> Validation:
+def validate(chunks: Chunks, data: StageData, micro_batch: int, respell: Respell = None) -> Validation:
     """Every rank calls this, and gets the same result. It is empty without held-out text."""
     result = Validation()
     if samples := data.as_text(data.validation):
         with _stream_similarities(chunks) as similarities:
-            losses = _summed_losses(chunks, samples, micro_batch)
+            losses = _summed_losses(chunks, samples, micro_batch, respell)
         result.metrics = _metrics(losses, samples, data.tokenizer)
         result.detail = {
             "version": DETAIL_VERSION,
@@ -53,7 +54,7 @@ def validate(chunks: Chunks, data: StageData, micro_batch: int) -> Validation:
     # The sources share their passes, as one alone may have fewer sequences than there are ranks.
     for sets in filter(None, [data.source_validation, *({name: held} for name, held in data.validation_sets.items())]):
         texts = {name: data.as_text(held) for name, held in sets.items()}
-        remaining = iter(_summed_losses(chunks, list(chain(*texts.values())), micro_batch))
+        remaining = iter(_summed_losses(chunks, list(chain(*texts.values())), micro_batch, respell))
         for name, samples in texts.items():
             found = _metrics(list(islice(remaining, len(samples))), samples, data.tokenizer)
             result.metrics |= {f"{key}/{name}": value for key, value in found.items()}
@@ -88,8 +89,12 @@ def _in_whole_rounds(samples: list[Sample], micro_batch: int) -> tuple[list[Samp
     return samples + [blank_like(samples[0])] * (-len(samples) % round_size), micro_batch
 
 
-def _summed_losses(chunks: Chunks, samples: list[Sample], micro_batch: int) -> list[float]:
+def _summed_losses(chunks: Chunks, samples: list[Sample], micro_batch: int, respell: Respell = None) -> list[float]:
     """Of each sequence."""
+    if respell:
+        parts = list(map(respell, samples))
+        remaining = iter(_summed_losses(chunks, list(chain(*parts)), micro_batch))
+        return [sum(islice(remaining, len(each))) for each in parts]
     rank, ranks = parallel_state.get_data_parallel_rank(), parallel_state.get_data_parallel_world_size()
     padded, micro_batch = _in_whole_rounds(samples, micro_batch)
     own: list[Tensor] = []

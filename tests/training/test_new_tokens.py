@@ -1,6 +1,7 @@
 """A data.tokenizer with more tokens than the model that a stage takes over."""
 
 import json
+import math
 import shutil
 
 import pytest
@@ -115,6 +116,25 @@ def test_a_step_equals_transformers_with_the_rows_set_by_hand(tied, rows, frozen
     assert len(transformers.AutoTokenizer.from_pretrained(tmp_path / "export")) == SIZE
 
 
+def test_the_value_before_is_that_of_the_base_on_its_own_tokens(base, extended, tmp_path, corpus):
+    """The first text fits a sequence in either spelling. In bytes the second takes two, which overlap."""
+    texts = {"short": "A value of the café", "long": "A value is the object of the value of the object"}
+    sets = [
+        f"data.valid_sets.{name}={write_jsonl(tmp_path / f'{name}.jsonl', [{'text': texts[name]}])}" for name in texts
+    ]
+    hdtrain("train", *keys(base, tmp_path / "run", corpus, extended, "+stage=hd1", "train.steps=0", *sets))
+    before = json.loads((tmp_path / "run/hd1/expansion.json").read_text())["before"]
+    model = transformers.AutoModelForCausalLM.from_pretrained(base)
+
+    def nats(ids):
+        return torch.nn.functional.cross_entropy(model(ids[None, :-1]).logits[0], ids[1:], reduction="none")
+
+    for name, text in texts.items():
+        ids = torch.tensor([*text.encode(), 256])
+        loss = nats(ids[:33]).sum().item() + (nats(ids[-33:])[33 - len(ids) :].sum().item() if len(ids) > 33 else 0)
+        assert before[f"valid_bpb/{name}"] == pytest.approx(loss / math.log(2) / (len(ids) - 2), rel=1e-5)
+
+
 def test_a_later_stage_grows_each_table_from_its_own_rows_and_keeps_the_moments(extended, tmp_path, corpus):
     run = small_run(tmp_path / "run", corpus, "model.layers=2", "model.mirror_layers=1", "model.vocab=257")
     run += ["optim.schedule_over=stage", "train.precision=bf16", "train.progressive=true"]
@@ -128,8 +148,6 @@ def test_a_later_stage_grows_each_table_from_its_own_rows_and_keeps_the_moments(
         assert torch.equal(after[f"model.{key}"], after[f"optimizer.master.{key}"].bfloat16())
         moments = after[f"optimizer.exp_avg_sq.{key}"]
         assert torch.equal(moments[:OLD], before[f"optimizer.exp_avg_sq.{source}"]) and not moments[OLD:].any()
-    losses = json.loads((tmp_path / "run/hd4/expansion.json").read_text())
-    assert losses["before"]["valid_loss"] == pytest.approx(losses["after"]["valid_loss"], abs=0.1)
     assert "finished" in hdtrain("train", *grow).err
 
 
