@@ -40,7 +40,7 @@ def change(run: Run, name: str) -> Change | None:
     if base is None or not stages or (newest := stages[-1].validation(name)) is None:
         return None
     size = newest - base
-    for earlier, later in pairwise(stages):
+    for earlier, later in pairwise(() if name.startswith(BENCHMARK) else stages):
         # Both are of one model, so they differ only where the later stage holds out other text.
         if (ended := earlier.validation(name)) and (began := later.at_expansion("before", name)):
             size -= began - ended

@@ -16,6 +16,7 @@ from hdtrain.config.overrides import quoted
 from hdtrain.config.recipe import listed_values, recipe, recipe_differences
 from hdtrain.config.redaction import redacted
 from hdtrain.config.schema import Config
+from hdtrain.config.sweep import path_override
 from hdtrain.errors import UserError
 from hdtrain.report.runs import Run, by_kind
 from hdtrain.report.tables import seed_groups
@@ -26,11 +27,17 @@ from hdtrain.trial.matching import unasked_differences
 from hdtrain.trial.verdict import Curve, measured
 from hdtrain.trial.wording import verdict_in_words
 
-# The method's own keys, and those that the recipe has by what they come to.
-_MAY_DIFFER = (
-    *("stage.", "hd.", "model.mirror_layers", "train.progressive", "train.table_noise"),
-    *("train.steps", "train.tokens", "train.epochs"),
-    *("optim.lr", "optim.base_lr", "optim.warmup", "optim.schedule_over"),
+# A baseline may differ in the method's own keys, and in those that the recipe has by what they come to.
+_OF_THE_STREAMS = ("stage.", "train.progressive", "train.table_noise")
+_OF_THE_LAYERS = ("hd.", "model.mirror_layers")
+_IN_THE_RECIPE = (
+    "train.steps",
+    "train.tokens",
+    "train.epochs",
+    "optim.lr",
+    "optim.base_lr",
+    "optim.warmup",
+    "optim.schedule_over",
 )
 _AS_THE_RUN = ("data.seq_len", "train.global_batch", "data.valid_sequences", "train.valid_every")
 _OF_ONE_RUN = ("run.", "chain.", "stages", "checkpoint.mirror", "cluster.", "parallel.")
@@ -119,7 +126,9 @@ def _other_keys(mine: _Stored, baseline: _Stored) -> list[str]:
     for config in (config for config, stage in zip(mine.stages, mine.run.stages, strict=True) if stage.manifest):
         found |= recipe_differences([config, theirs])
         for key, values in changed_training(config, theirs).items():
-            if key not in recipe(config) and not key.startswith((*_MAY_DIFFER, "init.")):
+            if key not in recipe(config) and not key.startswith(
+                (*_OF_THE_STREAMS, *_OF_THE_LAYERS, *_IN_THE_RECIPE, "init.")
+            ):
                 found[key] = list(values)
     return [f"they differ in {listed_values({name: values})}" for name, values in found.items()]
 
@@ -155,13 +164,15 @@ def _compared(*arms: Sequence[_Stored]) -> dict[str, Any]:
 def _remedy(stored: _Stored) -> Iterator[str]:
     config, streams = stored.config, stored.base_streams
     defaults = compose(["+stage=hd1"], inherited=stored.origin.inherited if stored.origin else None)
-    left_out = (*_MAY_DIFFER, *_OF_ONE_RUN, *["model."] * bool(config.init.checkpoint and not stored.origin))
+    left_out: tuple[str, ...] = (*_OF_THE_STREAMS, *_IN_THE_RECIPE, *_OF_ONE_RUN)
+    if config.init.checkpoint:  # it brings its own shape, and the tokenizer adds its rows
+        left_out += (*_OF_THE_LAYERS, "model.vocab" if stored.origin else "model.")
     keys = {key: new for key, (_, new) in differences(defaults, config).items() if not key.startswith(left_out)}
     keys |= {key: attrgetter(key)(config) for key in _AS_THE_RUN}
     keys |= {"train.steps": config.chain_steps, "optim.lr": config.peak_lr, "optim.warmup_steps": config.warmup_steps}
     keys |= {"stage.streams": streams, "train.progressive": False} if streams > 1 else {}
-    keys["run.dir"] = f"{os.path.relpath(config.run.dir)}-baseline"
     words = [f"{key}={_typed(as_literal(value))}" for key, value in keys.items() if value != {}]
+    words.append(path_override("run.dir", f"{os.path.relpath(config.run.dir)}-baseline"))
     yield "  Train one with the keys of its last stage, in any layout, and name both runs to hdtrain report:"
     yield "  " + shlex.join(["hdtrain", "train", "+stage=hd1", *words])
 

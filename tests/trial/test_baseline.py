@@ -27,7 +27,9 @@ def trained(tmp_path_factory, corpus):
         blend = f"[{{path:{corpus},weight:9}},{{path:'my kilns.jsonl',weight:1,text_field:body}}]"
         keys = [key for key in small_run("chain", blend, "init.checkpoint=base/hd1") if not key.startswith("model.")]
         keys += "train.tokens=640", "train.valid_every=1", "optim.beta2=0.9", "train.seed=5", "checkpoint.every=4"
-        hdtrain("train", "+stage=hd4", *keys)
+        (folder / "words.txt").write_text("kiln")
+        hdtrain("add-tokens", "base/hd1/step_0000001/tokenizer", "words.txt", "tokenizer")
+        hdtrain("train", "+stage=hd4", *keys, "data.tokenizer=tokenizer")
         alone = said(folder / "chain", folder / "base").splitlines()
         assert alone[0].startswith("Not known for chain: no run in this report is its baseline")
         hdtrain(*(command := shlex.split(alone[-1])[1:]))
