@@ -2,7 +2,7 @@
 
 import heapq
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -19,7 +19,7 @@ from hdtrain.model.loss import Logits
 from hdtrain.objectives.base import HeadResult, Objective
 from hdtrain.step.pipeline import run_schedule
 
-ROUND = 32  # passes for each pipeline rank, after which all ranks meet: none gets so far ahead that its wait is a hang
+ROUND = 32  # passes for each pipeline rank
 
 
 class _Document(NamedTuple):
@@ -81,14 +81,18 @@ class PackedRequests:
         rank, ranks = parallel_state.get_data_parallel_rank(), parallel_state.get_data_parallel_world_size()
         return replace(self, sequences=self.sequences[rank::ranks])
 
-    def likelihoods(self, chunks: Sequence[nn.Module]) -> list[tuple[float, bool]]:
-        """Every rank calls this on its share. Each request's log-probability, and whether greedy decoding gives it."""
+    def likelihoods(self, chunks: Sequence[nn.Module], give_up: Callable[[], bool]) -> list[tuple[float, bool]] | None:
+        """Each request's log-probability, and whether greedy decoding gives it. Every rank calls this on its share.
+
+        In `give_up` the ranks meet between rounds, so that none gets so far ahead that its wait would be a hang.
+        """
         totals = torch.zeros(self.requests, 2, dtype=torch.float64, device=world.device())
         reader, step = _Reader(self.sequences, totals), ROUND * parallel_state.get_pipeline_model_parallel_world_size()
         for first in range(0, len(self.sequences), step):
+            if first and give_up():
+                return None
             samples = list(map(self._sample, self.sequences[first : first + step]))
             run_schedule(chunks, samples, 1, train=False, objective=reader)
-            dist.barrier(world.host_group())
         totals *= parallel_state.get_tensor_model_parallel_rank() == 0
         dist.all_reduce(totals)
         return [(logprob, not misses) for logprob, misses in totals.tolist()]

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
@@ -19,6 +19,7 @@ from hdtrain.step.likelihoods import PackedRequests
 from hdtrain.stored import StoredModel, served_context
 from hdtrain.torch_state import torch_restored
 from hdtrain.training.callbacks import SCORE, Metrics
+from hdtrain.training.saver import on_any_rank
 
 log = logging.getLogger(__name__)
 
@@ -79,17 +80,23 @@ class Benchmarks:
         is_regular = every and (config.schedule_offset + step) % every == 0
         return bool(config.eval.tasks and (step == config.steps or is_regular))
 
-    def score(self, chunks: Sequence[nn.Module], step: int) -> Metrics:
-        return self._score(chunks, self._tokenizer, served_context(self._config, has_trained=step > 0))
+    def score(self, chunks: Sequence[nn.Module], step: int, must_stop: Callable[[], bool] = lambda: False) -> Metrics:
+        """A stop ends a long scoring, but for a stage's last: Slurm would take the delay for a hang."""
+        context = served_context(self._config, has_trained=step > 0)
+        return self._score(chunks, self._tokenizer, context, lambda: step < self._config.steps and must_stop())
 
     def score_source(self, chunks: Sequence[nn.Module], source: StoredModel) -> Metrics:
         """With its own tokenizer and context."""
-        return self._score(chunks, source.tokenizer or self._tokenizer, source.served.max_length)
+        return self._score(chunks, source.tokenizer or self._tokenizer, source.served.max_length, lambda: False)
 
-    def _score(self, chunks: Sequence[nn.Module], tokenizer: Tokenizer | None, context: int | None) -> Metrics:
+    def _score(
+        self, chunks: Sequence[nn.Module], tokenizer: Tokenizer | None, context: int | None, stop: Callable[[], bool]
+    ) -> Metrics:
         if not self._config.eval.tasks:
             return {}
-        answers = self._requests(tokenizer, context).likelihoods(chunks)
+        if (answers := self._requests(tokenizer, context).likelihoods(chunks, lambda: on_any_rank(stop())[0])) is None:
+            log.info("Asked to stop: this step gets no scores.")
+            return {}
         return world.on_first_rank(lambda: self._metrics(answers))
 
     def _requests(self, tokenizer: Tokenizer | None, context: int | None) -> PackedRequests:

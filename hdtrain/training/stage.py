@@ -160,7 +160,7 @@ class Stage:
             for step in range(self.progress.step + 1, config.steps + 1):
                 if Trainable.of(config, step) != self._state.trainable:
                     self._resume_in_place(saver)
-                self._step_and_report(step)
+                self._step_and_report(step, stop)
                 with self.meter.timers.phase(Phase.SAVE):
                     is_leaving = saver.after_step(self.progress, stop, self._benchmarks.is_due(step + 1))
                 if is_leaving:
@@ -201,7 +201,7 @@ class Stage:
         self.trainer = self._modules.start(self._state, self.trainer.micro_batch, self._objective)
         save_frozen(self._state, self.trainer.chunks, self.writer)
 
-    def _step_and_report(self, step: int) -> None:
+    def _step_and_report(self, step: int, stop: StopRequest) -> None:
         config, detail, failures = self.config, None, list[BaseException]()
         with self._callbacks.during_step(step):
             line = self._train_step(step) | (self._at_step_0 if step == 1 else {})
@@ -214,7 +214,7 @@ class Stage:
                 line |= validate_objective(self.trainer, self.data)
         if self._benchmarks.is_due(step) and not failures:
             with self._measuring(line, "eval_time", failures):
-                line |= self._benchmarks.score(self.trainer.chunks, step)
+                line |= self._benchmarks.score(self.trainer.chunks, step, stop.arrived)
 
         def record(line: dict[str, Any]) -> None:
             if self.reporter:

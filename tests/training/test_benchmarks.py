@@ -258,6 +258,19 @@ def test_a_failure_in_scoring_loses_no_work(tasks, tmp_path, corpus, monkeypatch
     assert [int(path.name[5:]) for path in checkpoints(tmp_path / "hd1")] == [3, 5, 6]
 
 
+def test_a_stop_ends_a_long_scoring_but_not_the_last(tasks, tmp_path, corpus, monkeypatch):
+    class Stops(api.Callback):
+        def during_step(self, step):
+            self.stage.request_stop()
+            return super().during_step(step)
+
+    monkeypatch.setattr("hdtrain.step.likelihoods.ROUND", 1)
+    run = small_run(tmp_path, corpus, *TINY, "train.steps=2", *keys(tasks, "texts"), "eval.every=1")
+    assert [api.train(run, callbacks=[Stops()]).finished for _ in range(2)] == [False, True]
+    first, last = metrics(tmp_path / "hd1")
+    assert not scores_in(first) and scores_in(last) == by_the_command(tmp_path / "hd1", tasks, names="texts")
+
+
 def test_a_callback_logs_values_of_its_own(tmp_path, corpus):
     class Adds(api.Callback):
         def on_step(self, metrics):
