@@ -34,6 +34,8 @@ def measure_before(
         log.warning(
             "train.table_noise has no embedding table to act on at n=%d: one is the head, one the final stream's.", new
         )
+    if not (data.validation or data.validation_sets or config.eval.tasks):
+        return {}
     # A checkpoint's own weights repeat its last validation, unless adapters must first be merged into them.
     is_as_trained = source.checkpoint and not source.checkpoint.manifest.config.lora.rank
     weights = source.weights if is_as_trained else source.weights_for(execution.dtype)
