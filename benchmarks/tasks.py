@@ -52,7 +52,7 @@ def write_tasks(folder: Path, items: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--items", type=int, default=16, help="of each task")
+    parser.add_argument("--items", type=int, default=12, help="of each task")
     parser.add_argument("--seq-len", type=int, default=512)
     parser.add_argument("overrides", nargs="*", default=["init.checkpoint=HuggingFaceTB/SmolLM2-135M", "+stage=hd1"])
     options, seen = parser.parse_args(), dict[str, Any]()
