@@ -3,14 +3,17 @@
 A count of streams is either n, for all of them, or 1: the final stream alone, or stream 0 where that gives all K and V.
 """
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from hdtrain.config.model import HDConfig, ModelConfig
 from hdtrain.errors import require
 from hdtrain.method.layout import layer_kinds
 from hdtrain.spec.layer import LayerParts, layer_parts
+
+Cost = TypeVar("Cost")
 
 
 class Streams(NamedTuple):
@@ -80,6 +83,19 @@ class Plan:
     def in_flight(self, boundary: int) -> list[LayerPlan]:
         """The mirror layers whose K and V exist, and are still unread, when layer `boundary` begins."""
         return [layer for layer in self.layers if layer.kv_source < boundary <= layer.index]
+
+    def of_each_layer(self, cost: Callable[[LayerPlan], Cost]) -> list[Cost]:
+        """A cost that does not depend on a layer's place, worked out once for layers that are alike."""
+        known = {index: cost(self.layers[index]) for index in set(self._first_alike)}
+        return [known[index] for index in self._first_alike]
+
+    @cached_property
+    def _first_alike(self) -> list[int]:
+        def kind(layer: LayerPlan) -> object:
+            return id(self.parts[layer.index]), replace(layer, index=0, kv_source=int(layer.mirrored))
+
+        kinds = [(kind(layer), *map(kind, self.fed_by(layer.index))) for layer in self.layers]
+        return list(map(kinds.index, kinds))
 
 
 def make_plan(model: ModelConfig, hd: HDConfig, streams: int) -> Plan:

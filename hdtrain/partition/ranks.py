@@ -1,13 +1,13 @@
 """Whether a parallel layout can work, and if not, the nearest that can."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import product
 
 from hdtrain.config.schema import Config, ParallelConfig
 from hdtrain.errors import UserError
-from hdtrain.spec.layer import layer_parts
+from hdtrain.spec.layer import LayerParts, layer_parts
 
 AUTO_MICRO_BATCH_ROWS = 4096
 MOST_MICRO_BATCH_ROWS = 65536
@@ -43,13 +43,13 @@ def _default_micro_batches(config: Config, ranks: int, most_rows: int) -> list[i
     return [size for size in divisors(per_rank) if size * rows <= most_rows]
 
 
-def clashes(config: Config, ranks: int) -> Iterator[str]:
-    """Every reason why the layout cannot work on `ranks` ranks."""
+def clashes(config: Config, ranks: int, layers: Sequence[LayerParts] = ()) -> Iterator[str]:
+    """Every reason why the layout cannot work on `ranks` ranks. A search gives the model's `layers`, to save time."""
     model, moe, parallel = config.model, config.model.moe, config.parallel
     tp, cp, pp, vpp, ep, etp = (getattr(parallel, name) for name in (*_DEGREES, "expert_tp"))
 
     split_by_tp = {"data.seq_len": config.data.seq_len}
-    for parts in dict.fromkeys(layer_parts(model)):
+    for parts in dict.fromkeys(layers or layer_parts(model)):
         split_by_tp |= parts.mixer.split_sizes() | parts.feed_forward.split_sizes()
     yield from (f"parallel.tp={tp} does not divide {key} ({size})" for key, size in split_by_tp.items() if size % tp)
     for key, heads in (("kv_heads", model.kv_heads), ("global_attention.kv_heads", model.global_attention.kv_heads)):
@@ -85,14 +85,14 @@ def clashes(config: Config, ranks: int) -> Iterator[str]:
 
 
 def workable_layouts(config: Config, ranks: int, interleavings: tuple[int, ...] = (1,)) -> Iterator[ParallelConfig]:
-    model = config.model
+    model, layers = config.model, list(dict.fromkeys(layer_parts(config.model)))
     tps, eps = (divisors(math.gcd(ranks, size)) for size in (model.heads, model.moe.experts or 1))
     pps = [pp for pp in divisors(ranks) if pp <= model.layers]
     most_cp = max(config.parallel.cp, config.data.seq_len // FEWEST_CONTEXT_TOKENS)
     cps = [cp for cp in divisors(ranks) if cp <= most_cp]
     for tp, cp, pp, ep, vpp in product(tps, cps, pps, eps, interleavings):
         parallel = replace(config.parallel, tp=tp, cp=cp, pp=pp, ep=ep, vpp=vpp, etp=None, split="balanced")
-        if next(clashes(replace(config, parallel=parallel), ranks), None) is None:
+        if next(clashes(replace(config, parallel=parallel), ranks, layers), None) is None:
             yield parallel
 
 

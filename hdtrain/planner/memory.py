@@ -1,7 +1,7 @@
 """The bytes that each pipeline rank of a layout holds, on its GPU and on its host."""
 
-from dataclasses import dataclass
-from functools import cache
+from dataclasses import dataclass, replace
+from functools import cache, partial
 from typing import NamedTuple
 
 from hdtrain.config.schema import Config
@@ -53,10 +53,10 @@ class Footprint:
 class _Layer:
     held: Held
     trained: Held
-    received: int  # by a chunk that begins here
     kept: list[float]  # until the backward pass, at each level of recomputation
     workspace: list[float]
-    price: float  # of repeating it, for each of its streams
+    price: float = 0  # of repeating it, for each of its streams
+    received: int = 0  # by a chunk that begins here
 
 
 class _State(NamedTuple):
@@ -167,19 +167,24 @@ class MemoryModel:
         parallel = batch.parallel
         key = parallel.tp, parallel.cp, parallel.ep, parallel.expert_tp, batch.tokens
         if key not in self._layers:
-            self._layers[key] = [self._layer(batch, layer) for layer in self.plan.layers]
+            alike = self.plan.of_each_layer(partial(self._layer, batch))
+            self._layers[key] = [
+                self._in_place(own, batch, layer) for own, layer in zip(alike, self.plan.layers, strict=True)
+            ]
         return self._layers[key]
 
     def _layer(self, batch: MicroBatch, layer: LayerPlan) -> _Layer:
         saved, running = activations.layer_activations(batch, layer), activations.layer_workspace(batch, layer)
         freed = activations.freed_activations(batch, layer)
-        workspace = [running + each for each in freed]
-        workspace[Recompute.LAYER] += activations.waiting_gradients(batch, layer)
         return _Layer(
             held=layer_parameters(self.plan, layer, batch.parallel, self.trainable.with_adapters),
             trained=layer_parameters(self.plan, layer, batch.parallel, self.trainable.trained),
-            received=batch.boundary_bytes(layer.index),
             kept=[saved - each for each in freed],
-            workspace=workspace,
-            price=self._flops[layer.index] / layer.query_streams,
+            workspace=[running + each for each in freed],
         )
+
+    def _in_place(self, own: _Layer, batch: MicroBatch, layer: LayerPlan) -> _Layer:
+        """With the K and V that are in flight there. The last layer's FLOPs include the head's."""
+        workspace, price = own.workspace.copy(), self._flops[layer.index] / layer.query_streams
+        workspace[Recompute.LAYER] += activations.waiting_gradients(batch, layer)
+        return replace(own, workspace=workspace, price=price, received=batch.boundary_bytes(layer.index))

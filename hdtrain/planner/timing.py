@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 from typing import NamedTuple
 
 from hdtrain.method.plan import LayerPlan, Plan
@@ -141,7 +141,7 @@ class TimeModel:
         parallel = batch.parallel
         key = batch.plan is self.plan, parallel.tp, parallel.cp, parallel.ep, parallel.expert_tp, batch.tokens
         if key not in self._layers:
-            *layers, last = (self._layer(batch, layer) for layer in batch.plan.layers)
+            *layers, last = batch.plan.of_each_layer(partial(self._layer, batch))
             head = compute.head_seconds(batch, self.hardware)
             self._layers[key] = [*layers, last._replace(kernels=last.kernels + head)]
         return self._layers[key]
