@@ -11,7 +11,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import hdtrain as api
 from hdtrain.checkpoint.manifest import checkpoints
-from hdtrain.step.likelihoods import PackedRequests
+from hdtrain.data.tokenizer import auto_tokenizer
+from hdtrain.step import likelihoods
 from tests.support.commands import hdtrain, metrics, refusal, small_run
 from tests.support.hf import edit_config, greedy_without_cache, load_export, save_byte_base
 from tests.support.processes import Ranks
@@ -122,6 +123,16 @@ def test_a_run_scores_as_the_command_does(base, tasks, tmp_path, corpus):
     assert [event.value for event in events] == pytest.approx(expected)
 
 
+def test_the_base_is_scored_without_new_tokens(base, tasks, tmp_path, corpus):
+    tokenizer = auto_tokenizer(base)
+    tokenizer.add_tokens(["the"])
+    tokenizer.save_pretrained(tmp_path / "tokenizer")
+    settings = f"data.tokenizer={tmp_path / 'tokenizer'}", "train.steps=1", *keys(tasks, "texts")
+    (line,) = api.train(from_base(base, tmp_path / "run", corpus, *settings)).metrics
+    assert scores_in(line, "step0/eval/") == by_the_command(base, tasks, names="texts")
+    assert scores_in(line) == by_the_command(tmp_path / "run/hd2", tasks, names="texts")
+
+
 class StopsAtTwo(api.Callback):
     def on_step(self, metrics):
         if metrics["step"] == 2:
@@ -158,6 +169,7 @@ FURTHER_LAYOUTS = {
 
 
 def train_each(runs):
+    likelihoods.ROUND = 2  # so that a scoring has several
     if os.environ["RANK"] == "0":
         use_only_local_tasks()
     for run in runs:
@@ -198,7 +210,7 @@ def test_more_runs_from_a_base_are_unchanged(setting, base, tasks, tmp_path, cor
 def test_requests_fill_their_sequences_and_share_an_input(one_rank):
     generator = np.random.default_rng(0)
     inputs = [generator.integers(1000, size=generator.integers(5, 60)).tolist() for _ in range(300)]
-    packed = PackedRequests.of(([(each, [letter])] for each in inputs for letter in range(4)), 128, 2)
+    packed = likelihoods.PackedRequests.of(([(each, [letter])] for each in inputs for letter in range(4)), 128, 2)
     assert (packed.requests, packed.tokens, packed.length) == (1200, sum(map(len, inputs)), 256)
     assert packed.tokens > 0.95 * 256 * len(packed.sequences)
 
