@@ -21,7 +21,7 @@ def read_words(path: Path) -> list[str]:
     with opened(path, lambda _: None) as content:
         for number, line in content.pieces():
             require(not has_invalid_bytes(line), f"{path}, line {number}: this is not UTF-8. Save the file as UTF-8.")
-            words.append(line.replace("\ufeff", "").strip())
+            words.append(unicodedata.normalize("NFC", line.replace("\ufeff", "").strip()))  # else no text matches it
     return list(filter(None, dict.fromkeys(words)))
 
 

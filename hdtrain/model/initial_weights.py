@@ -90,19 +90,13 @@ class _WithNewRows:
 
     def _from_pieces(self, key: str, tokens: list[int], columns: slice) -> Tensor:
         """In float64, so that the result does not depend on how the table is sliced."""
-        spellings, known = [self.new.pieces[token] for token in tokens], min(self.new.pieces)
-        pieces = torch.tensor([piece for each in spellings for piece in each], dtype=torch.int64)
-        counts = torch.tensor(list(map(len, spellings)))
-        owners = torch.repeat_interleave(counts)
-        sums = torch.zeros(len(tokens), columns.stop - columns.start, dtype=torch.float64)
-        average = torch.zeros_like(sums[0])
-        for start in range(0, known, _ROWS_AT_ONCE):
-            block = self.source.read(key, (slice(start, min(start + _ROWS_AT_ONCE, known)), columns)).double()
-            is_here = (start <= pieces) & (pieces < start + len(block))
-            sums.index_add_(0, owners[is_here], block[pieces[is_here] - start])
-            average += block.sum(0) / known
-        means = sums / counts.clamp(min=1)[:, None]
-        return (means.lerp(average, TOWARDS_AVERAGE) if key == self.new.head else means).float()
+        old = self.source.read(key, (slice(0, min(self.new.pieces)), columns))  # at once: a read loads whole chunks
+        spellings = (list(self.new.pieces[token]) for token in tokens)
+        means = torch.stack([old[each].double().sum(0) / max(1, len(each)) for each in spellings])
+        if key == self.new.head:
+            sums = torch.stack([block.double().sum(0) for block in old.split(_ROWS_AT_ONCE)])
+            means.lerp_(sums.sum(0) / len(old), TOWARDS_AVERAGE)
+        return means.float()
 
 
 @dataclass(frozen=True)

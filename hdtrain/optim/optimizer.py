@@ -11,11 +11,12 @@ from torch.optim.adamw import adamw
 
 from hdtrain.config.schema import OptimConfig
 from hdtrain.distributed import world
-from hdtrain.distributed.placement import first_key, placement_of
+from hdtrain.distributed.placement import first_key
 from hdtrain.errors import require
 from hdtrain.optim import offload
 from hdtrain.optim.shards import OwnedState, data_parallel, owned_ranges, unwrap
-from hdtrain.spec.trainable import Trainable
+from hdtrain.spec.tensors import has_token_rows
+from hdtrain.spec.trainable import NEW_ROWS, Trainable
 
 ADAM_STATE = ("exp_avg", "exp_avg_sq")
 
@@ -99,10 +100,15 @@ class Optimizer:
         return shard
 
     def _without_held_rows(self, shard: OwnedState) -> OwnedState:
-        block = placement_of(shard.parameter).blocks[0]
-        if not (rows := self._trainable.held_rows(block.key)):
-            return shard
-        return shard.part(max(0, (rows - block.offset[0]) * block.shape[1] - shard.start))
+        rows = self._trainable.held_rows(first_key(shard.parameter))
+        return shard.cut_at_row(rows)[1] if rows else shard
+
+    def _by_counter(self, shard: OwnedState) -> dict[str, OwnedState]:
+        """New rows have trained for other steps than the rest of their tensor."""
+        key, first_new = first_key(shard.parameter), self._trainable.first_new_token
+        parts = shard.cut_at_row(first_new) if first_new and has_token_rows(key) else [shard]
+        counters = self._trainable.counter_of(key), NEW_ROWS
+        return {counter: part for counter, part in zip(counters, parts, strict=False) if len(part.master)}
 
     def _adam_groups(self) -> dict[AdamGroup, list[OwnedState]]:
         optim, groups = self._optim, defaultdict(list)
@@ -118,8 +124,9 @@ class Optimizer:
                     "embeddings.",
                 )
             else:
-                missed = self.steps.missed.get(self._trainable.counter_of(key), 0)
-                groups[AdamGroup(lr_factor, decay if shard.parameter.dim() > 1 else 0.0, missed)].append(shard)
+                for counter, part in self._by_counter(shard).items():
+                    missed = self.steps.missed.get(counter, 0)
+                    groups[AdamGroup(lr_factor, decay if shard.parameter.dim() > 1 else 0.0, missed)].append(part)
         return groups
 
     def owned(self) -> Iterator[OwnedState]:
@@ -163,7 +170,7 @@ class Optimizer:
         for chunk in self.wrapped:
             if not chunk.ddp_config.overlap_param_gather:
                 chunk.start_param_sync()
-        missed = Counter(self.steps.missed) + Counter(self._trainable.frozen_counters)
+        missed = Counter(self.steps.missed) + Counter(self._trainable.idle_counters)
         self.steps = StepCounts(self.steps.taken + 1, missed)
 
     def _apply_rule(self, rule: UpdateRule, lr: float) -> None:

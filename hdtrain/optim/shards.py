@@ -8,6 +8,7 @@ from megatron.core.distributed import DistributedDataParallel, DistributedDataPa
 from torch import Tensor, nn
 
 from hdtrain.distributed.accumulation import accumulate_in_place
+from hdtrain.distributed.placement import placement_of
 
 BUCKET_ELEMENTS: int | None = None  # of one overlapped collective; None is Megatron's choice, 40 million or more
 
@@ -29,6 +30,12 @@ class OwnedState:
         state = {name: values[own] for name, values in self.state.items()}
         views = self.master[own], state, self.weight[own], self.gradient[own]
         return OwnedState(self.parameter, self.start + start, *views)
+
+    def cut_at_row(self, row: int) -> Sequence["OwnedState"]:
+        """Its parts before and from that row of the unsharded table or head. Either may be empty."""
+        block = placement_of(self.parameter).blocks[0]
+        at = max(0, (row - block.offset[0]) * block.shape[1] - self.start)
+        return self.part(0, at), self.part(at)
 
 
 def data_parallel(chunks: Sequence[nn.Module]) -> list[DistributedDataParallel]:

@@ -10,7 +10,7 @@ from hdtrain.spec.lora import adapter_specs, is_adapter
 from hdtrain.spec.part import Specs
 from hdtrain.spec.tensors import has_token_rows
 
-ADAPTERS = "lora"  # their counter of missed steps
+ADAPTERS, NEW_ROWS = "lora", "new_rows"  # their counters of missed steps
 
 
 @dataclass(frozen=True)
@@ -59,5 +59,11 @@ class Trainable:
         return ADAPTERS if is_adapter(key) else counter_of(key, self.model)
 
     @property
+    def idle_counters(self) -> list[str]:
+        """Those that miss a step. A table's is that of its old rows."""
+        return frozen_counters(self.frozen, self.model, self.streams)
+
+    @property
     def frozen_counters(self) -> list[str]:
-        return [each for each in frozen_counters(self.frozen, self.model, self.streams) if not self.held_rows(each)]
+        """Of the tensors that no optimizer owns."""
+        return [each for each in self.idle_counters if not self.held_rows(each)]

@@ -18,7 +18,6 @@ from hdtrain.stored import StoredModel
 from hdtrain.training.benchmarks import Benchmarks
 from hdtrain.training.callbacks import SCORE, Metrics, describe_scores
 from hdtrain.training.changes import report_new_function
-from hdtrain.training.new_tokens import new_rows
 from hdtrain.training.validation import describe, validate, validate_objective
 
 log = logging.getLogger(__name__)
@@ -39,11 +38,9 @@ def measure_before(
     # A checkpoint's own weights repeat its last validation, unless adapters must first be merged into them.
     is_as_trained = source.checkpoint and not source.checkpoint.manifest.config.lora.rank
     weights = source.weights if is_as_trained else source.weights_for(execution.dtype)
-    if not (data.validation or data.validation_sets or config.eval.tasks):
-        return {}
     chunks = build_chunks(source.plan, execution, config.data.seq_len, weights)
     scores, respell = benchmarks.score_source(chunks, source), None
-    if data.tokenizer and source.tokenizer and new_rows(config, source, data.tokenizer).pieces:
+    if data.tokenizer and source.tokenizer and data.tokenizer.size > source.tokenizer.size:
         respell = partial(in_old_tokens, new=data.tokenizer, old=source.tokenizer, rows=source.model.vocab)
     return validate(chunks, data, micro_batch, respell).metrics | scores
 

@@ -27,7 +27,7 @@ from hdtrain.model.initial_weights import (
 from hdtrain.optim.optimizer import ADAM_STATE, NO_STEPS, StepCounts
 from hdtrain.spec.lora import adapter_specs, have_same_adapters, is_adapter
 from hdtrain.spec.tensors import head_key, is_among_patterns, pattern_of, tensor_specs
-from hdtrain.spec.trainable import ADAPTERS, Trainable
+from hdtrain.spec.trainable import ADAPTERS, NEW_ROWS, Trainable
 from hdtrain.step.trainer import update_rule
 from hdtrain.stored import StoredModel
 
@@ -127,6 +127,7 @@ class InitialState:
         of_tables = {key: missed.get(source_key(key, self._streams), 0) for key in tables}
         has_new_adapters = self.config.lora.rank > 0 and not self._keeps_adapters
         stateless = self.ever_trainable.frozen_counters + [ADAPTERS] * has_new_adapters
+        stateless += [NEW_ROWS] * bool(self._new_rows.pieces)
         return StepCounts(taken, missed | of_tables | dict.fromkeys(stateless, taken))
 
     @property

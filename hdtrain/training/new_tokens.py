@@ -9,7 +9,7 @@ from hdtrain.stored import StoredModel
 
 def new_rows(config: Config, source: StoredModel | None, tokenizer: Tokenizer | None) -> NewRows:
     """There are none on a resume, or once an earlier stage has made them: the source then has their tokenizer."""
-    if config.chain.first_new_token is None or not (source and tokenizer and (old := source.tokenizer)):
+    if not (source and tokenizer and (old := source.tokenizer)):
         return NewRows()
     rows = source.model.vocab
     pieces = {token: old.pieces(tokenizer.token_bytes[token]) for token in range(min(old.size, rows), tokenizer.size)}

@@ -42,6 +42,11 @@ class ReferenceModel:
                 f"and {ours!r} here. Choose one with the same tokenizer.",
             )
 
+    def check_added_tokens(self, tokenizer: Tokenizer | None, first_size: int | None) -> None:
+        """Its spare rows would take them in silence. `first_size` is the tokenizer's before any run added to it."""
+        if tokenizer and first_size and tokenizer.size > first_size:
+            _check_learnt(self.stored, self.planned.key, tokenizer.size - 1)
+
     def verified_fingerprint(self) -> str:
         """Every rank calls this."""
         world.together(lambda: self.stored.verify(dist.get_rank(), dist.get_world_size()))
@@ -72,6 +77,14 @@ class ReferenceModel:
                     parameter.data = twin.data
 
 
+def _check_learnt(stored: StoredModel, key: str, token: int) -> None:
+    require(
+        token < (stored.tokenizer.size if stored.tokenizer else stored.model.vocab),
+        f"The model that trains has new tokens, such as the id {token}, which {key} ({stored.name}) never learnt. "
+        "Teach them to that model first, in a stage such as sft with the same data.tokenizer, or add none.",
+    )
+
+
 def _identity(weight: Tensor) -> tuple[str, torch.dtype]:
     return first_key(weight), weight.dtype
 
@@ -84,12 +97,9 @@ def open_reference(config: Config, objective: Objective) -> ReferenceModel | Non
     if name is None:
         raise UserError(f"train.objective={config.train.objective} needs a reference model. Name it: {key}=MODEL.")
     stored = open_finished(name, key, cache_folder(config))
-    vocab, first_new = config.model.vocab, config.chain.first_new_token
-    require(
-        not first_new or (stored.tokenizer.size if stored.tokenizer else stored.model.vocab) > first_new,
-        f"data.tokenizer has new tokens, which {key} ({name}) never learnt. Teach them to that model first, in a "
-        "stage such as sft, or leave data.tokenizer out.",
-    )
+    vocab = config.model.vocab
+    if first_new := config.chain.first_new_token:
+        _check_learnt(stored, key, first_new)
     require(
         stored.model.vocab >= vocab,
         f"{key} has {stored.model.vocab:,} ids, but the model that trains has {vocab:,}. It needs all of those.",

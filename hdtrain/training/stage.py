@@ -117,6 +117,8 @@ class Stage:
         if not self._state.resumed:
             lineage = world.on_first_rank(lambda: asdict(lineage_of(source)))
             progress = replace(progress.at_new_stage(), lineage=lineage)
+            if self._reference:
+                self._reference.check_added_tokens(self.data.tokenizer, lineage["vocabulary"])
         elif changes := changed_training(self._state.resumed.config, self.config):
             progress = replace(progress, changes=[*progress.changes, f"after step {progress.step}, {listed(changes)}"])
         reference = self._reference.verified_fingerprint() if self._reference else progress.reference

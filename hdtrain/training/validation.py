@@ -31,9 +31,7 @@ DETAIL_VERSION = 1
 
 @dataclass
 class Validation:
-    metrics: dict[str, float] = field(
-        default_factory=dict
-    )  # `valid_loss` and `valid_bpb`, also by source and named set
+    metrics: dict[str, float] = field(default_factory=dict)  # `valid_loss` and `valid_bpb`, also by source and set
     detail: dict[str, Any] = field(default_factory=dict)  # of the main set: a line of validation.jsonl
 
 

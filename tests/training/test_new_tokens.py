@@ -38,7 +38,7 @@ def base(tmp_path_factory):
 @pytest.fixture(scope="module")
 def extended(base, tmp_path_factory):
     folder = tmp_path_factory.mktemp("extended")
-    (folder / "words.txt").write_text(" \r\n\r\n".join([*WORDS, "the"]), encoding="utf-16")
+    (folder / "words.txt").write_text(" \r\n\r\n".join([*WORDS, "the", "cafe\u0301"]), encoding="utf-16")
     hdtrain("add-tokens", base, folder / "words.txt", folder / "tokenizer")
     return folder / "tokenizer"
 
@@ -176,6 +176,28 @@ def test_new_rows_of_frozen_tables_train_through_the_chain_and_resume_to_the_bit
     assert "only a stage's start can add them" in refusal("train", *run, f"data.tokenizer={tmp_path}/more")
     assert "new tokens" not in hdtrain("train", *run, "optim.offload=true").err
     assert_same_run(tmp_path / "run", chain)
+
+
+def test_after_a_thaw_old_and_new_rows_each_count_their_own_steps(base, extended, corpus, tmp_path):
+    """Else the old rows' first steps would be 3 to 6 times too long at this beta2."""
+    run = keys(base, tmp_path, corpus, extended, "+stage=hd1", "train.steps=2", "checkpoint.every=1")
+    run += ["optim.frozen=[embeddings,backbone]", "optim.frozen_steps=1", "optim.beta2=0.999", "optim.weight_decay=0"]
+    hdtrain("train", *run, "optim.lr=0.01", STEADY_ADAM, "data.valid_sequences=0")
+    before = saved_tensors(tmp_path / "hd1/step_0000001")["embedding.0"]
+    saved, lr = all_that_is_saved(tmp_path / "hd1"), metrics(tmp_path / "hd1")[1]["lr"]
+    steps = 1 + (torch.arange(SIZE)[:, None] >= OLD).double()
+    first = saved["optimizer.exp_avg.embedding.0"] / (1 - 0.9**steps)
+    second = saved["optimizer.exp_avg_sq.embedding.0"] / (1 - 0.999**steps)
+    update = (before.double() - saved["model.embedding.0"]) / lr
+    torch.testing.assert_close(update, first / (second.sqrt() + 1e-4), atol=1e-4, rtol=1e-3)
+
+
+def test_a_teacher_with_spare_rows_must_know_what_an_earlier_run_added(extended, corpus, tmp_path):
+    save_base(base := tmp_path / "base", vocab_size=300)
+    hdtrain("train", *keys(base, tmp_path, corpus, extended, "+stage=hd1", "train.steps=0", "data.valid_sequences=0"))
+    run = keys(tmp_path / "hd1", tmp_path / "next", corpus, "null", "+stage=distill", "train.steps=1")
+    assert "never learnt" in refusal("train", *run, f"distill.teacher={base}")
+    hdtrain("train", *run, f"distill.teacher={tmp_path}/hd1")
 
 
 def test_a_new_merge_starts_from_what_it_joins(base, corpus, tmp_path):
