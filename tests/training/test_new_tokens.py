@@ -9,6 +9,7 @@ import tokenizers
 import torch
 import transformers
 
+from hdtrain.checkpoint.manifest import checkpoints
 from hdtrain.data.tokenizer import load_tokenizer
 from tests.support.commands import SMALL, hdtrain, metrics, refusal, saved_tensors, small_run, write_jsonl
 from tests.support.hf import load_export, save_random_model
@@ -200,6 +201,24 @@ def test_a_teacher_with_spare_rows_must_know_what_an_earlier_run_added(extended,
     hdtrain("train", *run, f"distill.teacher={tmp_path}/hd1")
 
 
+def test_tokens_added_twice_reach_an_averaged_export(base, extended, corpus, tmp_path):
+    (tmp_path / "words.txt").write_text("and")
+    hdtrain("add-tokens", extended, tmp_path / "words.txt", more := tmp_path / "more")
+    run = keys(base, tmp_path, corpus, extended, "+stage=hd4", f"stages.hd4.data.tokenizer={more}")
+    run += ["optim.frozen=[embeddings]", "train.steps=3", "checkpoint.every=1", "checkpoint.keep=2"]
+    hdtrain("train", *run)
+    assert "finished" in hdtrain("train", *run).err
+    hdtrain("export", tmp_path / "hd4", out := tmp_path / "export", "--average", 2)
+    model, tokenizer = load_export(out), transformers.AutoTokenizer.from_pretrained(out, trust_remote_code=True)
+    table = model.get_input_embeddings().weight
+    assert model.config.vocab_size == len(tokenizer) == len(table) == SIZE + 2
+    assert tokenizer.encode("of and") == [OLD + SPELLINGS.index("of"), SIZE]
+    one, other = (saved_tensors(each)["embedding.0"] for each in checkpoints(tmp_path / "hd4"))
+    assert torch.equal(table[:OLD], saved_tensors(base)["embedding.0"]) and (one != other)[OLD:].any(1).all()
+    torch.testing.assert_close(table, (one + other) / 2, atol=1e-7, rtol=1e-6)
+    assert f"Added tokens: {SIZE + 2 - OLD}\n" in (out / "README.md").read_text()
+
+
 def test_a_new_merge_starts_from_what_it_joins(base, corpus, tmp_path):
     settings = json.loads((base / "tokenizer.json").read_text())
     settings["model"]["vocab"] |= {"<|endoftext|>": 256, "ĠÃ": OLD}  # a space, and half a character
@@ -242,21 +261,57 @@ def test_what_cannot_take_new_tokens_is_refused_before_training(base, extended, 
     assert not (tmp_path / "run/hd2").exists()
 
 
+def assert_layouts_equal_one_process(ranks, layouts, run, folder, **tolerances):
+    """In the weights and moments, and in each source's curve from the base's value on."""
+    hdtrain("train", *run, f"run.dir={folder}/one")
+    commands = [["train", *run, f"run.dir={folder}/{at}", *each.split()] for at, each in enumerate(layouts)]
+    (folder / "commands.json").write_text(json.dumps(commands))
+    run_module(ranks, "tests.support.several_runs", folder / "commands.json")
+
+    def figures(stage):
+        lines = [*metrics(stage), json.loads((stage / "expansion.json").read_text())["before"]]
+        shown = ("grad_norm", "valid_loss")
+        return {f"{at} {key}": line[key] for at, line in enumerate(lines) for key in line if key.startswith(shown)}
+
+    expected = folder / "one/hd2"
+    for at, layout in enumerate(layouts):
+        actual = folder / f"{at}/hd2"
+        torch.testing.assert_close(all_that_is_saved(actual), all_that_is_saved(expected), **tolerances)
+        if tolerances["atol"]:
+            assert "2 valid_loss/cafes" in figures(actual)
+            assert figures(actual) == pytest.approx(figures(expected), rel=1e-5), layout
+
+
+@pytest.fixture
+def blend(corpus, tmp_path):
+    cafes = write_jsonl(tmp_path / "cafes.jsonl", [{"text": f"The value of the café is {at}."} for at in range(60)])
+    return f"[{corpus},{cafes}]"
+
+
+OF_TWO = "parallel.tp=2", "parallel.pp=2", "parallel.tp=1"
+HELD = "+stage=hd2", "train.steps=2", "optim.frozen=[embeddings,head]", STEADY_ADAM
+
+
 @pytest.mark.long
-def test_layouts_equal_one_process(chain, base, extended, corpus, tmp_path):
-    layouts = {"tp": "parallel.tp=2", "pp": "parallel.pp=2", "dp": "parallel.tp=1"}
-    commands = [["train", *keys(base, tmp_path / name, corpus, extended, *CHAIN, key)] for name, key in layouts.items()]
-    save_base(tmp_path / "untied", tie_word_embeddings=False, vocab_size=OLD + 4)
-    start = keys(tmp_path / "untied", tmp_path / "one", corpus, extended, "+stage=hd2", "train.steps=0")
-    start += ["train.precision=bf16", "data.valid_sequences=0"]
-    hdtrain("train", *start)
-    commands += [["train", *start, f"run.dir={tmp_path}/bf16-{name}", key] for name, key in layouts.items()]
-    (tmp_path / "commands.json").write_text(json.dumps(commands))
-    run_module(2, "tests.support.several_runs", tmp_path / "commands.json")
-    for name in layouts:
-        starts = (all_that_is_saved(tmp_path / folder / "hd2") for folder in (f"bf16-{name}", "one"))
-        torch.testing.assert_close(*starts, atol=0, rtol=0)
-        actual, expected = (all_that_is_saved(folder / "hd4") for folder in (tmp_path / name, chain))
-        torch.testing.assert_close(actual, expected, atol=1e-6, rtol=1e-4)
-        norms = ([line["grad_norm"] for line in metrics(folder / "hd4")] for folder in (tmp_path / name, chain))
-        assert next(norms) == pytest.approx(next(norms), rel=1e-5)
+def test_layouts_equal_one_process(base, extended, blend, tmp_path):
+    run = keys(base, tmp_path, blend, extended, *HELD, "lora.rank=2")
+    assert_layouts_equal_one_process(2, OF_TWO, run, tmp_path, atol=1e-6, rtol=1e-4)
+
+
+@pytest.mark.exhaustive
+def test_the_start_in_bf16_is_the_same_in_each_layout(extended, corpus, tmp_path):
+    save_base(tmp_path / "base", tie_word_embeddings=False, vocab_size=OLD + 4)
+    run = keys(tmp_path / "base", tmp_path, corpus, extended, "+stage=hd2", "train.steps=0", "train.precision=bf16")
+    assert_layouts_equal_one_process(2, OF_TWO, [*run, "data.valid_sequences=0"], tmp_path, atol=0, rtol=0)
+
+
+@pytest.mark.exhaustive
+def test_layouts_of_four_ranks_do_too_through_a_thaw(extended, blend, tmp_path):
+    """With 520 rows, the new ones lie on two tensor-parallel ranks."""
+    settings = {"vocab_size": 520, "num_hidden_layers": 4, "tie_word_embeddings": True}
+    save_random_model(tmp_path / "base", "mixtral", **settings)
+    load_tokenizer("bytes").save(tmp_path / "base")
+    run = keys(tmp_path / "base", tmp_path, blend, extended, *HELD, "optim.frozen=[embeddings,backbone]")
+    run += ["optim.frozen_steps=1", "model.moe.balance_loss=0"]
+    layouts = "parallel.tp=2 parallel.cp=2", "parallel.pp=2 parallel.vpp=2", "parallel.ep=2 optim.offload=true"
+    assert_layouts_equal_one_process(4, layouts, run, tmp_path, atol=1e-6, rtol=1e-4)
