@@ -18,7 +18,7 @@ FOLDER = "HDTRAIN_ATTEMPT"
 LONGEST_CAUSE = 400  # characters; the log has the rest
 LONG_AT_THE_LIMIT = 10.0  # seconds
 
-# A mistake would only come again. So would `memory`, unless the attempt has made progress.
+# A mistake would only come again. So would `memory`, unless the job has made progress.
 Kind = Literal["mistake", "memory", "error", "signal", "hang"]
 Error = TypeVar("Error", bound=BaseException)
 
@@ -95,7 +95,7 @@ class Patience:
     """How long this process may stand still."""
 
     timeout: float = 1800.0  # seconds of parallel.timeout_minutes, once that is known
-    is_excused: bool = False
+    excuses: int = 0
 
     def has_run_out(self, seconds: float) -> bool:
         """A little before the timeout, at which the ranks that wait would fail with errors of their own."""
@@ -105,11 +105,11 @@ class Patience:
     @contextmanager
     def excused(self) -> Iterator[None]:
         """For a wait that is known to be long."""
-        self.is_excused = True
+        self.excuses += 1
         try:
             yield
         finally:
-            self.is_excused = False
+            self.excuses -= 1
 
 
 patience = Patience()

@@ -19,6 +19,7 @@ from typing import Any
 import yaml
 from filelock import FileLock
 
+from hdtrain.attempt import patience
 from hdtrain.errors import UserError, require, without_secrets
 from hdtrain.files import any_path, is_url, stamp
 from hdtrain.store_reader import BLOCK_BYTES
@@ -32,6 +33,7 @@ _LICENSE_KEYS = {"license": _NAME, "license_name": _NAME, "license_link": r"http
 log = logging.getLogger(__name__)
 
 
+@patience.excused()  # other threads or ranks download, with timeouts of their own
 def local_folder(name: str, patterns: Sequence[str], run_cache: Path | None = None, *, large: bool = False) -> Path:
     """Downloads the files that match `patterns` if `name` is no folder here. Code and pickles never match.
 

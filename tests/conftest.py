@@ -7,7 +7,7 @@ import pytest
 from tests.support.store import bucket, hasty, minio, proxy  # noqa: F401
 
 TIERS = ("stack", "null_gpu", "exhaustive", "long", "short")
-SLOWEST_FILES = ("layouts", "jobs", "fused", "vllm", "preemption", "pretend_gpu", "transformer_engine", "resharding")
+SLOWEST_FILES = ("layouts", "jobs", "fused", "vllm", "drill", "pretend_gpu", "transformer_engine", "resharding")
 
 
 def pytest_addoption(parser):

@@ -10,7 +10,7 @@ from pathlib import Path
 from hdtrain.cluster import slurm
 from hdtrain.cluster.checks import check_cluster
 from hdtrain.cluster.container import container_prefix
-from hdtrain.cluster.job import Job, shell_word
+from hdtrain.cluster.job import Job, resource_options, shell_word
 from hdtrain.config.cluster import ClusterConfig
 from hdtrain.config.compose import compose
 from hdtrain.config.overrides import key_of
@@ -83,18 +83,7 @@ def make_arrays(
     for block, indices in groupby(sorted(wanted), lambda index: index // size):
         shard = f'"--shard=$(({block * size} + SLURM_ARRAY_TASK_ID))/{shards.count}"'
         body = ["set -e", f"cd {shell_word(str(Path.cwd()))}", *cluster.setup, " \\\n    ".join([*command, shard]), ""]
-        options = [f"--array={','.join(ranges([index % size for index in indices]))}", *_sbatch_options(cluster)]
+        tasks = ",".join(ranges([index % size for index in indices]))
+        options = [*resource_options(cluster, {"array": tasks, "ntasks": 1}), *cluster.sbatch_options]
         arrays.append(Array(f"prepare{block:0{5 - digits}}", folder, options, "\n".join(body), digits=digits))
     return arrays
-
-
-def _sbatch_options(cluster: ClusterConfig) -> list[str]:
-    gpus = ":".join(filter(None, ["gpu", cluster.gpu_type, str(cluster.gpus_per_node)]))
-    values = {name: getattr(cluster, name) for name in ("partition", "account", "qos", "time")} | {
-        "ntasks": 1,
-        "gres": gpus if cluster.gpus_per_node else None,
-        "cpus-per-task": cluster.cpus_per_rank,
-        "mem": cluster.memory,
-        "open-mode": "append",
-    }
-    return [*(f"--{name}={value}" for name, value in values.items() if value is not None), *cluster.sbatch_options]

@@ -86,24 +86,26 @@ def _slurm_folder(run_dir: Path) -> Path:
     return run_dir / "slurm"
 
 
-def _sbatch_options(cluster: ClusterConfig) -> list[str]:
+def resource_options(cluster: ClusterConfig, own: dict[str, object]) -> list[str]:
+    """For sbatch: what every job asks for, and its `own`."""
     gpus = ":".join(filter(None, ["gpu", cluster.gpu_type, str(cluster.gpus_per_node)]))
-    values = {
-        "partition": cluster.partition,
-        "account": cluster.account,
-        "qos": cluster.qos,
-        "time": cluster.time,
-        "nodes": cluster.nodes,
-        "ntasks-per-node": cluster.node_ranks,
+    values = {name: getattr(cluster, name) for name in ("partition", "account", "qos", "time")} | {
         "gres": gpus if cluster.gpus_per_node else None,
         "cpus-per-task": cluster.cpus_per_rank,
         "mem": cluster.memory,
-        "signal": f"B:USR1@{cluster.stop_seconds}",
         "open-mode": "append",
+    }
+    return [f"--{name}={value}" for name, value in (values | own).items() if value is not None]
+
+
+def _sbatch_options(cluster: ClusterConfig) -> list[str]:
+    own: dict[str, object] = {
+        "nodes": cluster.nodes,
+        "ntasks-per-node": cluster.node_ranks,
+        "signal": f"B:USR1@{cluster.stop_seconds}",
         "kill-on-invalid-dep": "yes",  # else the stages after a failed one wait for ever
     }
-    options = [f"--{name}={value}" for name, value in values.items() if value is not None]
-    return [*options, "--requeue", *cluster.sbatch_options]
+    return [*resource_options(cluster, own), "--requeue", *cluster.sbatch_options]
 
 
 def _no_pattern(path: Path) -> str:

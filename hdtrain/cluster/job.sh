@@ -65,13 +65,14 @@ write_record() {
 }
 
 # This job's failures since it last saved a new checkpoint, and the outcome of its last attempt.
+# Too little memory is a mistake unless the job has saved: what has fitted before may fit in a fresh process.
 failures_and_outcome() {
     [[ -e $record ]] || { echo 0 && return; }
     awk -F '\t' -v job="$SLURM_JOB_ID" '
         $2 != job { next }
-        $5 != "-" && !seen[$5]++ { count = 0 }
+        $5 != "-" && !seen[$5]++ { count = 0; saves++ }
         $6 ~ /^(memory|error|signal|hang|node)$/ { count++ }
-        { outcome = $6 }
+        { outcome = ($6 == "memory" && !saves) ? "mistake" : $6 }
         END { print count + 0, outcome }' "$record"
 }
 
@@ -186,8 +187,8 @@ record_failure() {
     read -r number nodes <"$1/job"
     hosts=$({ dead_nodes "$nodes"; cat "$1/terminated"; } 2>/dev/null | sort -u | paste -sd,)
     silent=$(ranks_without "$1" answered)
-    # A rank that has lost its connection to a silent one is only a witness.
-    [[ $silent ]] && grep -qsiE '^error.*(nccl|gloo|connection)' "$1/failure" && rm "$1/failure"
+    # A rank that has lost its connection to a silent one is only a witness. NCCL's watchdog aborts it.
+    [[ $silent ]] && grep -qsiE '^error.*(nccl|gloo|connection)|^signal.*signal 6 ' "$1/failure" && rm "$1/failure"
     if [[ $hosts ]]; then
         kind=node ranks=$(ranks_on "$1" "$hosts") cause="Slurm has lost the node."
     elif [[ -s $1/failure ]]; then
@@ -211,8 +212,7 @@ record_failure() {
 give_up_or_retry() {
     local failures outcome
     read -r failures outcome < <(failures_and_outcome)
-    # Memory that ran out after a save may suffice in a fresh process.
-    if [[ $outcome == mistake || ($outcome == memory && ! -e $attempt/saved) ]]; then
+    if [[ $outcome == mistake ]]; then
         say "failed with status $1, and would again. Put the cause right, and submit the same command again."
     elif ((failures > retries)); then
         say "failed with status $1, and has used up cluster.retries=$retries. The same command submits the rest."

@@ -37,7 +37,7 @@ class Watch:
     def finds_a_hang(self, seconds_since_last: float) -> bool:
         threads = [self._trainer, *(thread for thread in threading.enumerate() if thread.name in HELPERS)]
         now: list[object] = [(_stack(thread), _bytes_moved(thread)) for thread in threads]
-        is_still = now == self._last and not patience.is_excused
+        is_still = now == self._last and not patience.excuses
         self._last, self.still_seconds = now, self.still_seconds + seconds_since_last if is_still else 0.0
         return patience.has_run_out(self.still_seconds)
 

@@ -7,20 +7,22 @@ import pickle
 import resource
 import signal
 import time
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import pytest
+import torch
 
-from hdtrain import UserError, attempt
+from hdtrain import UserError, attempt, hub
 from hdtrain.cli import rank
 from hdtrain.cluster.supervisor import supervised
 from hdtrain.distributed import flight_recorder
 from hdtrain.doctor.startup import failed_check
 from hdtrain.errors import prefixed
 from hdtrain.object_store import StoreError
-from hdtrain.run.hangs import Standing, culprits
+from hdtrain.run.hangs import Standing, Watch, culprits
 from tests.support.commands import small_run
-from tests.support.processes import Ranks
+from tests.support.processes import Ranks, wait_until
 from tests.support.sabotage import STEP, Before, crash, kill, send, stall
 
 BATCH = "hdtrain.training.stage:Stage._take_batch"
@@ -54,6 +56,10 @@ def fail_with(number):
     raise OSError(number, os.strerror(number))
 
 
+def run_out_of_memory():
+    raise torch.OutOfMemoryError("CUDA out of memory.")
+
+
 def case(*values, tier="long"):
     return pytest.param(*values, marks=getattr(pytest.mark, tier))
 
@@ -64,6 +70,8 @@ def case(*values, tier="long"):
         (BATCH, crash, "error", "ZeroDivisionError"),  # which the others raise too
         (FILE, partial(fail_with, errno.ESTALE), "error", "Stale file handle"),
         (FILE, partial(fail_with, errno.ENOSPC), "mistake", "No space left"),
+        case(PASSES, run_out_of_memory, "memory", "ran out of GPU memory", tier="exhaustive"),
+        case(PASSES, os.abort, "signal", "signal 6 ", tier="exhaustive"),  # as NCCL's watchdog does
         case(PASSES, kill, "signal", "signal 9", tier="exhaustive"),
         case(PASSES, crash, "error", "ZeroDivisionError: the real cause", tier="exhaustive"),
         case(PASSES, partial(ctypes.string_at, 0), "signal", "Segmentation fault", tier="exhaustive"),
@@ -94,6 +102,47 @@ def test_the_rank_that_hangs_is_named(count, hook, settings, cause, job, tmp_pat
     if count > 1:
         dump = pickle.loads((tmp_path / "run/flight_recorder/dump1_rank_0").read_bytes())
         assert any("all_reduce" in entry["profiling_name"] for entry in dump["entries"])
+
+
+@pytest.mark.exhaustive
+def test_near_the_time_limit_a_short_standstill_names_the_rank(job, tmp_path):
+    note, said = job(2, Before(PASSES, 2, partial(stall, tmp_path / "overdue"), rank=1))
+    assert note[:2] == ["hang", "1"], said
+
+
+def arrive_too_late(note):
+    wait_until(note.exists)
+    kill()
+
+
+@pytest.mark.exhaustive
+def test_a_rank_that_never_joins_is_left_for_the_script_to_name(job, tmp_path):
+    late = Before("hdtrain.run.runner:check_gpus_found", 1, partial(arrive_too_late, tmp_path / "failure"), rank=1)
+    note, said = job(2, late, "parallel.timeout_minutes=0.1")
+    assert note[:2] == ["hang", "-"] and [path.name for path in tmp_path.glob("arrived.*")] == ["arrived.0"], said
+
+
+def test_waiting_for_the_threads_that_download_a_model_is_no_hang(tmp_path, monkeypatch):
+    watch, verdicts = Watch(), []
+
+    def look_for_hours(*unused):
+        for _ in range(3):
+            time.sleep(0.05)
+            verdicts.append(watch.finds_a_hang(3600))
+        return tmp_path
+
+    def in_a_thread(*unused, **options):
+        with ThreadPoolExecutor() as pool:
+            return pool.submit(look_for_hours).result()
+
+    (tmp_path / "config.json").write_text("{}")
+    monkeypatch.setattr(os, "fsync", look_for_hours)
+    monkeypatch.setattr("huggingface_hub.snapshot_download", in_a_thread)
+    for name in (tmp_path.as_uri(), "owner/model"):
+        hub.local_folder(name, ["*.json"], tmp_path / "cache", large=True)
+    assert verdicts == 6 * [False]
+    in_a_thread()
+    assert verdicts[-1]
 
 
 def write_slowly(path):

@@ -11,7 +11,7 @@ import pytest
 
 from hdtrain.cluster import slurm
 from tests.cluster.slurm_queue import attempts, wait_for
-from tests.support.commands import hdtrain, refusal
+from tests.support.commands import ROOT, hdtrain, refusal
 
 AWKWARD = "a b 'c' \"d\" $HOME $(touch made) `touch made` %j %% é; #\n#SBATCH --nodes=9\r\n*"
 DONE, REQUEUED, CANCELLED = ("COMPLETED", 0), ("COMPLETED", 1), ("CANCELLED", 0)
@@ -77,6 +77,24 @@ def test_paths_and_overrides_stay_text(queue, ranks, tmp_path, monkeypatch, text
     assert not list(tmp_path.rglob("made"))
 
 
+def test_the_plain_script_starts_the_ranks_and_reads_its_retries(queue, ranks, tmp_path, monkeypatch):
+    (python := tmp_path / "python").write_text(
+        f'#!/bin/sh\n[ "$2" = -c ] && exec {shlex.quote(sys.executable)} "$@"\nexec ./stub "$@"\n'
+    )
+    python.chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    monkeypatch.setenv("STAND_IN_PLAN", "crash")
+    sbatch = ["sbatch", "--parsable", "--gres=none", "--ntasks-per-node=2", "--cpus-per-task=1"]
+    jobs = [
+        queue.call(*sbatch, ROOT / "launch/train.sbatch", stage, "cluster.retries=0")
+        for stage in ("+stage=hd1", "+stage=hd2")
+    ]
+
+    assert queue.outcome(*jobs) == [("FAILED", 0), DONE]
+    assert "\terror\t1\t" in Path(f"slurm-{jobs[0]}.attempts.tsv").read_text()
+    assert [note["RANK"] for note in ranks.notes("hd2-0-started")] == ["0", "1"]
+
+
 @pytest.mark.long
 def test_a_job_saves_and_requeues_before_its_time_limit(queue, ranks):
     jobs = queue.submit(*ranks.run("train:1"), "cluster.stop_seconds=600")
@@ -93,9 +111,11 @@ def test_a_job_saves_and_requeues_before_its_time_limit(queue, ranks):
     assert "attempt 1." in log and "attempt 2." in log
 
 
-@pytest.mark.long
-def test_a_slow_save_outlasts_the_30_seconds_that_torchrun_would_allow(queue, ranks):
-    jobs = queue.submit(*ranks.run("train:35"))
+@pytest.mark.parametrize(
+    "seconds", [pytest.param(2, marks=pytest.mark.long), pytest.param(35, marks=pytest.mark.exhaustive)]
+)
+def test_a_preempted_job_saves_even_beyond_the_30_seconds_that_torchrun_would_allow(queue, ranks, seconds):
+    jobs = queue.submit(*ranks.run(f"train:{seconds}"))
     ranks.wait("hd1-0-started")
     urgent = queue.preempt()
 
@@ -114,8 +134,13 @@ def test_preemption_while_loading_is_no_failure_but_a_later_crash_is(queue, rank
     assert attempts("outcome", "ranks") == ["preempted -", "error 1"]
 
 
-@pytest.mark.parametrize(("partition", "plan"), [("abrupt", "train:1"), ("hasty", "train:900")])
-@pytest.mark.long
+@pytest.mark.parametrize(
+    ("partition", "plan"),
+    [
+        pytest.param("abrupt", "train:1", marks=pytest.mark.long),
+        pytest.param("hasty", "train:900", marks=pytest.mark.exhaustive),
+    ],
+)
 def test_preemption_with_no_grace_or_too_little_requeues(queue, ranks, partition, plan):
     jobs = queue.submit(*ranks.run(plan), f"cluster.partition={partition}")
     ranks.wait("hd1-0-started")

@@ -13,7 +13,7 @@ from tests.support.commands import ROOT, hdtrain, metrics, saved_tensors, small_
 STEPS = 40  # of hd2, which is preempted
 
 
-@pytest.mark.long
+@pytest.mark.exhaustive
 def test_a_preempted_chain_ends_with_the_weights_of_an_undisturbed_run(queue, corpus, tmp_path, monkeypatch):
     run, undisturbed = tmp_path / "the run", tmp_path / "undisturbed"
     settings = ["+stage=hd4", "parallel.cp=2", "train.steps=3", f"stages.hd2.train.steps={STEPS}"]

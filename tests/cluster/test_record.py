@@ -9,18 +9,19 @@ from tests.support.commands import ROOT
 
 SCRIPT = """
 source "$1"
+dead_nodes() { :; }
 for line in "${@:3}"; do
     read -r outcome rank host saved cause <<<"$line"
     echo "$saved" >"$attempt/saved"
     write_record "$attempt" "$outcome" "$rank" "$host" "${cause:-of $host}"
 done
-"$2"
+eval "$2"
 """
 
 
-def concluded(function, folder, history):
+def concluded(code, folder, history):
     """Each attempt of `history` is OUTCOME RANK HOST [SAVED [CAUSE]]."""
-    command = ["bash", "-c", SCRIPT, "job", ROOT / "hdtrain/cluster/job.sh", function, *history.split("; ")]
+    command = ["bash", "-c", SCRIPT, "job", ROOT / "hdtrain/cluster/job.sh", code, *filter(None, history.split("; "))]
     environment = os.environ | {"SLURM_JOB_ID": "7", "SLURM_JOB_NODELIST": "a"}
     return subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, check=True).stdout
 
@@ -55,3 +56,36 @@ def test_failures_count_from_the_last_progress(history, failures, tmp_path):
 )
 def test_a_host_is_bad_after_two_failures_of_its_own(history, bad, tmp_path):
     assert concluded("bad_hosts", tmp_path, history).split() == bad.split()
+
+
+@pytest.mark.parametrize(
+    ("history", "is_retried"),
+    [
+        ("error 0 a; hang 0 a; signal 0 a", True),
+        ("error 0 a; hang 0 a; signal 0 a; node 0 a", False),
+        ("mistake 0 a step_1", False),
+        ("memory 0 a", False),
+        ("memory 0 a step_1", True),
+        ("stopped - - step_1; memory 0 b", True),  # it has fitted before
+        ("memory 0 a step_1; memory 0 a; memory 0 a; memory 0 a", False),
+    ],
+)
+def test_what_is_tried_again(history, is_retried, tmp_path):
+    assert bool(concluded("give_up_or_retry 0; echo again", tmp_path, history)) == is_retried
+
+
+@pytest.mark.parametrize(
+    ("failure", "notes", "verdict"),
+    [
+        ("hang\t-\tTimed out.", "arrived.0 answered.0 answered.1", "hang 1 b"),
+        ("error\t0\tConnection closed by peer", "answered.0", "node 1 b"),
+        ("signal\t0\tIt died of signal 6 (Aborted).", "answered.0", "node 1 b"),  # NCCL's watchdog
+        ("signal\t0\tIt died of signal 6 (Aborted).", "answered.0 answered.1", "signal 0 a"),
+        ("error\t0\tZeroDivisionError", "answered.0", "error 0 a"),
+    ],
+)
+def test_a_witness_is_not_taken_for_the_culprit(failure, notes, verdict, tmp_path):
+    (folder := tmp_path / "it's [a] *.b=c").mkdir()
+    leave = f'cd "$attempt"; echo a >rank.0; echo b >rank.1; touch {notes}; echo "{failure}" >failure'
+    code = f'{leave}; record_failure "$attempt" error "Not known."; tail -1 "$record" | cut -f6-8'
+    assert concluded(code, folder, "").split() == verdict.split()

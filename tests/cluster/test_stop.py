@@ -89,16 +89,18 @@ import sys
 from functools import partial
 from hdtrain.cli.main import main
 from tests.support.sabotage import WRITE, Before, stall
-Before(WRITE, 1, partial(stall, seconds=33))()
-sys.exit(main(["train", *sys.argv[1:]]))
+Before(WRITE, 1, partial(stall, seconds=int(sys.argv[1])))()
+sys.exit(main(["train", *sys.argv[2:]]))
 """
 
 
-@pytest.mark.long
-def test_a_save_longer_than_torchruns_default_patience_survives_term(tmp_path, corpus):
+@pytest.mark.parametrize(
+    "seconds", [pytest.param(1, marks=pytest.mark.long), pytest.param(33, marks=pytest.mark.exhaustive)]
+)
+def test_a_save_survives_term_to_torchrun_even_beyond_its_default_patience(seconds, tmp_path, corpus):
     (tmp_path / "slow.py").write_text(SLOW_SAVE)
     run = small_run(tmp_path, corpus, *SETTINGS, "train.steps=100000")
-    command = torchrun_command(1, "--shutdown-timeout=600", tmp_path / "slow.py", *run)
+    command = torchrun_command(1, "--shutdown-timeout=600", tmp_path / "slow.py", str(seconds), *run)
     environment = os.environ | {"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"}
     lines = tmp_path / "hd1/metrics.jsonl"
     with subprocess.Popen(command, env=environment, stderr=subprocess.PIPE, text=True) as launcher:

@@ -14,6 +14,7 @@ from hdtrain.data.loader import packing
 from hdtrain.errors import UserError
 from tests.data.support import byte_tokens, megatron_reads, stage_data, with_semicolon
 from tests.support.commands import file_stamps, hdtrain, metrics, refusal, small_run, write_jsonl
+from tests.support.sabotage import STEP, Before, assert_same_run
 
 FILES = [30, 0, 0, 5, 41, 1, 17]  # documents
 TEXTS = [[f"{file}:{at} " * (1 + at * 7 % 9) for at in range(count)] for file, count in enumerate(FILES)]
@@ -114,6 +115,23 @@ def test_each_command_refuses_a_gap_and_the_remedy_that_it_names_works(tmp_path)
     hdtrain("train", *small_run(tmp_path / "raw", "text", "+stage=hd1", "train.steps=2"))
     ours, raw = ([line["loss"] for line in metrics(tmp_path / name / "hd1")] for name in ("run", "raw"))
     assert ours == raw
+
+
+def stopped_at_step_2(monkeypatch, *arguments):
+    with monkeypatch.context() as patch:
+        patch.setenv("HDTRAIN_STOP_FILE", "stop")
+        Before(STEP, 2, Path("stop").touch)(patch.setattr)
+        assert "Stopped" in hdtrain("train", *arguments).err
+
+
+def test_a_run_keeps_its_place_when_the_set_is_made_again_with_another_number(monkeypatch):
+    run, undisturbed = (small_run(name, "data/web", "+stage=hd1", "train.steps=4") for name in ("run", "undisturbed"))
+    make(3)
+    hdtrain("train", *undisturbed)
+    stopped_at_step_2(monkeypatch, *run)
+    make(5, "--overwrite")
+    hdtrain("train", *run)
+    assert_same_run(Path("run"), Path("undisturbed"))
 
 
 @pytest.mark.parametrize("suffix", [".bin", ".idx", ".meta"])
