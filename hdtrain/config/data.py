@@ -24,3 +24,8 @@ class DataConfig:
     pairs: bool = False  # records are preference pairs, with `prompt`, `chosen` and `rejected`
     most_epochs: Incidental[float] = 100.0  # `submit` refuses to read a source more often, unless train.epochs asks
     source: PerStage[str | None] = verbatim()  # a DataSource in place of data.train, as FILE.py:CLASS or MODULE:CLASS
+
+    @property
+    def has_examples(self) -> bool:
+        """Conversations or pairs, which are kept whole, and not running text."""
+        return self.chat or self.pairs

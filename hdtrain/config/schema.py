@@ -150,7 +150,7 @@ class Config:
     @property
     def is_tuning(self) -> bool:
         """Whether the stage adapts a trained model, and is no part of its pretraining."""
-        return self.init.checkpoint is not None and (self.stage.keep_streams or self.data.chat or self.data.pairs)
+        return self.init.checkpoint is not None and (self.stage.keep_streams or self.data.has_examples)
 
     @property
     def step_tokens(self) -> int:

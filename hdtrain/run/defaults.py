@@ -125,7 +125,7 @@ def _with_batch(choices: _Choices, text: Text, context: int | None) -> _Choices:
     if not (choices.wants("data.seq_len") or choices.wants("train.global_batch")):
         return choices
     target, budget = choices.target, rough_budget(choices.budgets, text)
-    of_examples = target.data.chat or target.data.pairs
+    of_examples = target.data.has_examples
     if choices.wants("data.seq_len"):
         length = sizing.seq_len(target, budget, context, text() if of_examples else None)
         choices = choices.adding({"data.seq_len": length})

@@ -38,7 +38,7 @@ def budget_of_steps(steps: int) -> int:
 def seq_len(config: Config, budget: float, context: int | None, examples: TextSize | None) -> int:
     """`context` is what the base was made for or trained at. Conversations and pairs must fit whole."""
     limit = config.model.max_length
-    tokens = step_tokens(budget, of_examples=config.data.chat or config.data.pairs)
+    tokens = step_tokens(budget, of_examples=config.data.has_examples)
     length = min(max(tokens // 8, 32), _power_below(context or limit or UNSTATED_CONTEXT), LONGEST_TEXT)
     most = max(limit, context or 0) if limit else LONGEST_EXAMPLE
     if not (needed := examples.needed_length(most) if examples else 0):

@@ -48,7 +48,7 @@ def stage_data(config: Config, source: StoredModel | None, plugins: Plugins = BY
 
 def read_earlier(config: Config) -> list[str]:
     """The fingerprints of the conversations or pairs with which a release up to 8af08a6 began this stage."""
-    if (config.data.chat or config.data.pairs) and checkpoints(stage_folder(config)):
+    if config.data.has_examples and checkpoints(stage_folder(config)):
         with suppress(DamagedCheckpoint):
             saved = newest_manifest(stage_folder(config))
             position, is_same_text = saved.progress.data, saved.config.data.train == config.data.train
@@ -64,7 +64,7 @@ def _problems(config: Config, data: StageData, source: StoredModel | None) -> It
         if tokenizer:
             yield POSITION, beyond_tokenizer("data.source", int(data.sample(0).tokens.max()), tokenizer)
         return
-    is_text = not (config.data.chat or config.data.pairs)
+    is_text = not config.data.has_examples
     for at, (given, corpus) in enumerate(zip(data.sources, data.corpora, strict=True)):
         key = corpus.fingerprint
         if tokenizer:

@@ -42,7 +42,7 @@ def stage_sources(config: Config) -> tuple[list[Source], list[Source], dict[str,
     train = [] if has_no_text else parse_sources("data.train", data.train, run_dir, held_out=kept_apart)
     kind = "preference pairs" if data.pairs else "conversations"
     form = '"prompt": …, "chosen": …, "rejected": …' if data.pairs else '"messages": […]'
-    for source in chain(train, valid, *named.values()) if data.chat or data.pairs else ():
+    for source in chain(train, valid, *named.values()) if data.has_examples else ():
         require(
             source.name != BUILTIN and source.indexed_prefix is None,
             f"{config.stage.name} reads {kind}, but {source.name} holds plain text or tokens. "
@@ -50,7 +50,7 @@ def stage_sources(config: Config) -> tuple[list[Source], list[Source], dict[str,
         )
         require(not source.text_field, f"{config.stage.name} reads {kind}. Take out the text_field of {source.name}.")
     require(
-        data.chat or data.pairs or not data.chat_template,
+        data.has_examples or not data.chat_template,
         "data.chat_template is set, but only +stage=sft and +stage=dpo read conversations.",
     )
     return train, valid, named
@@ -171,7 +171,7 @@ class StageData:
         def packed(split: Split) -> Sequences:
             return sequences(split.corpus, split.held_spans, data.seq_len, seed=[0])
 
-        is_whole = data.chat or data.pairs
+        is_whole = data.has_examples
         limits = [len(packed(split)) if is_whole else -(-split.held_tokens // data.seq_len) for split in held]
         samples: list[Sample] = []
         for split, count in zip(held, apportion(total, shares, limits), strict=True):
@@ -188,7 +188,7 @@ class StageData:
         return list(map(without_rejected, samples)) if self._config.data.pairs else samples
 
     def blend(self, position: dict[str, Any]) -> SampleStream:
-        if self._config.data.chat or self._config.data.pairs:
+        if self._config.data.has_examples:
             position = position | {WHOLE_RECORDS: not self._reader.earlier}
         return Blend(self._splits, self._shares, self._config.data.seq_len, self._config.train.seed, position)
 
