@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple, TypeVar
 
 from hdtrain.errors import UserError, printable, without_secrets
-from hdtrain.object_store import StoreError
+from hdtrain.object_store.failures import StoreError
 
 FOLDER = "HDTRAIN_ATTEMPT"
 LONGEST_CAUSE = 400  # characters; the log has the rest

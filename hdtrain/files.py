@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, cast
 
 from hdtrain.errors import UserError
-from hdtrain.store_path import store_path
+from hdtrain.object_store.path import store_path
 
 
 def is_url(path: str | os.PathLike[str]) -> bool:

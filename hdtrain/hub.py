@@ -22,7 +22,7 @@ from filelock import FileLock
 from hdtrain.attempt import patience
 from hdtrain.errors import UserError, require, without_secrets
 from hdtrain.files import any_path, is_url, stamp
-from hdtrain.store_reader import BLOCK_BYTES
+from hdtrain.object_store.reader import BLOCK_BYTES
 
 TOKENIZER_FILES = ("*.json", "*.model", "merges.txt", "vocab.txt", "*.jinja")
 CARD = "README.md"

@@ -21,12 +21,12 @@ from hdtrain.errors import UserError, require
 from hdtrain.families.balance import LARGEST_IMPORTED
 from hdtrain.method.growth import can_grow
 from hdtrain.method.plan import make_plan
+from hdtrain.object_store.path import forget_listings
 from hdtrain.run import migrations
 from hdtrain.run.defaults import fill_open_keys
 from hdtrain.run.origin import Origin, recorded_origin
 from hdtrain.run.vocabulary import Vocabulary, vocabularies
 from hdtrain.spec.lora import check_lora
-from hdtrain.store_path import forget_listings
 from hdtrain.stored import StoredModel, open_checkpoint, open_finished
 from hdtrain.training.changes import branch_notes, check_same_backbone
 from hdtrain.training.data_loading import read_earlier, stage_tokenizer

@@ -19,7 +19,7 @@ from hdtrain.config.checks import check_places
 from hdtrain.config.schema import Config
 from hdtrain.errors import HIDDEN, UserError, require, without_secrets
 from hdtrain.files import sync, url_below
-from hdtrain.object_store import StoreError, patiently
+from hdtrain.object_store.failures import StoreError, patiently
 from hdtrain.run import waiting
 from hdtrain.run.heartbeat import ranks_joined
 

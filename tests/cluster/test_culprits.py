@@ -19,7 +19,7 @@ from hdtrain.cluster.supervisor import supervised
 from hdtrain.distributed import flight_recorder
 from hdtrain.doctor.startup import failed_check
 from hdtrain.errors import prefixed
-from hdtrain.object_store import StoreError
+from hdtrain.object_store.failures import StoreError
 from hdtrain.run.hangs import Standing, Watch, culprits
 from tests.support.commands import small_run
 from tests.support.processes import Ranks, wait_until

@@ -3,8 +3,8 @@ import sys
 import fsspec
 import pytest
 
-from hdtrain import object_store
-from hdtrain.object_store import StoreError, patiently, store_errors
+from hdtrain.object_store import failures
+from hdtrain.object_store.failures import StoreError, patiently, store_errors
 from tests.support.store import use_environment
 
 
@@ -54,6 +54,6 @@ def test_a_lost_connection_is_tried_again_for_a_while(bucket, proxy, hasty, monk
 
     assert patiently(bucket.url, after_one_failure) == [f"{bucket.name}/a.txt"]
     proxy.refusing = True
-    monkeypatch.setattr(object_store, "PATIENCE_SECONDS", 0)
+    monkeypatch.setattr(failures, "PATIENCE_SECONDS", 0)
     with pytest.raises(StoreError, match="no connection"):
         patiently(bucket.url, lambda: listed(f"{bucket.url}-other"))

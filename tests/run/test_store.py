@@ -7,7 +7,8 @@ import pytest
 import torch
 
 import hdtrain as api
-from hdtrain import object_store, store_reader
+from hdtrain.object_store import failures
+from hdtrain.object_store import reader as store_reader
 from tests.support.chats import write_chats
 from tests.support.commands import SMALL, hdtrain, refusal, saved_tensors
 from tests.support.hf import save_byte_base
@@ -71,7 +72,7 @@ def test_a_stage_in_a_store_is_its_newest_whole_checkpoint(bucket, proxy, hasty,
     assert not fetches(proxy, ".distcp")
 
     with monkeypatch.context() as patch:
-        patch.setattr(object_store, "PATIENCE_SECONDS", 0)
+        patch.setattr(failures, "PATIENCE_SECONDS", 0)
         patch.setattr(store_reader, "BLOCK_BYTES", 2**30)
         proxy.cut_after, proxy.cuts_left = max(file.stat().st_size for file in Path("first").rglob("*.distcp")), 100
         assert "no connection" in refusal("train", *keys, text)

@@ -19,7 +19,7 @@ from hdtrain.checkpoint.mirror.copier import Copier
 from hdtrain.checkpoint.mirror.owner import STATE
 from hdtrain.checkpoint.mirror.store import MirrorStore
 from hdtrain.errors import UserError
-from hdtrain.object_store import PATIENCE_SECONDS, StoreError
+from hdtrain.object_store.failures import PATIENCE_SECONDS, StoreError
 
 log = logging.getLogger("hdtrain")
 

@@ -16,7 +16,7 @@ from hdtrain.checkpoint.mirror.store import FOR_PEOPLE, Copy, MirrorStore, Saved
 from hdtrain.checkpoint.retention import as_saves, kept_steps
 from hdtrain.checkpoint.rollbacks import is_undone, read_rollbacks
 from hdtrain.errors import UserError, require
-from hdtrain.object_store import StoreError
+from hdtrain.object_store.failures import StoreError
 
 log = logging.getLogger(__name__)
 

@@ -16,7 +16,7 @@ from tqdm import tqdm
 from hdtrain.checkpoint.manifest import BEGUN, MANIFEST, DamagedCheckpoint, Manifest
 from hdtrain.errors import require
 from hdtrain.files import url_below
-from hdtrain.object_store import store_errors
+from hdtrain.object_store.failures import store_errors
 
 FOR_PEOPLE = "config.yaml"  # has no checksum
 _PARTIAL = ".partial"

@@ -9,12 +9,14 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from hdtrain import object_store, store_path, store_reader
 from hdtrain.data.read.listing import Listing
 from hdtrain.data.read.records import DocumentParser, Reader, read_documents
 from hdtrain.data.read.splits import TRAIN
 from hdtrain.files import stamp
-from hdtrain.object_store import StoreError
+from hdtrain.object_store import failures
+from hdtrain.object_store import path as store_path
+from hdtrain.object_store import reader as store_reader
+from hdtrain.object_store.failures import StoreError
 from tests.data.read.test_reading import SAVED, TEXTS, arrow
 from tests.support.commands import hdtrain, refusal
 from tests.support.store import use_environment
@@ -114,7 +116,7 @@ def test_a_cut_connection_loses_nothing(bucket, proxy, hasty, name):
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.jsonl.gz", "a.json", "a.parquet", "a.arrow"])
 def test_a_store_that_stays_away_is_no_bad_record(bucket, proxy, hasty, monkeypatch, name):
-    monkeypatch.setattr(object_store, "PATIENCE_SECONDS", 0)
+    monkeypatch.setattr(failures, "PATIENCE_SECONDS", 0)
     url, reader = bucket.write(name, long_file(name)), Reader(skip=True)
     read = documents(url, reader)
     assert next(read) == LONG[0]

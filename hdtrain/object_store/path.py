@@ -19,8 +19,8 @@ import psutil
 from filelock import FileLock
 
 from hdtrain.errors import UserError, require, warn_once
-from hdtrain.object_store import StoreError, has_credentials, patiently, store_errors
-from hdtrain.store_reader import StoreReader, version_of
+from hdtrain.object_store.failures import StoreError, has_credentials, patiently, store_errors
+from hdtrain.object_store.reader import StoreReader, version_of
 
 VERSION = 1
 

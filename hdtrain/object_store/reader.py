@@ -5,7 +5,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
-from hdtrain.object_store import patiently, replaced, store_errors
+from hdtrain.object_store.failures import patiently, replaced, store_errors
 
 BLOCK_BYTES = 2**22
 MOST_BLOCKS = 4  # Parquet reads its columns side by side

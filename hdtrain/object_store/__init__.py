@@ -1,0 +1,1 @@
+"""Reading what a URL names, through fsspec."""
