@@ -53,24 +53,26 @@ def stamp(file: Any) -> list[Any]:
     return [str(file.resolve()), status.st_size, *version]
 
 
-def write_whole(path: Path, text: str, *, private: bool = False) -> None:
+def write_whole(path: Path, text: str | bytes, *, private: bool = False) -> None:
     """A private file is never readable by anyone but its owner."""
+    content = text.encode(errors="replace") if isinstance(text, str) else text
     try:
         if path.exists() and not path.is_file():  # such as /dev/stdout
-            path.write_text(text, encoding="utf-8", errors="replace")
+            path.write_bytes(content)
         else:
-            _replace(path.resolve(), text, private)
+            _replace(path.resolve(), content, private)
     except OSError as error:
         raise UserError(f"Cannot write {path}: {error.strerror}.") from error
 
 
-def _replace(path: Path, text: str, private: bool) -> None:
+def _replace(path: Path, content: bytes, private: bool) -> None:
     partial = path.with_name(f"{path.name}.partial")
     try:
         if private:
             partial.unlink(missing_ok=True)  # one that was left behind would keep its mode
             partial.touch(0o600)
-        partial.write_text(text, encoding="utf-8", errors="replace")
+        partial.write_bytes(content)
+        sync(partial)
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)

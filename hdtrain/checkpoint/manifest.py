@@ -21,6 +21,7 @@ FORMAT_VERSION = 3
 MANIFEST = "hdtrain.json"
 TOKENIZER = "tokenizer"
 FROZEN = "frozen_"  # begins the name of a file that checkpoints share
+PARTIAL = ".partial"  # in a stage's folder: the checkpoint being written, restored or removed
 BEGUN = ".copy.json"  # in a mirror: the manifest, written first, which says whose the files of an unfinished copy are
 PIN = ".mirroring"  # a file that keeps a checkpoint from being pruned while it is copied
 

@@ -71,7 +71,8 @@ def parse_rollbacks(content: bytes, name: object) -> list[Rollback]:
         return [Rollback(**each) for each in values["rollbacks"]]
     except (ValueError, KeyError, TypeError) as error:
         raise UserError(
-            f"{name} is damaged. Restore it, or delete it and repeat each `hdtrain rollback --skip` that lies ahead."
+            f"{name} is damaged. Restore it, such as from the mirror. Without one, delete it and repeat each "
+            "`hdtrain rollback --skip` that lies ahead."
         ) from error
 
 
@@ -83,7 +84,6 @@ def read_rollbacks(run_dir: Path) -> list[Rollback]:
 def write_rollbacks(run_dir: Path, rollbacks: Sequence[Rollback]) -> None:
     values = {"version": VERSION, "rollbacks": [asdict(each) for each in rollbacks]}
     write_whole(run_dir / FILE, json.dumps(values, indent=1) + "\n")
-    sync(run_dir / FILE)
     sync(run_dir)
 
 

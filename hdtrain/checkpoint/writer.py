@@ -24,6 +24,7 @@ from hdtrain.checkpoint.files import (
 )
 from hdtrain.checkpoint.manifest import (
     FROZEN,
+    PARTIAL,
     PIN,
     TOKENIZER,
     Manifest,
@@ -43,7 +44,6 @@ from hdtrain.files import sync
 
 log = logging.getLogger(__name__)
 
-PARTIAL = ".partial"  # in a stage's folder: the checkpoint being written or removed
 LAST_CHANCE_SECONDS = 10.0  # what a failing run gives the save in progress
 
 
@@ -57,6 +57,7 @@ class CheckpointWriter:
         self._group = world.background_group()
         self._thread = Background("checkpoint")
         self._pruned = False
+        self._suffix = ""  # of the checkpoint being written
         self.is_writing = False
 
     @property
@@ -131,6 +132,8 @@ class CheckpointWriter:
             shutil.rmtree(self._frozen, ignore_errors=True)
 
     def _begin(self, manifest: Manifest) -> None:
+        # Alone in a folder that was lost, it would pass for another run, and stand in the way of the restore.
+        self._suffix = ".rescued" if self._policy.mirror and not self._folder.exists() else ""
         shutil.rmtree(self._partial, ignore_errors=True)
         self._partial.mkdir(parents=True)
         resolved = yaml.safe_dump(asdict(manifest.config), sort_keys=False, allow_unicode=True)
@@ -160,7 +163,7 @@ class CheckpointWriter:
         replace(manifest, files=files).write(self._partial)
         for path in (*small, *self._partial.glob("*.json"), self._partial):
             sync(path)
-        final = self._folder / checkpoint_name(manifest.progress.step)
+        final = self._folder / (checkpoint_name(manifest.progress.step) + self._suffix)
         self._partial.rename(final)
         sync(self._folder)
         attempt.note_checkpoint(final)

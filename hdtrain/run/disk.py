@@ -5,10 +5,9 @@ import shutil
 from collections import defaultdict
 from pathlib import Path
 
-from hdtrain.checkpoint.manifest import checkpoint_name, stage_folder
+from hdtrain.checkpoint.manifest import PARTIAL, checkpoint_name, stage_folder
 from hdtrain.checkpoint.retention import as_saves, manifests_in
 from hdtrain.checkpoint.rollbacks import ASIDE
-from hdtrain.checkpoint.writer import PARTIAL
 from hdtrain.config.schema import Config
 from hdtrain.distributed.settings import execution_of
 from hdtrain.partition.checkpoint_size import DiskUse, chain_peak, checkpoint_size, disk_use

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from hdtrain.checkpoint import rollbacks
 from hdtrain.checkpoint.lock import RunLock
-from hdtrain.checkpoint.manifest import MANIFEST, checkpoint_name, checksum
+from hdtrain.checkpoint.manifest import MANIFEST, PARTIAL, checkpoint_name, checksum
 from hdtrain.checkpoint.mirror import owner
 from hdtrain.checkpoint.mirror.contents import RUN_RECORDS, STAGE_RECORDS, ahead, run_checkpoints, saved_in
 from hdtrain.checkpoint.mirror.copier import FILES_AT_ONCE
@@ -18,7 +18,7 @@ from hdtrain.checkpoint.mirror.store import FOR_PEOPLE, Copy, MirrorStore
 from hdtrain.config.checks import check_places
 from hdtrain.config.schema import Config
 from hdtrain.errors import HIDDEN, UserError, require, without_secrets
-from hdtrain.files import sync, url_below
+from hdtrain.files import sync, url_below, write_whole
 from hdtrain.object_store.failures import StoreError, patiently
 from hdtrain.run import waiting
 from hdtrain.run.heartbeat import ranks_joined
@@ -69,8 +69,8 @@ class _Restore:
         self._folder, self._url, self._is_empty, self._shown = folder, url, is_empty, without_secrets(url)
 
     def _staging(self, copy: Copy) -> Path:
-        """Beside its place, as a stage's folder may be a link to another disk."""
-        return self._folder / copy.stage / ".restoring"
+        """Beside its place, as a stage's folder may be a link to another disk. The next save clears it."""
+        return self._folder / copy.stage / PARTIAL
 
     def run(self, dry_run: bool) -> None:
         is_claimed, copies = waiting.on_first_rank(self._look_in_time)
@@ -110,8 +110,14 @@ class _Restore:
         store, local = MirrorStore(self._url), saved_in(self._folder)
         copies, record = store.copies(), rollbacks.read_rollbacks(self._folder)
         is_claimed = owner.is_claimed(store, self._folder, local, copies)
-        if not local and (text := store.read(rollbacks.FILE)):
-            record = max(record, rollbacks.parse_rollbacks(text, url_below(self._url, rollbacks.FILE)), key=len)
+        if text := store.read(rollbacks.FILE):
+            mirrored = rollbacks.parse_rollbacks(text, name := url_below(self._url, rollbacks.FILE))
+            require(
+                not local or len(record) >= len(mirrored),
+                f"{self._folder} lacks a rollback that its mirror has. If it is an older copy of the run, move it "
+                f"away, and the run is restored. If it has only lost that record, copy {name} into it.",
+            )
+            record = max(record, mirrored, key=len)
         further = ahead(copies, self._folder, local, record)
         require(
             further or local or not record,
@@ -149,6 +155,7 @@ class _Restore:
                 return False
             if not (path.is_file() and checksum(path) == expected):
                 path.parent.mkdir(parents=True, exist_ok=True)
+                path.unlink(missing_ok=True)  # a killed save may have left a link, which must not be written through
                 patiently(self._url, lambda: store.download(f"{copy.name}/{file}", path))
                 if checksum(path) != expected:
                     return False
@@ -176,19 +183,15 @@ class _Restore:
 
     def _name(self, store: MirrorStore, copy: Copy) -> None:
         fetched = self._staging(copy)
-        self._bring(store, f"{copy.name}/{FOR_PEOPLE}", fetched / FOR_PEOPLE)
-        self._write(fetched / MANIFEST, copy.text)
-        for path in list(fetched.rglob("*.distcp")):  # an earlier try may have been of another checkpoint
-            if path.name not in copy.manifest.files:
+        for path in list(fetched.rglob("*")):  # an earlier try, or a killed save, may have been of another checkpoint
+            if path.is_file() and str(path.relative_to(fetched)) not in copy.manifest.files:
                 path.unlink()
+        self._bring(store, f"{copy.name}/{FOR_PEOPLE}", fetched / FOR_PEOPLE)
+        write_whole(fetched / MANIFEST, copy.text)
         fetched.rename(self._folder / copy.name)
         sync(self._folder / copy.stage)
 
     def _bring(self, store: MirrorStore, name: str, path: Path) -> None:
         if (content := patiently(self._url, partial(store.read, name))) is not None:
-            self._write(path, content)
-
-    def _write(self, path: Path, content: bytes) -> None:
-        (whole := path.with_name(f"{path.name}.partial")).write_bytes(content)
-        sync(whole)
-        whole.replace(path)
+            path.parent.mkdir(exist_ok=True)
+            write_whole(path, content)

@@ -3,20 +3,27 @@
 import logging
 import os
 import re
-import shutil
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
 from hdtrain.checkpoint.lock import LOCK, RunLock
-from hdtrain.checkpoint.manifest import MANIFEST, Manifest, checkpoint_name, checkpoint_step, checkpoints, damage
+from hdtrain.checkpoint.manifest import (
+    MANIFEST,
+    Manifest,
+    Progress,
+    checkpoint_name,
+    checkpoint_step,
+    checkpoints,
+    damage,
+)
 from hdtrain.checkpoint.retention import manifests_in
 from hdtrain.checkpoint.rollbacks import ASIDE, Rollback, left_out, read_rollbacks, skips, write_rollbacks
 from hdtrain.config.convert import flatten
 from hdtrain.data.loader.gaps import passed, stretches
 from hdtrain.errors import UserError, require
-from hdtrain.files import sync
+from hdtrain.files import sync, write_whole
 from hdtrain.run.mirroring import follow_rollback
 from hdtrain.run.restore import restore_step
 from hdtrain.training.batches import reading_at
@@ -98,11 +105,18 @@ def _later_stages(run_dir: Path, saved: Manifest) -> list[str]:
     stage, planned = saved.config.stage, list(saved.config.chain.steps)
     later = dict.fromkeys(planned[planned.index(stage.name) + 1 :] if stage.name in planned else ())
     for folder in sorted(filter(Path.is_dir, run_dir.iterdir())):
-        stages = [each.config.stage for each in manifests_in(folder).values() if each]
-        streams = [each.streams for each in stages if each.name == folder.name]
-        if max([0, *streams, *map(int, re.findall(r"^hd(\d+)$", folder.name))]) > stage.streams:
+        own = [each for each in manifests_in(folder).values() if each and each.config.stage.name == folder.name]
+        streams = [*(each.config.stage.streams for each in own), *map(int, re.findall(r"^hd(\d+)$", folder.name))]
+        has_grown = max(streams, default=0) > stage.streams and not stage.keep_streams  # such a stage is a side branch
+        if has_grown or (folder.name != stage.name and any(_descends(each.progress, saved) for each in own)):
             later[folder.name] = None
     return list(later)
+
+
+def _descends(other: Progress, saved: Manifest) -> bool:
+    """Whether that stage began from `saved`, or from what came after it."""
+    ancestors = [each["name"] for each in (other.lineage or {}).get("stages", ())]
+    return saved.config.stage.name in ancestors and other.total_tokens - other.tokens >= saved.progress.total_tokens
 
 
 def _sequences_in(batches: int, folder: Path, saved: Manifest, later: Sequence[str]) -> int:
@@ -157,8 +171,7 @@ def _set_aside(folder: Path, rollback: Rollback) -> None:
         return
     aside.mkdir(exist_ok=True)
     for path in cut:
-        sync(partial := Path(shutil.copyfile(path, aside / ".partial")))
-        partial.replace(aside / path.name)
+        write_whole(aside / path.name, path.read_bytes())
         sync(aside)
         keep_lines_to(path, rollback.step)
     for path in reversed(moved):

@@ -185,6 +185,32 @@ def test_it_follows_a_rollback(tmp_path):
     assert (run.folder / "hd1/step_0000002/__0_0.distcp").read_bytes() == again
 
 
+def test_a_folder_that_lacks_a_rollback_is_refused_and_leaves_the_mirrors_record(run):
+    run.mirrored(1)
+    write_rollbacks(run.folder, record := [Rollback(1, "hd1", 1, [], 4, 2, 12, True)])
+    run.catch_up()
+    (run.folder / "rollbacks.json").unlink()
+    run.catch_up()
+    with pytest.raises(UserError, match="lacks a rollback that its mirror has"):
+        restore([run.config])
+    assert run.restored() == ["hd1/step_0000001"] and read_rollbacks(run.folder) == record
+
+
+def test_a_restore_takes_nothing_from_a_killed_save_and_brings_the_trackers_id(run, tmp_path):
+    (tracker := run.save(1).with_name("wandb")).mkdir()
+    (tracker / "id").write_text("a1")
+    run.mirrored(2, frozen=b"new")
+    shutil.rmtree(run.folder)
+    (left := run.folder / "hd1/.partial").mkdir(parents=True)
+    (left / "index.sqlite").touch()
+    (linked := tmp_path / "linked").write_bytes(b"old")
+    os.link(linked, left / "frozen_0.distcp")
+    restore([run.config])
+    restored = run.folder / "hd1/step_0000002"
+    assert not (damage(restored) or left.exists() or (restored / "index.sqlite").exists())
+    assert linked.read_bytes() == b"old" and (tracker / "id").read_text() == "a1"
+
+
 def test_a_mirror_has_one_run(run, tmp_path):
     def assert_refused(other, words):
         before = file_stamps(run.mirror)

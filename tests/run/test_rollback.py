@@ -10,14 +10,15 @@ from types import SimpleNamespace
 import pytest
 
 from hdtrain.checkpoint.lock import RunLock
-from hdtrain.checkpoint.manifest import Manifest
+from hdtrain.checkpoint.manifest import Manifest, damage
 from hdtrain.checkpoint.rollbacks import is_undone, read_rollbacks
 from hdtrain.cluster.job import Job
 from hdtrain.data.loader.prefetch import Prefetcher
 from hdtrain.run.chain import resolve_chain
 from hdtrain.run.step_batch import find_batch
-from tests.support.commands import ROOT, file_stamps, hdtrain, metrics, refusal, small_run, write_jsonl
-from tests.support.sabotage import assert_same_run, flip_a_byte, names, scale_gradients
+from tests.support.chats import write_chats
+from tests.support.commands import ROOT, SMALL, file_stamps, hdtrain, metrics, refusal, small_run, write_jsonl
+from tests.support.sabotage import STEP, Before, assert_same_run, flip_a_byte, names, scale_gradients
 
 SETTINGS = (
     *("+stage=hd2", "train.steps=4", "checkpoint.every=1", "checkpoint.keep=9", "train.valid_every=2"),
@@ -213,14 +214,29 @@ def test_preview_follows_the_changes_of_each_resume(whole, run, corpus):
     assert (skip := read_rollbacks(run)[0]).end - skip.start == 3 + 3 + 4
 
 
-def test_a_run_that_is_lost_right_after_a_rollback_comes_back_with_it(whole, tmp_path):
+def test_a_run_that_is_lost_after_a_rollback_and_again_while_it_trains_comes_back(whole, tmp_path, monkeypatch):
     keys = whole.keys(
         tmp_path / "run", "+stage=hd1", f"checkpoint.mirror={tmp_path}/mirror", "checkpoint.milestones=[2]"
     )
     train(*keys)
     hdtrain("rollback", tmp_path / "run/hd1", "--to=2", "--skip=2")
     shutil.rmtree(tmp_path / "run")
+    with monkeypatch.context() as patch:
+        Before(STEP, 1, lambda: (tmp_path / "run").rename(tmp_path / "lost"))(patch.setattr)
+        assert "run/hd1 is gone" in refusal("train", *keys)
+    assert damage(tmp_path / "run/hd1/step_0000003.rescued") is None
     assert ids(*train(*keys)) == batches_of(whole, 5, 6)
+    assert [line["step"] for line in metrics(tmp_path / "run/hd1")] == [1, 2, 3, 4]
+
+
+def test_of_the_stages_in_its_folder_it_undoes_those_that_came_from_the_undone_steps(run, tmp_path):
+    keys = [key for key in SMALL if not key.startswith("model.")]
+    keys += [*write_chats(tmp_path, [(f"Say {at}.", f"{at}.") for at in range(40)]), f"run.dir={run}"]
+    hdtrain("train", "+stage=sft", *keys, "train.steps=2", "checkpoint.every=1", f"init.checkpoint={run}/hd1")
+    hdtrain("rollback", run / "sft", "--to=1")
+    assert names(run / "sft") == ["step_0000001"] and len(names(run / "hd2")) == 4
+    hdtrain("rollback", run / "hd1", "--to=3")
+    assert not names(run / "sft") and not names(run / "hd2")
 
 
 SOURCE = """

@@ -10,8 +10,8 @@ from hdtrain.checkpoint.rollbacks import FILE, Rollback, is_undone
 
 # Beside the checkpoints. The record of rollbacks is first, as it says which of the others count.
 RUN_RECORDS = (FILE, ".origin.json")
-STAGE_RECORDS = ("metrics.jsonl", "validation.jsonl", "expansion.json", "expert_load.json", "diverged.json")
-REVOCABLE = (FILE, "diverged.json")  # their absence means something
+REVOCABLE = "diverged.json"  # its absence means something
+STAGE_RECORDS = ("metrics.jsonl", "validation.jsonl", "expansion.json", "expert_load.json", "wandb/id", REVOCABLE)
 
 
 def run_checkpoints(folder: Path) -> list[Path]:

@@ -34,9 +34,14 @@ def is_claimed(store: MirrorStore, folder: Path, local: Sequence[Saved], copies:
     if token == own and (is_here or _recorded(other, "token") != own):  # else the folder was copied, not moved
         return is_here and recorded_url(folder) == _lasting(store.url)
     require(
-        is_here and not local,
-        f"{taken} {'another run that had this run.dir' if is_here else f'the run {other}'}. Choose another mirror. "
-        f"If that run has ended, and is to go on in an empty run.dir here, {release}.",
+        is_here,
+        f"{taken} the run {other}. Choose another mirror. If that run has ended, and is to go on in an empty run.dir "
+        f"here, {release}.",
+    )
+    require(
+        not local,
+        f"{taken} another run that had this run.dir. To go on with that run, move {folder} away, and it is restored. "
+        f"If this is that run, and has only lost {OWNER}, {release}. Else choose another mirror.",
     )
     return False
 

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from hdtrain.errors import UserError
+from hdtrain.errors import UserError, require
 
 log = logging.getLogger(__name__)
 
@@ -54,6 +54,7 @@ def _writing(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
+        require(path.parent.exists(), f"{path.parent} is gone. With a checkpoint.mirror, the same command restores it.")
         raise UserError(
             f"Cannot write {path}: {error.strerror}. Checkpoints are intact. Make room, and the same command goes on "
             "from the newest."
