@@ -261,7 +261,7 @@ def test_a_refused_or_interrupted_submission_leaves_nothing(queue, ranks, monkey
     assert message.startswith("hd2: ") and "absent" in message
     assert not queue.live()
 
-    monkeypatch.setattr(Path, "write_text", lambda *arguments, **options: signal.raise_signal(signal.SIGINT))
+    monkeypatch.setattr(Path, "write_bytes", lambda *arguments, **options: signal.raise_signal(signal.SIGINT))
     assert hdtrain("submit", *ranks.run(), check=False).status == 130
     assert not queue.live() and not ranks.notes("hd1-0-started")
 

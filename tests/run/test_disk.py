@@ -21,7 +21,7 @@ def with_free(free, monkeypatch, total=2**40):
     monkeypatch.setattr(shutil, "disk_usage", lambda path: (total, total - free, free))
 
 
-@pytest.mark.parametrize("keys", [(), ("optim.frozen=[backbone]",)])
+@pytest.mark.parametrize("keys", [(), pytest.param(("optim.frozen=[backbone]",), marks=pytest.mark.exhaustive)])
 def test_a_run_and_its_resume_need_what_they_come_to_use(keys, tmp_path, corpus, monkeypatch):
     def command(name):
         return small_run(tmp_path / name, corpus, *CHAIN, *MODEL, *keys)

@@ -39,7 +39,7 @@ def test_a_run_reads_all_by_url_and_goes_on_without_the_store(bucket, proxy, has
 
     def keys(root, run):
         return [
-            *("+stage=hd4", *KEYS, f"run.dir={run}", "train.objective=distill", "train.steps=4"),
+            *("+stage=hd4", *KEYS, f"run.dir={run}", "train.objective=distill"),
             *(f"init.checkpoint={root}/base", f"distill.teacher={root}/teacher", f"data.tokenizer={root}/base"),
             f"data.train=[{{path:'{root}/web',weight:2}},{{path:'{root}/books/part-?.jsonl',weight:1}}]",
             *(f"data.valid={root}/valid.jsonl", f"data.valid_sets.more={root}/valid.jsonl"),
@@ -50,6 +50,8 @@ def test_a_run_reads_all_by_url_and_goes_on_without_the_store(bucket, proxy, has
     assert not fetches(proxy, ".safetensors") and not Path("remote").exists()
     hdtrain("train", *keys(url, "remote"), "run.until=hd2")
     assert len(fetches(proxy, ".safetensors")) == 2
+    shown = hdtrain("preview", *keys(url, "remote"), "run.until=hd2", "--step=1").out
+    assert "as it was trained" in shown and f"targets, from {url}/web" in shown
     proxy.refusing = True
     said = hdtrain("train", *keys(url, "remote"))
     assert "no connection" in said.err and "Tokenising" not in said.out + said.err
