@@ -1,6 +1,7 @@
 """Which of a stage's checkpoints pruning leaves, by their manifests alone."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 
 from hdtrain.checkpoint.manifest import Manifest, checkpoint_step, checkpoints
@@ -9,7 +10,7 @@ from hdtrain.errors import UserError
 
 
 def kept_steps(saved: Mapping[int, Manifest | None], policy: CheckpointConfig) -> set[int]:
-    """`saved` has each checkpoint's manifest by its step, or None for one that cannot be read."""
+    """`saved` has each checkpoint's manifest by its step, or None for a damaged one."""
     saves = as_saves(saved, policy)
     newest = saved[saves[-1].step] if saves else None
     return {save.step for save in policy.kept(saves, is_finished=newest is not None and newest.finished)}
@@ -30,10 +31,12 @@ def as_saves(saved: Mapping[int, Manifest | None], policy: CheckpointConfig) -> 
 
 
 def manifests_in(stage_folder: Path) -> dict[int, Manifest | None]:
-    def read(folder: Path) -> Manifest | None:
-        try:
-            return Manifest.read(folder)
-        except (UserError, OSError):
-            return None
-
-    return {checkpoint_step(folder): read(folder) for folder in checkpoints(stage_folder)}
+    """None for a damaged one. One that the file system fails to give is left out, as it may be sound."""
+    found: dict[int, Manifest | None] = {}
+    for folder in checkpoints(stage_folder):
+        with suppress(OSError):
+            try:
+                found[checkpoint_step(folder)] = Manifest.read(folder)
+            except UserError:
+                found[checkpoint_step(folder)] = None
+    return found

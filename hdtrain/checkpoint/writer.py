@@ -171,9 +171,10 @@ class CheckpointWriter:
 
     def _prune(self) -> None:
         shutil.rmtree(self._partial, ignore_errors=True)  # a killed run may have left one
-        kept = kept_steps(manifests_in(self._folder), self._policy)
+        saved = manifests_in(self._folder)
+        spare = saved.keys() - kept_steps(saved, self._policy)
         for old in checkpoints(self._folder):
-            if checkpoint_step(old) not in kept and not (self._policy.mirror and (old / PIN).exists()):
+            if checkpoint_step(old) in spare and not (self._policy.mirror and (old / PIN).exists()):
                 # Renamed first, so that a kill during the removal leaves nothing that passes for a checkpoint.
                 with suppress(FileNotFoundError):  # the mirror removes what it had pinned
                     shutil.rmtree(old.rename(self._partial), ignore_errors=True)

@@ -1,11 +1,13 @@
+import errno
 from dataclasses import replace
 
 import pytest
 
-from hdtrain.checkpoint.manifest import Manifest, Progress
+from hdtrain.checkpoint.manifest import Manifest, Progress, checkpoint_step, checkpoints
 from hdtrain.checkpoint.retention import kept_steps
 from hdtrain.config.durability import CheckpointConfig
 from hdtrain.config.schema import Config, TrainConfig
+from tests.support.commands import hdtrain, small_run
 
 
 def pruned_run(steps, minutes_per_step=30, **keys):
@@ -36,8 +38,19 @@ def test_a_short_run_or_a_stated_count_keeps_only_the_newest(minutes, keys, newe
         assert kept == list(range(1, step + 1))[-newest:]
 
 
-def test_one_that_cannot_be_read_is_not_the_old_one():
+def test_a_damaged_one_is_not_the_old_one():
     saved = Manifest(Config(train=TrainConfig(steps=99)), "fp32", Progress())
     saved = {step: replace(saved, progress=Progress(step, seconds=3600.0 * step)) for step in (2, 3, 15, 16, 17)}
     assert kept_steps(saved, CheckpointConfig()) == {3, 15, 16, 17}
     assert kept_steps(saved | {3: None}, CheckpointConfig()) == {2, 15, 16, 17}
+
+
+def test_pruning_spares_one_that_the_file_system_fails_to_read(tmp_path, corpus, monkeypatch):
+    def read(folder, real=Manifest.read):
+        if folder.name == "step_0000001":
+            raise OSError(errno.EIO, "Input/output error")
+        return real(folder)
+
+    monkeypatch.setattr(Manifest, "read", read)
+    hdtrain("train", *small_run(tmp_path, corpus, "+stage=hd1", "train.steps=5", "checkpoint.every=1"))
+    assert list(map(checkpoint_step, checkpoints(tmp_path / "hd1"))) == [1, 4, 5]
