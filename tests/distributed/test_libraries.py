@@ -13,7 +13,7 @@ from tests.support.commands import ROOT
 
 @pytest.mark.parametrize(
     ("package", "refused", "accepted"),
-    [("transformer-engine", "2.13.0", "2.11.0"), ("transformers", "5.15.1", "5.22.0"), ("lm-eval", "0.4.9", "0.4.10")],
+    [("transformer-engine", "2.13.0", "2.11.0"), ("transformers", "5.15.1", "5.22.0"), ("lm-eval", "0.4.9", "0.4.13")],
 )
 def test_versions_that_do_not_work_cannot_be_installed(package, refused, accepted):
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]

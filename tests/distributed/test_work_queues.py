@@ -47,6 +47,7 @@ LAUNCHERS = {
     "python, by an objective": "from hdtrain import Objective",
 }
 SLURM = {"SLURM_STEP_NUM_TASKS": "2", "SLURM_STEP_NUM_NODES": "1", "SLURM_PROCID": "0", "SLURM_LOCALID": "0"}
+SLURM["SLURMD_NODENAME"] = "node1"
 
 
 @pytest.fixture(scope="module")
