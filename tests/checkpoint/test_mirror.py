@@ -126,6 +126,17 @@ def test_a_checkpoint_that_was_pinned_while_its_stage_ended_is_pruned_then(tmp_p
     assert names(run.folder / "hd1") == names(run.mirror / "hd1") == [checkpoint_name(STEPS)]
 
 
+def test_so_is_one_whose_stage_ends_while_the_store_is_asked(tmp_path, monkeypatch):
+    run = Run(tmp_path / "run", tmp_path / "mirror", keep=1)
+    run.mirrored(1, 2)
+    (run.folder / "hd1/step_0000001" / PIN).touch()
+    copier, follow = run.copier(), Copier.follow
+    with monkeypatch.context() as patched:
+        patched.setattr(Copier, "follow", lambda self: (follow(self), run.save(STEPS))[0])
+        copier.copy_next()
+    assert "step_0000001" not in names(run.folder / "hd1")
+
+
 def test_a_damaged_checkpoint_pushes_out_no_copy(tmp_path):
     run = Run(tmp_path / "run", tmp_path / "mirror", keep=1)
     run.mirrored(1)

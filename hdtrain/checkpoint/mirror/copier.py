@@ -13,7 +13,7 @@ from hdtrain.checkpoint.manifest import BEGUN, FROZEN, MANIFEST, PIN, DamagedChe
 from hdtrain.checkpoint.mirror import owner
 from hdtrain.checkpoint.mirror.contents import REVOCABLE, RUN_RECORDS, STAGE_RECORDS, ahead, saved_in
 from hdtrain.checkpoint.mirror.store import FOR_PEOPLE, Copy, MirrorStore, Saved
-from hdtrain.checkpoint.retention import as_saves, kept_steps
+from hdtrain.checkpoint.retention import as_saves, kept_steps, manifests_in
 from hdtrain.checkpoint.rollbacks import is_undone, read_rollbacks
 from hdtrain.errors import UserError, require
 from hdtrain.object_store.failures import StoreError
@@ -69,7 +69,7 @@ class Copier:
         chosen = self._choose(intact, missing, whole)
         for saved in local:
             if saved is not chosen and (self._folder / saved.name / PIN).exists():
-                self._unpin(saved, local)
+                self._unpin(saved)
         _prune(store, copies, local, spared=[*missing, *filter(None, [chosen])])
         if chosen is None:
             return False
@@ -86,16 +86,18 @@ class Copier:
             self.sending = None
         return True
 
-    def _unpin(self, saved: Saved, local: Sequence[Saved]) -> None:
-        """A stage that has finished meanwhile will not prune again."""
-        own = {each.step: each.manifest for each in local if each.stage == saved.stage}
-        newest, bin_ = own[max(own)], self._folder / owner.STATE / "pruned"
-        is_sound_end = newest.finished and not newest.progress.non_finite_in_a_row
-        if is_sound_end and saved.step not in kept_steps(own, newest.config.checkpoint):
+    def _unpin(self, saved: Saved) -> None:
+        """A stage that has finished meanwhile will not prune again. It may do so up to the moment that the pin goes."""
+        path, bin_ = self._folder / saved.name, self._folder / owner.STATE / "pruned"
+        (path / PIN).unlink(missing_ok=True)
+        own = manifests_in(path.parent)
+        newest = own[max(own)] if saved.step in own else None
+        if not (newest and newest.finished) or newest.progress.non_finite_in_a_row:
+            return
+        if saved.step not in kept_steps(own, newest.config.checkpoint):
             shutil.rmtree(bin_, ignore_errors=True)
-            shutil.rmtree((self._folder / saved.name).rename(bin_), ignore_errors=True)
-        else:
-            (self._folder / saved.name / PIN).unlink(missing_ok=True)
+            with suppress(FileNotFoundError):
+                shutil.rmtree(path.rename(bin_), ignore_errors=True)
 
     def _choose(self, local: Sequence[Saved], missing: Sequence[Saved], whole: Sequence[Copy]) -> Saved | None:
         """What was begun is completed, or a slow store might never get a copy. Milestones get every other turn."""
