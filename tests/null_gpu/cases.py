@@ -99,7 +99,7 @@ def an_extension_adds_no_wait_and_is_planned(gpus, overrides, folder):
     """The reference model is like the one that trains."""
     like = compose([*SHALLOW, *DENSE])
     with (
-        patch("hdtrain.training.reference.open_finished", lambda name, key: WithoutFiles(name, like.model, like.hd, 4)),
+        patch("hdtrain.training.reference.open_finished", lambda name, *_: WithoutFiles(name, like.model, like.hd, 4)),
         one_of(gpus, [*SHALLOW, *DENSE, *overrides]) as own,
     ):
         length = own.config.data.seq_len
