@@ -11,6 +11,7 @@ from typing import Any
 
 import torch.distributed as dist
 
+from hdtrain import attempt
 from hdtrain.checkpoint.lock import RunLock
 from hdtrain.checkpoint.manifest import checkpoint_step, stage_folder
 from hdtrain.checkpoint.recovery import fall_back, find_damage
@@ -115,7 +116,8 @@ def train_chain(chain: Chain, plugins: Plugins = BY_KEYS) -> TrainResult:
         if finished:
             log.info("Done: the model is in %s", stage_folder(target))
         else:
-            condition = f", once {stop.file} is removed" if stop.file else ""
+            is_users = stop.file and attempt.FOLDER not in os.environ  # a job's own goes with its attempt
+            condition = f", once {stop.file} is removed" if is_users else ""
             log.info("Stopped. The same command goes on from %s%s.", newest or "the start", condition)
         return TrainResult(finished, newest, not finished or any(on_any_rank(stop.arrived())))
 

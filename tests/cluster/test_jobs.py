@@ -209,6 +209,7 @@ def test_a_node_that_slurm_loses_counts_as_a_failure(queue, ranks, node):
         assert queue.outcome(*jobs) == [("FAILED", 1), CANCELLED]
     finally:
         queue.call("scontrol", "update", f"nodename={node}", "state=resume")
+        wait_for(lambda: queue.call("sinfo", "--noheader", "--partition=wide", "--format=%D:%t") == "3:idle")
     assert attempts("outcome", "ranks", "hosts") == [f"node {int(node[-1]) - 1} {node}"]
 
 
