@@ -1,7 +1,5 @@
 """From a folder, a hub name or a URL to a local folder, and what that folder says of its origin."""
 
-import hashlib
-import json
 import logging
 import os
 import re
@@ -20,6 +18,7 @@ import yaml
 from filelock import FileLock
 
 from hdtrain.attempt import patience
+from hdtrain.digests import digest
 from hdtrain.errors import UserError, require, without_secrets
 from hdtrain.files import any_path, is_url, stamp
 from hdtrain.object_store.reader import BLOCK_BYTES
@@ -96,7 +95,7 @@ def _fetched(source: Path, patterns: Sequence[str], copies: Path, keep: bool) ->
     require(not source.is_file(), f"{source} is a file. Name the folder that holds the model.")
     require(source.is_dir(), f"There is no folder {source}.")
     files = {name: file for name, file in _files_in(source) if any(fnmatchcase(name, each) for each in patterns)}
-    key = hashlib.sha256(json.dumps(sorted(map(stamp, files.values()))).encode()).hexdigest()[:16]
+    key = digest(sorted(map(stamp, files.values())))
     folder = (copies if keep or (copies / key).is_dir() else Path(_scratch().name)) / key
     if not folder.is_dir():
         folder.parent.mkdir(parents=True, exist_ok=True)

@@ -7,13 +7,15 @@ import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
+from hdtrain.cli.submit import print_scripts
 from hdtrain.cluster import array, slurm
 from hdtrain.config.cluster import ClusterConfig
 from hdtrain.data.indexed.cache import READER_VERSION
 from hdtrain.data.indexed.sharded_corpus import joined
-from hdtrain.data.indexed.shards import ShardSet, digest, shards_named
+from hdtrain.data.indexed.shards import ShardSet, shards_named
 from hdtrain.data.tokenizer import Tokenizer
-from hdtrain.errors import HIDDEN, require, without_secrets
+from hdtrain.digests import digest
+from hdtrain.errors import require, without_secrets
 from hdtrain.files import stamp
 
 log = logging.getLogger(__name__)
@@ -81,10 +83,7 @@ def submit(options: argparse.Namespace, shards: ShardSet, cluster: ClusterConfig
         require(whole.tokens, f"{shards.prefix} holds no text{whole.losses()}.")
         log.info("Every shard is finished: %s. Train with data.train=%s", whole.summary(), shards.prefix)
     elif options.dry_run:
-        scripts = "\n".join(each.script for each in arrays)
-        print(shown := without_secrets(scripts), end="")
-        if shown != scripts:
-            log.info("Secrets are shown as %s. The scripts that are submitted have them.", HIDDEN)
+        print_scripts(each.script for each in arrays)
     else:
         for each in arrays:
             print(f"{slurm.submit_alone(each)}\t{each.stage}\t{each.folder}", flush=True)

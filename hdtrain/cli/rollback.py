@@ -5,7 +5,7 @@ import shutil
 from pathlib import Path
 
 from hdtrain.cluster import slurm
-from hdtrain.cluster.job import Job
+from hdtrain.cluster.job import slurm_folder
 from hdtrain.errors import require
 
 MOST_SKIPPED = 10**6  # batches
@@ -26,8 +26,8 @@ def run(options: argparse.Namespace) -> None:
     from hdtrain.run.rollback import roll_back, stage_in_run
 
     folder = stage_in_run(options.stage)
-    job = Job(folder.name, folder.parent.resolve(), [], "")
-    if job.folder.is_dir() and shutil.which("squeue"):  # a job that waits holds no lock
-        numbers = slurm.jobs_of_run(job, slurm.queued_jobs())
-        require(not numbers, slurm.already_queued(job, numbers))
+    run_dir = folder.parent.resolve()
+    if slurm_folder(run_dir).is_dir() and shutil.which("squeue"):  # a job that waits holds no lock
+        numbers = slurm.jobs_of_run(run_dir, slurm.queued_jobs())
+        require(not numbers, slurm.already_queued(run_dir, numbers))
     roll_back(folder, options.to, skip)

@@ -2,7 +2,7 @@
 
 import argparse
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from hdtrain.cli.arguments import add_config_arguments
@@ -67,10 +67,7 @@ def submit_runs(
     if not chains:
         log.info("Every stage is finished, so there is nothing to submit.")
     elif dry_run:
-        scripts = "\n".join(job.script for chain in chains for job in chain)
-        print(shown := without_secrets(scripts), end="")
-        if shown != scripts:
-            log.info("Secrets are shown as %s. The scripts that are submitted have them.", HIDDEN)
+        print_scripts(job.script for chain in chains for job in chain)
     else:
         chains = _not_yet_queued(chains)
         for chain, numbers in zip(chains, slurm.submit(chains), strict=True):
@@ -78,12 +75,19 @@ def submit_runs(
                 print(f"{number}\t{job.stage}\t{job.log}")
 
 
+def print_scripts(scripts: Iterable[str]) -> None:
+    text = "\n".join(scripts)
+    print(shown := without_secrets(text), end="")
+    if shown != text:
+        log.info("Secrets are shown as %s. The scripts that are submitted have them.", HIDDEN)
+
+
 def _not_yet_queued(chains: Sequence[list[Job]]) -> list[list[Job]]:
     """A sweep goes on without the runs that are in the queue, so that it can be submitted again with more values."""
     queue, free, refusals = slurm.queued_jobs(), [], []
     for chain in chains:
-        if numbers := slurm.jobs_of_run(chain[0], queue):
-            refusals.append(slurm.already_queued(chain[0], numbers))
+        if numbers := slurm.jobs_of_run(chain[0].run_dir, queue):
+            refusals.append(slurm.already_queued(chain[0].run_dir, numbers))
         else:
             free.append(chain)
     if not free:

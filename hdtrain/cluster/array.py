@@ -10,7 +10,7 @@ from pathlib import Path
 from hdtrain.cluster import slurm
 from hdtrain.cluster.checks import check_cluster
 from hdtrain.cluster.container import container_prefix
-from hdtrain.cluster.job import Job, resource_options, shell_word
+from hdtrain.cluster.job import Job, resource_options, run_tag, shell_word
 from hdtrain.config.cluster import ClusterConfig
 from hdtrain.config.compose import compose
 from hdtrain.config.overrides import key_of
@@ -61,7 +61,7 @@ def task_digits() -> int:
 
 def queued_shards(shards: ShardSet, digits: int) -> dict[int, int]:
     """The array of each shard that waits, runs or is ending."""
-    tag, queued = Array("", shards.folder.resolve(), [], "").run_tag, {}
+    tag, queued = run_tag(shards.folder.resolve()), {}
     for number, task, name in slurm.queued_tasks():
         if found := re.fullmatch(rf"prepare(\d+)\..*{re.escape(tag)}", name):
             queued[int(found[1]) * 10**digits + task] = number

@@ -25,13 +25,8 @@ class Job:
     body: str
 
     @property
-    def run_tag(self) -> str:
-        """Ends the name of every job of this run folder."""
-        return _run_tag(self.run_dir)
-
-    @property
     def folder(self) -> Path:
-        return _slurm_folder(self.run_dir)
+        return slurm_folder(self.run_dir)
 
     @property
     def log(self) -> Path:
@@ -40,7 +35,8 @@ class Job:
     @property
     def sbatch_options(self) -> list[str]:
         label = re.sub(r"[^A-Za-z0-9_=+.-]+", "_", self.run_dir.name)[:60]
-        return [f"--job-name={self.stage}.{label}{self.run_tag}", *self.options, f"--output={_no_pattern(self.log)}"]
+        name = f"{self.stage}.{label}{run_tag(self.run_dir)}"
+        return [f"--job-name={name}", *self.options, f"--output={_no_pattern(self.log)}"]
 
     @property
     def script(self) -> str:
@@ -65,9 +61,9 @@ def make_job(config: Config, overrides: Sequence[str], config_dir: Path | None) 
     body = [
         "set -e",
         f"cd {shell_word(str(Path.cwd()))}",
-        f"attempts_folder={shell_word(str(_slurm_folder(run_dir)))}",
+        f"attempts_folder={shell_word(str(slurm_folder(run_dir)))}",
         "record=$attempts_folder/attempts.tsv",
-        f"retries={cluster.retries} run_tag={_run_tag(run_dir)}",
+        f"retries={cluster.retries} run_tag={run_tag(run_dir)}",
         "",
         (files("hdtrain.cluster") / "job.sh").read_text(encoding="utf-8").partition("\n")[2],
         *cluster.setup,
@@ -78,11 +74,12 @@ def make_job(config: Config, overrides: Sequence[str], config_dir: Path | None) 
     return Job(config.stage.name, run_dir, _sbatch_options(cluster), "\n".join(body))
 
 
-def _run_tag(run_dir: Path) -> str:
+def run_tag(run_dir: Path) -> str:
+    """Ends the name of every job of this run folder."""
     return "." + hashlib.sha256(os.fsencode(run_dir)).hexdigest()[:10]
 
 
-def _slurm_folder(run_dir: Path) -> Path:
+def slurm_folder(run_dir: Path) -> Path:
     return run_dir / "slurm"
 
 

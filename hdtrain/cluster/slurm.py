@@ -6,8 +6,9 @@ import re
 import shutil
 import subprocess
 from collections.abc import Sequence
+from pathlib import Path
 
-from hdtrain.cluster.job import Job
+from hdtrain.cluster.job import Job, run_tag
 from hdtrain.errors import UserError, prefixed, require
 from hdtrain.files import write_whole
 
@@ -39,13 +40,13 @@ def submit_alone(job: Job) -> int:
     return _sbatch(job, "--requeue")
 
 
-def jobs_of_run(job: Job, queue: dict[int, str]) -> list[int]:
-    return sorted(number for number, name in queue.items() if name.endswith(job.run_tag))
+def jobs_of_run(run_dir: Path, queue: dict[int, str]) -> list[int]:
+    return sorted(number for number, name in queue.items() if name.endswith(run_tag(run_dir)))
 
 
-def already_queued(job: Job, numbers: Sequence[int]) -> str:
+def already_queued(run_dir: Path, numbers: Sequence[int]) -> str:
     listed = " ".join(map(str, numbers))
-    return f"{job.run_dir} already has jobs in the queue. Let them finish, or first run: scancel {listed}"
+    return f"{run_dir} already has jobs in the queue. Let them finish, or first run: scancel {listed}"
 
 
 def submit(chains: Sequence[Sequence[Job]]) -> list[list[int]]:
@@ -61,8 +62,8 @@ def submit(chains: Sequence[Sequence[Job]]) -> list[list[int]]:
         queue = queued_jobs()
         for chain, own in zip(chains, numbers, strict=True):
             # Of two submissions at the same moment, the later always sees the earlier.
-            rivals = [number for number in jobs_of_run(chain[0], queue) if number < own[0]]
-            require(not rivals, already_queued(chain[0], rivals))
+            rivals = [number for number in jobs_of_run(chain[0].run_dir, queue) if number < own[0]]
+            require(not rivals, already_queued(chain[0].run_dir, rivals))
             for job in chain:
                 write_whole(job.folder / f"{job.stage}.sbatch", job.script, private=True)
         heads = [own[0] for chain, own in zip(chains, numbers, strict=True) if "--hold" not in chain[0].options]

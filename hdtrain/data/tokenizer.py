@@ -1,6 +1,5 @@
 """Text to tokens."""
 
-import hashlib
 import json
 import re
 import tempfile
@@ -13,6 +12,7 @@ import numpy as np
 import tokenizers
 
 from hdtrain.data import long_text
+from hdtrain.digests import digest
 from hdtrain.errors import UserError, require
 from hdtrain.hub import TOKENIZER_FILES, local_folder
 
@@ -132,12 +132,12 @@ class Tokenizer:
     @cached_property
     def fingerprint(self) -> str:
         """Changes with anything that changes the tokens of a text."""
-        return _digest([json.loads(self._backend.to_str()), self.eos_id])
+        return digest([json.loads(self._backend.to_str()), self.eos_id])
 
     @cached_property
     def vocabulary_fingerprint(self) -> str:
         """Changes only with the meaning of an id, not with how a library version writes the files."""
-        return _digest(self._backend.get_vocab())
+        return digest(self._backend.get_vocab())
 
     @cached_property
     def token_bytes(self) -> list[bytes]:
@@ -160,10 +160,6 @@ class Tokenizer:
         lengths = np.array([len(each) for each in self.token_bytes], np.int64)
         lengths[list(self.special_tokens.values())] = 0
         return lengths
-
-
-def _digest(value: object) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
 
 
 def load_tokenizer(name: str, run_cache: Path | None = None) -> Tokenizer:

@@ -24,12 +24,11 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 HOST_GROUPS = ("main", "background")
-_VARIABLES: tuple[str, ...] = (
-    "GLOO_SOCKET_IFNAME",
-    "TORCHINDUCTOR_CACHE_DIR",
-    "TRITON_CACHE_DIR",
-)  # that `start` may set
-_VARIABLES += (*flight_recorder.SIZE, flight_recorder.ON_TIMEOUT)
+# Those that `start` may set
+_VARIABLES = (
+    *("GLOO_SOCKET_IFNAME", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"),
+    *(*flight_recorder.SIZE, flight_recorder.ON_TIMEOUT),
+)
 _host_groups: dict[str, Any] = {}
 _stores: dict[tuple[int, int], dist.Store] = {}
 _joins = count()

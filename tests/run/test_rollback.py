@@ -12,7 +12,7 @@ import pytest
 from hdtrain.checkpoint.lock import RunLock
 from hdtrain.checkpoint.manifest import Manifest, damage
 from hdtrain.checkpoint.rollbacks import is_undone, read_rollbacks
-from hdtrain.cluster.job import Job
+from hdtrain.cluster.job import run_tag
 from hdtrain.data.loader.prefetch import Prefetcher
 from hdtrain.run.chain import resolve_chain
 from hdtrain.run.step_batch import find_batch
@@ -180,7 +180,7 @@ def test_refusals_change_nothing(whole, run, tmp_path, monkeypatch):
     assert (contents(run), sorted(run.rglob("*"))) == before
 
     (run / "slurm").mkdir()
-    (squeue := tmp_path / "squeue").write_text(f"#!/bin/sh\necho 17 hd2.run{Job('', run.resolve(), [], '').run_tag}\n")
+    (squeue := tmp_path / "squeue").write_text(f"#!/bin/sh\necho 17 hd2.run{run_tag(run.resolve())}\n")
     squeue.chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path))
     assert "scancel 17" in refusal("rollback", run / "hd1", "--to=1")

@@ -15,7 +15,7 @@ from tqdm import tqdm
 
 from hdtrain.checkpoint.manifest import BEGUN, MANIFEST, DamagedCheckpoint, Manifest
 from hdtrain.errors import require
-from hdtrain.files import url_below
+from hdtrain.files import sync, url_below
 from hdtrain.object_store.failures import store_errors
 
 FOR_PEOPLE = "config.yaml"  # has no checksum
@@ -163,8 +163,7 @@ class MirrorStore:
             self.delete([name + _PARTIAL])  # it may be a link, which must not be written through
             write(path + _PARTIAL)
             if isinstance(self._fs, LocalFileSystem):
-                with open(path + _PARTIAL, "rb") as file:
-                    os.fsync(file.fileno())
+                sync(Path(path + _PARTIAL))
             self._fs.mv(path + _PARTIAL, path)
 
     def _copy(self, name: str) -> Copy | None:

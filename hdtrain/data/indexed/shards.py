@@ -1,6 +1,5 @@
 """A corpus that is prepared in shards: PREFIX.shards, with a manifest and an indexed prefix for each shard."""
 
-import hashlib
 import json
 import os
 import uuid
@@ -12,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from hdtrain.data.indexed.writer import HEADER, OUTPUT_SUFFIXES, Metadata, durable
+from hdtrain.digests import digest
 from hdtrain.errors import UserError, require
 
 SHARDS_SUFFIX, MANIFEST = ".shards", "shards.json"
@@ -33,10 +33,6 @@ def shares(sizes: Sequence[int], count: int) -> list[slice]:
         end -= ends[end] - target > target - ends[end - 1]
         bounds.append(min(max(end, start + 1), len(sizes) - left + 1))
     return list(map(slice, bounds, bounds[1:]))
-
-
-def digest(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
 
 
 def ranges(numbers: Sequence[int]) -> list[str]:
