@@ -7,7 +7,7 @@ import contextlib
 import ctypes
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
 
@@ -21,6 +21,7 @@ from hdtrain import process
 from hdtrain.patching import replaced
 
 _CPU = torch.device("cpu")
+_DDP_COLLECTIVES = ("dist_reduce_scatter_func", "dist_all_gather_func")
 
 
 def _nothing(*args: Any, **kwargs: Any) -> None:
@@ -102,8 +103,31 @@ def _spare_lone_ranks() -> None:
 
         return run
 
-    for name in ("dist_reduce_scatter_func", "dist_all_gather_func"):
+    for name in _DDP_COLLECTIVES:
         setattr(param_and_grad_buffer, name, sparing(getattr(param_and_grad_buffer, name)))
+
+
+def avoid_coalescing() -> None:
+    """DDP's calls go to gloo one by one, as a coalesced one can corrupt the heap (seen in torch 2.13 and 2.14).
+
+    A group's two threads store the name of their last call without a lock. Only a coalesced call's name is too long
+    for a `std::string` to hold in itself, and both threads may then free it.
+    """
+
+    @contextlib.contextmanager
+    def one_by_one(group: Any, async_ops: bool) -> Iterator[Any]:
+        handles = dist.distributed_c10d._CoalescingManager()
+
+        def keeping_its_handle(collective: Callable[..., Any]) -> Callable[..., None]:
+            return lambda *args, **kwargs: handles.append(collective(*args, **kwargs))
+
+        with contextlib.ExitStack() as patches:
+            for name in _DDP_COLLECTIVES:
+                collective = keeping_its_handle(getattr(param_and_grad_buffer, name))
+                patches.enter_context(replaced(param_and_grad_buffer, name, collective))
+            yield handles
+
+    param_and_grad_buffer._coalescing_manager = one_by_one
 
 
 def _keep_freed_memory() -> None:
@@ -119,6 +143,7 @@ def _keep_freed_memory() -> None:
 def _patch_megatron() -> None:
     _share_groups_of_one()
     _spare_lone_ranks()
+    avoid_coalescing()
     random._get_cuda_rng_state = lambda *args, **kwargs: torch.get_rng_state()
     random._set_cuda_rng_state = lambda state, *args, **kwargs: torch.set_rng_state(state)
 

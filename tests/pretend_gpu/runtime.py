@@ -99,6 +99,9 @@ def _nccl_on_gloo():
     init_process_group, new_group = dist.init_process_group, dist.new_group
 
     def init_with_gloo(backend, **options):
+        from hdtrain.distributed import cpu
+
+        cpu.avoid_coalescing()
         init_process_group("gloo", **options)
         if backend == "nccl":
             nccl_groups.add(dist.group.WORLD.group_name)
