@@ -20,6 +20,7 @@ from hdtrain.errors import UserError, require
 FORMAT_VERSION = 3
 MANIFEST = "hdtrain.json"
 TOKENIZER = "tokenizer"
+ORIGIN = ".origin.json"  # beside stages or their checkpoints: see run/origin.py
 FROZEN = "frozen_"  # begins the name of a file that checkpoints share
 PARTIAL = ".partial"  # in a stage's folder: the checkpoint being written, restored or removed
 BEGUN = ".copy.json"  # in a mirror: the manifest, written first, which says whose the files of an unfinished copy are

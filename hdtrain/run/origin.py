@@ -1,12 +1,13 @@
 """What a run took from init.checkpoint. It keeps that, and so goes on if that model moves or changes."""
 
 import json
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from hdtrain.checkpoint.manifest import DamagedCheckpoint, checkpoints, newest_manifest, stage_folder
+from hdtrain.checkpoint.manifest import ORIGIN, DamagedCheckpoint, checkpoints, newest_manifest, stage_folder
 from hdtrain.config.convert import from_dict
 from hdtrain.config.model import ModelConfig
 from hdtrain.config.schema import Config
@@ -16,7 +17,6 @@ from hdtrain.files import write_whole
 from hdtrain.stored import StoredModel
 
 VERSION = 2  # see migrations.py for 1
-FILE = ".origin.json"
 TRAINED_MODEL_LR = 5e-5  # a learning rate for training from scratch would undo what a model has learnt
 
 
@@ -66,19 +66,34 @@ class Origin:
         """`model` is its own after a stage's keys. The RoPE scales that go with those keys follow them."""
         return with_tied_scales(self.model, model)
 
-    def write(self, run_dir: Path) -> None:
-        write_whole(run_dir / FILE, json.dumps(asdict(self), indent=1) + "\n")
+    def record(self, stages: Sequence[Config]) -> None:
+        """In the run's folder, unless other stages there began from another model: then in that of its first stage."""
+        own = list(map(stage_folder, stages))
+        run_dir = own[0].parent
+        others = (folder for folder in _begun(run_dir) if folder not in own and not (folder / ORIGIN).exists())
+        is_taken = (run_dir / ORIGIN).is_file() and any(others) and _read(run_dir / ORIGIN).name != self.name
+        folder = own[0] if is_taken or (own[0] / ORIGIN).exists() else run_dir
+        folder.mkdir(exist_ok=True)
+        write_whole(folder / ORIGIN, json.dumps(asdict(self), indent=1) + "\n")
 
 
 def recorded_origin(config: Config) -> Origin | None:
     """That of the run which `config` continues, if the run has a checkpoint of its own to go on from."""
-    path = Path(config.run.dir).expanduser() / FILE
-    if not path.is_file() or not any(map(checkpoints, path.parent.iterdir())):
-        return None
+    own = stage_folder(config)
+    begun = sorted(_begun(own.parent), key=lambda folder: folder != own)
+    files = (folder / ORIGIN if (folder / ORIGIN).exists() else own.parent / ORIGIN for folder in begun)
+    origins = map(_read, filter(Path.is_file, files))
+    return next((origin for origin in origins if origin.name == config.init.checkpoint), None)
+
+
+def _begun(run_dir: Path) -> list[Path]:
+    return list(filter(checkpoints, sorted(run_dir.glob("*/"))))
+
+
+def _read(path: Path) -> Origin:
     try:
         values = json.loads(path.read_bytes())
         require(values["version"] <= VERSION, f"{path} is from a later release. Upgrade hdtrain.")
-        origin = Origin(**values)
+        return Origin(**values)
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise UserError(f"{path} is damaged. Delete it, and init.checkpoint is read again.") from error
-    return origin if origin.name == config.init.checkpoint else None

@@ -155,7 +155,7 @@ def _claim(chain: Chain, resume_plan: ResumePlan, lock: RunLock, plugins: Plugin
         if not newest:
             origin = replace(origin, fingerprint=chain.base.fingerprint(world.shared_out))
             chain = replace(chain, origin=origin)
-        world.on_first_rank(lambda: origin.write(stage_folder(chain.stages[-1]).parent))
+        world.on_first_rank(lambda: origin.record(chain.stages))
     return chain, world.on_first_rank(lambda: checked_resume_plan(chain, plugins))
 
 

@@ -78,7 +78,7 @@ def _have_one_base(*configs: Config) -> bool:
     first, second = map(recorded_origin, configs)
     if first and second and first.fingerprint and second.fingerprint:
         return first.is_same(second)
-    # A later stage in the same run.dir, such as sft, replaces the recorded origin with its own.
+    # Up to release 8af08a6, a later stage in the same run.dir replaced the recorded origin with its own.
     mine, theirs = (newest_manifest(stage_folder(config)).progress.base for config in configs)
     return mine == theirs if mine and theirs else have_one_base_by_its_loss(*configs)
 

@@ -6,7 +6,9 @@ import shutil
 import pytest
 import torch
 
+from hdtrain.checkpoint.manifest import newest_manifest
 from hdtrain.data.loader.stage import apportion
+from hdtrain.run.chain import resolve_chain
 from hdtrain.training.monitoring.metrics import keep_lines_to
 from tests.data.support import stage_data
 from tests.support import sabotage
@@ -77,6 +79,29 @@ def test_a_run_goes_on_after_its_base_has_gone(tmp_path, corpus, recorded):
     hdtrain(*continued(tmp_path / "base", tmp_path / "run", corpus, *settings))
     sabotage.assert_same_run(tmp_path / "run", tmp_path / "whole")
     assert "init.checkpoint: " in refusal(*continued(tmp_path / "base", tmp_path / "new", corpus, *settings))
+
+
+def test_each_model_that_stages_of_one_folder_began_from_stays_recorded(tmp_path, corpus):
+    base, run = tmp_path / "base", tmp_path / "run"
+    save_random_model(base, "llama", num_hidden_layers=2)
+    common = "train.steps=1", "data.tokenizer=bytes", f"checkpoint.mirror={tmp_path / 'mirror'}"
+    commands = [
+        continued(start, run, corpus, f"+stage={stage}", *common)
+        for start, stage in ((base, "hd2"), (run / "hd2", "long"), (run / "long", "hd8"))
+    ]
+    for command in commands:
+        hdtrain(*command)
+    shutil.rmtree(run)
+    hdtrain(*commands[0])  # restores every stage
+    save_random_model(base, "qwen3", num_hidden_layers=3)
+    origins = [resolve_chain(command[1:]).origin for command in commands]
+    assert [(origin.model.layers, origin.streams) for origin in origins] == [(2, 1), (2, 2), (2, 2)]
+    stages = "hd2", "long", "hd8"
+    assert [origin.fingerprint for origin in origins] == [newest_manifest(run / each).progress.base for each in stages]
+
+    shutil.rmtree(run / "hd2")  # so nothing that is left began from `base`
+    shutil.rmtree(run / "hd8")
+    assert resolve_chain(commands[0][1:]).origin.model.layers == 3
 
 
 @pytest.mark.parametrize("damage", [b'{"step": 3, "lo', b"\x00\x00\xff", b"", b"[3]", b'{"step": null}'])

@@ -49,7 +49,7 @@ def test_the_command_that_a_report_gives_trains_a_matched_baseline(runs):
     assert f"{gap}(95% interval" in (verdict := said(runs)) and verdict.startswith("chain against chain-baseline: ")
     assert "not matched" not in verdict and "hdtrain train" not in verdict
 
-    (runs / "chain/.origin.json").unlink()  # as a later stage in that folder replaces it
+    (runs / "chain/.origin.json").unlink()  # as a later stage in that folder did in release 8af08a6
     assert said(runs) == verdict
     shutil.rmtree(runs / "chain/hd2")
     assert gap in said(runs) and "not matched" not in said(runs)

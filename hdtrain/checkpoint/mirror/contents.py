@@ -4,14 +4,22 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from hdtrain.checkpoint.manifest import MANIFEST, DamagedCheckpoint, checkpoint_step, checkpoints
+from hdtrain.checkpoint.manifest import MANIFEST, ORIGIN, DamagedCheckpoint, checkpoint_step, checkpoints
 from hdtrain.checkpoint.mirror.store import Copy, Saved, parsed
 from hdtrain.checkpoint.rollbacks import FILE, Rollback, is_undone
 
 # Beside the checkpoints. The record of rollbacks is first, as it says which of the others count.
-RUN_RECORDS = (FILE, ".origin.json")
+RUN_RECORDS = (FILE, ORIGIN)
 REVOCABLE = "diverged.json"  # its absence means something
-STAGE_RECORDS = ("metrics.jsonl", "validation.jsonl", "expansion.json", "expert_load.json", "wandb/id", REVOCABLE)
+STAGE_RECORDS = (
+    "metrics.jsonl",
+    "validation.jsonl",
+    "expansion.json",
+    "expert_load.json",
+    "wandb/id",
+    ORIGIN,
+    REVOCABLE,
+)
 
 
 def run_checkpoints(folder: Path) -> list[Path]:
