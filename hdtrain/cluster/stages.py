@@ -22,6 +22,8 @@ from hdtrain.run.resume_plan import ResumePlan, make_resume_plan
 from hdtrain.run.runner import check_stage, first_lines
 from hdtrain.run.staleness import check_finished_work
 from hdtrain.training.benchmarks import check_tasks
+from hdtrain.training.data_loading import stage_tokenizer
+from hdtrain.training.lineage import lineage_of
 from hdtrain.training.plugins import BY_KEYS, reference_plan
 
 log = logging.getLogger(__name__)
@@ -49,6 +51,7 @@ def plan_run(overrides: Sequence[str], config_dir: Path | None, dry_run: bool = 
     check_finished_work(chain, resume_plan)
     check_tasks(resume_plan.to_run)
     _check_weights(chain, resume_plan, dry_run)
+    _check_references(chain, resume_plan, dry_run)
     _check_repetition(chain, resume_plan)
     too_large = list(filter(None, map(_too_large, resume_plan.to_run)))
     notes, shortage = (
@@ -67,6 +70,16 @@ def _check_weights(chain: Chain, resume_plan: ResumePlan, dry_run: bool) -> None
             continue
         with prefixed(key):
             _ = stored.weights  # this fetches them, and checks their headers
+
+
+def _check_references(chain: Chain, resume_plan: ResumePlan, dry_run: bool) -> None:
+    for config in resume_plan.to_run:
+        if reference := BY_KEYS.reference_model(config):
+            tokenizer = stage_tokenizer(config, source := chain.source)
+            reference.check_tokenizer(tokenizer)
+            # A lineage may need the weights, which a dry run does not fetch.
+            if source and not source.is_of(config) and not (dry_run and is_url(source.name)):
+                reference.check_added_tokens(tokenizer, lineage_of(source).vocabulary)
 
 
 def _check_repetition(chain: Chain, resume_plan: ResumePlan) -> None:

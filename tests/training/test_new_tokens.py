@@ -197,8 +197,13 @@ def test_a_teacher_with_spare_rows_must_know_what_an_earlier_run_added(extended,
     save_base(base := tmp_path / "base", vocab_size=300)
     hdtrain("train", *keys(base, tmp_path, corpus, extended, "+stage=hd1", "train.steps=0", "data.valid_sequences=0"))
     run = keys(tmp_path / "hd1", tmp_path / "next", corpus, "null", "+stage=distill", "train.steps=1")
-    assert "never learnt" in refusal("train", *run, f"distill.teacher={base}")
-    hdtrain("train", *run, f"distill.teacher={tmp_path}/hd1")
+    swapped = json.loads((extended / "tokenizer.json").read_text())
+    swapped["model"]["vocab"] |= {"a": 98, "b": 97}
+    (shutil.copytree(base, tmp_path / "swapped") / "tokenizer.json").write_text(json.dumps(swapped))
+    for command in (["submit", "--dry-run", "cluster=cpu"], ["train"]):
+        assert "never learnt" in refusal(*command, *run, f"distill.teacher={base}")
+        assert "another vocabulary" in refusal(*command, *run, f"distill.teacher={tmp_path}/swapped")
+        hdtrain(*command, *run, f"distill.teacher={tmp_path}/hd1")
 
 
 def test_tokens_added_twice_reach_an_averaged_export(base, extended, corpus, tmp_path):
