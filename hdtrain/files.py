@@ -53,6 +53,10 @@ def stamp(file: Any) -> list[Any]:
     return [str(file.resolve()), status.st_size, *version]
 
 
+def size_in_words(size: float) -> str:
+    return f"{size / 2**30:,.1f} GiB" if size >= 2**30 else f"{size / 2**20:,.1f} MiB"
+
+
 def write_whole(path: Path, text: str | bytes, *, private: bool = False) -> None:
     """A private file is never readable by anyone but its owner."""
     content = text.encode(errors="replace") if isinstance(text, str) else text

@@ -20,7 +20,7 @@ from filelock import FileLock
 from hdtrain.attempt import patience
 from hdtrain.digests import digest
 from hdtrain.errors import UserError, require, without_secrets
-from hdtrain.files import any_path, is_url, stamp
+from hdtrain.files import any_path, is_url, size_in_words, stamp
 from hdtrain.object_store.reader import BLOCK_BYTES
 
 TOKENIZER_FILES = ("*.json", "*.model", "merges.txt", "vocab.txt", "*.jinja")
@@ -124,11 +124,11 @@ def _fetch(source: Path, files: dict[str, Path], folder: Path) -> None:
     size, free = sum(file.stat().st_size for file in files.values()), shutil.disk_usage(partial).free
     require(
         size < free,
-        f"{source} has {size / 1e9:,.1f} GB, but {folder.parent} has {free / 1e9:,.1f} GB free. "
+        f"{source} has {size_in_words(size)}, but {folder.parent} has {size_in_words(free)} free. "
         "Make room, or set data.cache_dir.",
     )
     if any(name.endswith((".safetensors", ".distcp")) for name in files):
-        log.info("Fetching %s (%s MB) into %s", source, f"{size / 1e6:,.1f}", folder)
+        log.info("Fetching %s (%s) into %s", source, size_in_words(size), folder)
 
     def copy(name: str) -> None:
         (partial / name).parent.mkdir(parents=True, exist_ok=True)

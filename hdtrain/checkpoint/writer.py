@@ -40,7 +40,7 @@ from hdtrain.config.redaction import redacted
 from hdtrain.data.tokenizer import Tokenizer
 from hdtrain.distributed import world
 from hdtrain.errors import UserError, require
-from hdtrain.files import sync
+from hdtrain.files import size_in_words, sync
 
 log = logging.getLogger(__name__)
 
@@ -183,11 +183,11 @@ class CheckpointWriter:
         """The error to raise: a fault of the disk in plain words, anything else as it is."""
         if not isinstance(error, OSError):
             return error
-        free = shutil.disk_usage(self._folder).free / 2**30
+        free = size_in_words(shutil.disk_usage(self._folder).free)
         if dist.get_rank() == 0:
             shutil.rmtree(self._partial, ignore_errors=True)
         failure = UserError(
-            f"Cannot save a checkpoint in {self._folder}: {error.strerror or error} ({free:.1f} GiB free). Earlier "
+            f"Cannot save a checkpoint in {self._folder}: {error.strerror or error} ({free} free). Earlier "
             "checkpoints are intact. Make room, and the same command goes on from the newest."
         )
         return attempt.blamed(

@@ -10,6 +10,7 @@ from hdtrain.checkpoint.retention import as_saves, manifests_in
 from hdtrain.checkpoint.rollbacks import ASIDE
 from hdtrain.config.schema import Config
 from hdtrain.distributed.settings import execution_of
+from hdtrain.files import size_in_words
 from hdtrain.partition.checkpoint_size import DiskUse, chain_peak, checkpoint_size, disk_use
 from hdtrain.run.chain import Chain
 from hdtrain.run.duration import least_hours
@@ -48,9 +49,10 @@ def _shortage(stages: list[tuple[Config, int, DiskUse]]) -> str | None:
         return None
     kept = ", ".join(f"{use.checkpoints:,} of {config.stage.name}" for config, _, use in stages)
     aside = "".join(f", such as by deleting {path}" for path in sorted(folder.parent.glob(f"*/{ASIDE}*"))[:1])
+    room, lack, one = map(size_in_words, (free, need, checkpoint_size(last, width).total))
     return (
-        f"The disk of {folder.parent} has {_size(free)} free, but the checkpoints need {_size(need)} more, with the "
-        f"one being written. One of {last.stage.name} takes {_size(checkpoint_size(last, width).total)}, and "
+        f"The disk of {folder.parent} has {room} free, but the checkpoints need {lack} more, with the "
+        f"one being written. One of {last.stage.name} takes {one}, and "
         f"the run keeps {kept}. Make room{aside}, choose another run.dir, or keep fewer with checkpoint.keep, "
         "checkpoint.keep_hours and the milestones. If there will be room in time, set checkpoint.check_disk=false."
     )
@@ -74,8 +76,3 @@ def _own_bytes(folder: Path) -> int:
 
 def _nearest(folder: Path) -> Path:
     return next(path for path in (folder.absolute(), *folder.absolute().parents) if path.exists())
-
-
-def _size(count: float) -> str:
-    unit, name = (2**30, "GiB") if count >= 2**30 else (2**20, "MiB")
-    return f"{count / unit:,.1f} {name}"

@@ -11,11 +11,10 @@ from typing import Any
 
 from fsspec.core import url_to_fs
 from fsspec.implementations.local import LocalFileSystem
-from tqdm import tqdm
 
 from hdtrain.checkpoint.manifest import BEGUN, MANIFEST, DamagedCheckpoint, Manifest
 from hdtrain.errors import require
-from hdtrain.files import sync, url_below
+from hdtrain.files import size_in_words, sync, url_below
 from hdtrain.object_store.failures import store_errors
 
 FOR_PEOPLE = "config.yaml"  # has no checksum
@@ -50,7 +49,7 @@ class Saved:
 
     @property
     def size_in_words(self) -> str:
-        return str(tqdm.format_sizeof(sum(self.sizes.values()), "B"))
+        return size_in_words(sum(self.sizes.values()))
 
 
 @dataclass(frozen=True)
