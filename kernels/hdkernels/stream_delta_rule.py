@@ -22,7 +22,8 @@ rerun = partial(checkpoint, use_reentrant=False, preserve_rng_state=False, deter
 
 def in_torch(inputs: list[Tensor], documents: Documents) -> Tensor:
     """Run again in the backward pass, as autograd would keep several times what a kernel does."""
-    return rerun(chunked_delta_rule, *inputs, documents.positions[None])[0]
+    # Contiguous, as a kernel's output is: else the caller would keep a copy, which recomputation cannot free.
+    return rerun(chunked_delta_rule, *inputs, documents.positions[None])[0].contiguous()
 
 
 @cache
