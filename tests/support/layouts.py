@@ -147,7 +147,8 @@ def run_steps(overrides, variant=None, watched=nullcontext):
             gradients = from_all_ranks(owned_gradients(trainer.optimizer))
             steps.append({"gradients": gradients, **vars(result)})
         with watched():
-            scored = scores(chunks, [each for each in samples for _ in range(2)][:-1], 2) if variant == "uneven" else []
+            twice = [each for each in samples for _ in range(2)]
+            scored = scores(chunks, twice[: len(twice) - (rank == ranks - 1)], 2) if variant == "uneven" else []
         if chunks[0].config.overlap_data_parallel:
             trainer.optimizer.publish_masters()  # else they are gathered in the next step
         tensors = [tensor for chunk in chunks for tensor in (*chunk.parameters(), *placed_buffers(chunk))]

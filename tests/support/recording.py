@@ -276,6 +276,7 @@ def _cost(name, arguments, inputs, result):
 def recording(record=None, compute=False):
     """Gives the list of this rank's events, which grows until the block ends. It may go on with an earlier one."""
     recorder = _Recorder([] if record is None else record)
+    torch._dynamo.trace_rules.get_tensor_method()  # cached; made under the patches, it would lack torch's own methods
     with ExitStack() as patches:
 
         def wrap(owner, name, wrapper, *arguments):
