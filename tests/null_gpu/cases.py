@@ -180,6 +180,8 @@ WITH_THE_LIBRARIES = {
         8, *SHALLOW, *MOE, TE_ON, "lora.rank=16", "lora.targets=[attention]", waits=WAITS + 4 * 2
     ),
     "TE, experts in FP8": steady(8, *SHALLOW, *MOE, "train.precision=fp8", RECOMPUTED, waits=WAITS + 4 * 2 * 2),
+    "TE, dense, recomputed in part": partial(recomputation_adds_no_wait_and_is_planned, [*DENSE, TE_ON], WAITS),
+    "TE, experts, recomputed in part": partial(recomputation_adds_no_wait_and_is_planned, [*MOE, TE_ON], WAITS + 8 * 2),
 }
 MEMORY = {
     f"{shape}, TE {switch}": partial(the_plan_covers_the_peak, shape, [f"train.transformer_engine={switch}"])
