@@ -42,6 +42,15 @@ def pytest_runtest_setup(item):
 
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device, and `pytest -m gpu`")
+    torch.default_generator.manual_seed(0)  # for its fixtures
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    """Else a test's random values would depend on which tests and fixtures ran before it."""
+    import torch
+
+    torch.default_generator.manual_seed(1)
 
 
 @pytest.fixture(scope="module", autouse=True)

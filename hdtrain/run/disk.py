@@ -51,10 +51,10 @@ def _shortage(stages: list[tuple[Config, int, DiskUse]]) -> str | None:
     aside = "".join(f", such as by deleting {path}" for path in sorted(folder.parent.glob(f"*/{ASIDE}*"))[:1])
     room, lack, one = map(size_in_words, (free, need, checkpoint_size(last, width).total))
     return (
-        f"The disk of {folder.parent} has {room} free, but the checkpoints need {lack} more, with the "
-        f"one being written. One of {last.stage.name} takes {one}, and "
-        f"the run keeps {kept}. Make room{aside}, choose another run.dir, or keep fewer with checkpoint.keep, "
-        "checkpoint.keep_hours and the milestones. If there will be room in time, set checkpoint.check_disk=false."
+        f"The disk of {folder.parent} has {room} free, but the checkpoints need {lack} more, with the one being "
+        f"written. One of {last.stage.name} takes {one}, and the run keeps {kept}. Make room{aside}, choose another "
+        "run.dir, or keep fewer with checkpoint.keep, checkpoint.keep_hours and the milestones. If there will be room "
+        "in time, set checkpoint.check_disk=false."
     )
 
 

@@ -9,7 +9,7 @@ from tests.support.sabotage import PUBLISH, Before, kill, names
 @pytest.mark.long
 def test_kills_leave_no_trace_with_expert_parallelism_and_an_expert_bias(tmp_path, corpus):
     landed = survive(4, 0, tmp_path, corpus)
-    assert landed["write"] and landed["growth"]
+    assert landed.keys() >= {"write", "growth", "step", "publish"}
     assert saved_tensors(tmp_path / "killed/hd4")["layers.0.expert_bias"].any()
 
 

@@ -32,7 +32,10 @@ PHASES = {
 
 @dataclass
 class Kill:
-    """Called in each rank. Comes `delay` after `rank` first enters `phase` at or past `position`: (streams, step)."""
+    """Called in each rank. Comes `delay` after `rank` first enters `phase` at or past `position`: (streams, step).
+
+    A phase that is over sooner waits for it, so that it lands there however fast the machine is.
+    """
 
     position: tuple[int, int]
     phase: str
@@ -52,9 +55,12 @@ class Kill:
         elif phase == "growth":
             self._now = (arguments[0].config.stage.streams, 0)
         os.write(self._trace, f"+{phase}\n".encode())
-        if phase == self.phase and self._now >= self.position:
-            threading.Timer(self.delay, sabotage.kill).start()
+        timer = threading.Timer(self.delay, sabotage.kill)
+        if is_aimed_at := phase == self.phase and self._now >= self.position:
+            timer.start()
         result = original(owner, *arguments)
+        if is_aimed_at:
+            timer.join()
         os.write(self._trace, f"-{phase}\n".encode())
         return result
 
