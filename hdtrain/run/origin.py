@@ -69,21 +69,24 @@ class Origin:
     def record(self, stages: Sequence[Config]) -> None:
         """In the run's folder, unless other stages there began from another model: then in that of its first stage."""
         own = list(map(stage_folder, stages))
-        run_dir = own[0].parent
-        others = (folder for folder in _begun(run_dir) if folder not in own and not (folder / ORIGIN).exists())
-        is_taken = (run_dir / ORIGIN).is_file() and any(others) and _read(run_dir / ORIGIN).name != self.name
-        folder = own[0] if is_taken or (own[0] / ORIGIN).exists() else run_dir
-        folder.mkdir(exist_ok=True)
-        write_whole(folder / ORIGIN, json.dumps(asdict(self), indent=1) + "\n")
+        path = _file_of(own[0])
+        is_shared = path in (_file_of(folder) for folder in _begun(own[0].parent) if folder not in own)
+        if is_shared and path.is_file() and _read(path).name != self.name:
+            path = own[0] / ORIGIN
+        path.parent.mkdir(exist_ok=True)
+        write_whole(path, json.dumps(asdict(self), indent=1) + "\n")
 
 
 def recorded_origin(config: Config) -> Origin | None:
     """That of the run which `config` continues, if the run has a checkpoint of its own to go on from."""
     own = stage_folder(config)
     begun = sorted(_begun(own.parent), key=lambda folder: folder != own)
-    files = (folder / ORIGIN if (folder / ORIGIN).exists() else own.parent / ORIGIN for folder in begun)
-    origins = map(_read, filter(Path.is_file, files))
+    origins = map(_read, filter(Path.is_file, map(_file_of, begun)))
     return next((origin for origin in origins if origin.name == config.init.checkpoint), None)
+
+
+def _file_of(stage: Path) -> Path:
+    return stage / ORIGIN if (stage / ORIGIN).exists() else stage.parent / ORIGIN
 
 
 def _begun(run_dir: Path) -> list[Path]:

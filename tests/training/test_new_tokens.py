@@ -193,13 +193,17 @@ def test_after_a_thaw_old_and_new_rows_each_count_their_own_steps(base, extended
     torch.testing.assert_close(update, first / (second.sqrt() + 1e-4), atol=1e-4, rtol=1e-3)
 
 
+def copy_with_two_ids_swapped(folder, tokenizer, target):
+    swapped = json.loads((tokenizer / "tokenizer.json").read_text())
+    swapped["model"]["vocab"] |= {"a": 98, "b": 97}
+    (shutil.copytree(folder, target) / "tokenizer.json").write_text(json.dumps(swapped))
+
+
 def test_a_teacher_with_spare_rows_must_know_what_an_earlier_run_added(extended, corpus, tmp_path):
     save_base(base := tmp_path / "base", vocab_size=300)
     hdtrain("train", *keys(base, tmp_path, corpus, extended, "+stage=hd1", "train.steps=0", "data.valid_sequences=0"))
     run = keys(tmp_path / "hd1", tmp_path / "next", corpus, "null", "+stage=distill", "train.steps=1")
-    swapped = json.loads((extended / "tokenizer.json").read_text())
-    swapped["model"]["vocab"] |= {"a": 98, "b": 97}
-    (shutil.copytree(base, tmp_path / "swapped") / "tokenizer.json").write_text(json.dumps(swapped))
+    copy_with_two_ids_swapped(base, extended, tmp_path / "swapped")
     for command in (["submit", "--dry-run", "cluster=cpu"], ["train"]):
         assert "never learnt" in refusal(*command, *run, f"distill.teacher={base}")
         assert "another vocabulary" in refusal(*command, *run, f"distill.teacher={tmp_path}/swapped")
@@ -252,9 +256,7 @@ def test_sft_adds_special_tokens_to_an_export(chain, tmp_path):
 
 def test_what_cannot_take_new_tokens_is_refused_before_training(base, extended, corpus, tmp_path):
     run = keys(base, tmp_path / "run", corpus, extended, "train.steps=1")
-    swapped = json.loads((extended / "tokenizer.json").read_text())
-    swapped["model"]["vocab"] |= {"a": 98, "b": 97}
-    (shutil.copytree(extended, tmp_path / "swapped") / "tokenizer.json").write_text(json.dumps(swapped))
+    copy_with_two_ids_swapped(extended, extended, tmp_path / "swapped")
     for command in ("plan", "preview", "train"):
         message = refusal(command, *run, "+stage=hd2", f"data.tokenizer={tmp_path}/swapped")
         assert "the id 97 is 'a' there, and 'b' here" in message and "hdtrain add-tokens" in message
